@@ -1,0 +1,61 @@
+"""The `epstress` command. A subcommand's module is imported only when it is called."""
+
+import importlib
+import sys
+import traceback
+from typing import NoReturn
+
+import click
+
+from stress import __version__
+from stress.errors import BadInput, CannotStart, suggest
+from stress.kinds import ExitCode
+
+# Each is a module of this package that defines a click command called `command`.
+COMMANDS = ("run", "check", "list", "triage", "doctor", "isolate", "lab")
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            ctx.fail(f"No such command '{cmd_name}'. {suggest(cmd_name, COMMANDS)}")
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="epstress")
+def group() -> None:
+    """Stress expert-parallel communication, and say what broke first and where.
+
+    Exit codes: 0 pass, 1 fail, 2 bad input, 3 inconclusive, 4 a bug in epstress.
+    """
+
+
+def main() -> NoReturn:
+    """Run a subcommand. Its return value, if any, is the exit code."""
+    sys.exit(int(_exit_code()))
+
+
+def _exit_code() -> int:
+    try:
+        return int(group.main(prog_name="epstress", standalone_mode=False) or ExitCode.PASS)
+    except click.ClickException as error:
+        error.show()
+        return ExitCode.BAD_INPUT
+    except BadInput as error:
+        click.echo(f"error: {error}", err=True)
+        return ExitCode.BAD_INPUT
+    except CannotStart as error:
+        click.echo(f"cannot start: {error}", err=True)
+        return ExitCode.INCONCLUSIVE
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("interrupted", err=True)
+        return ExitCode.INCONCLUSIVE
+    except Exception:
+        traceback.print_exc()
+        click.echo("This is a bug in epstress. Please report it with the lines above.", err=True)
+        return ExitCode.BUG

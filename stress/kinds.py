@@ -1,0 +1,84 @@
+"""The words that runs, logs and verdicts share. Each enumeration may grow; none is renamed."""
+
+from enum import Enum, IntEnum
+
+
+class Word(str, Enum):
+    """An enumeration whose members print and serialise as their values."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class FailureKind(Word):
+    STALL = "stall"
+    EP_TIMEOUT = "ep_timeout"
+    COLLECTIVE_TIMEOUT = "collective_timeout"
+    EP_ASSERTION = "ep_assertion"
+    TRANSPORT_INIT = "transport_init"
+    NETWORK_ERROR = "network_error"
+    LAUNCH_FAILURE = "launch_failure"
+    ILLEGAL_ADDRESS = "illegal_address"
+    DEVICE_ASSERT = "device_assert"
+    CUBLAS_FAILURE = "cublas_failure"
+    TMA_DESCRIPTOR = "tma_descriptor"
+    GRAPH_CAPTURE = "graph_capture"
+    DP_BATCH_MISMATCH = "dp_batch_mismatch"
+    OUT_OF_MEMORY = "out_of_memory"
+    HARDWARE = "hardware"
+    PROCESS_DIED = "process_died"
+    WRONG_RESULT = "wrong_result"
+    UNKNOWN = "unknown"
+
+
+class Phase(Word):
+    INIT = "init"
+    WARMUP = "warmup"
+    GRAPH_CAPTURE = "graph_capture"
+    GRAPH_REPLAY = "graph_replay"
+    SYNC = "sync"
+    ATTENTION = "attention"
+    DISPATCH = "dispatch"
+    EXPERTS = "experts"
+    COMBINE = "combine"
+    # Only logs have these.
+    PREFILL = "prefill"
+    DECODE = "decode"
+    DUMMY_BATCH = "dummy_batch"
+    UNKNOWN = "unknown"
+
+
+class Outcome(Word):
+    """What happened, whatever was expected."""
+
+    CLEAN = "clean"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"
+    NOT_STARTED = "not_started"
+
+
+class CulpritKind(Word):
+    RANK = "rank"
+    NODE = "node"
+    LINK = "link"
+    UNKNOWN = "unknown"
+
+
+class ExitCode(IntEnum):
+    PASS = 0
+    FAIL = 1
+    BAD_INPUT = 2
+    INCONCLUSIVE = 3
+    BUG = 4
+
+
+class Verdict(Word):
+    """What happened, held against what the scenario expects."""
+
+    PASS = "pass"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def exit_code(self) -> ExitCode:
+        return ExitCode[self.name]
