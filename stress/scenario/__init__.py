@@ -1,0 +1,1 @@
+"""The scenario format: its schema, presets and loading."""

@@ -1,0 +1,136 @@
+"""The back ends that a scenario can name, and the `backend_options` of each."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from stress.errors import suggest
+from stress.scenario.units import Bytes, Count, Index, Seconds, Section
+
+_PLUGIN = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
+
+
+class NoOptions(Section):
+    pass
+
+
+class PluginOptions(Section):
+    model_config = ConfigDict(extra="allow")
+
+
+class ChunkConfig(Section):
+    """The arguments of `deep_ep.Config`, with its defaults."""
+
+    num_sms: Count = 20
+    num_max_nvl_chunked_send_tokens: Count = 6
+    num_max_nvl_chunked_recv_tokens: Count = 256
+    num_max_rdma_chunked_send_tokens: Count = 6
+    num_max_rdma_chunked_recv_tokens: Count = 256
+
+
+class ChunkConfigs(Section):
+    """The layout of SGLang's `--deepep-config`. What is left out is DeepEP's recommendation."""
+
+    normal_dispatch: ChunkConfig | None = None
+    normal_combine: ChunkConfig | None = None
+
+
+def _from_json(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"is not JSON: {error}") from None
+
+
+class _V1Options(Section):
+    num_qps_per_rank: Count | None = None
+    num_rdma_bytes: Bytes | None = None
+    allow_mnnvl: bool | None = None
+    use_fabric: bool | None = None
+
+
+class NormalOptions(_V1Options):
+    num_sms: Count | None = None
+    num_nvl_bytes: Bytes | None = None
+    deepep_config: Annotated[ChunkConfigs, BeforeValidator(_from_json)] = ChunkConfigs()
+    async_finish: bool = True
+
+
+class LowLatencyOptions(_V1Options):
+    allow_nvlink_for_low_latency_mode: bool | None = None
+    return_recv_hook: bool = True
+    # DeepEP takes a hook or an event, not both, so this counts only without the hook.
+    async_finish: bool = True
+    round_scale: bool = False
+    enable_shrink: bool = False
+
+
+class ElasticOptions(Section):
+    num_sms: Count | None = None
+    num_qps: Count | None = None
+    num_allocated_qps: Count | None = None
+    num_bytes: Bytes | None = None
+    sl_idx: Annotated[Index, Field(le=15)] | None = None
+    allow_hybrid_mode: bool | None = None
+    allow_multiple_reduction: bool | None = None
+    prefer_overlap_with_compute: bool | None = None
+    deterministic: bool | None = None
+    do_cpu_sync: bool = False
+    async_with_compute_stream: bool = True
+    num_gpu_timeout_secs: Seconds | None = None
+    num_cpu_timeout_secs: Seconds | None = None
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What is known of a back end without importing it."""
+
+    summary: str
+    target: str
+    options: type[Section]
+    # None: only the class can say.
+    needs_gpu: bool | None = True
+    # A route takes the place of `target`.
+    routes: tuple[tuple[str, str], ...] = ()
+    can_capture: bool = True
+
+
+def _collective(name: str, summary: str, needs_gpu: bool) -> Backend:
+    direct = f"stress.exchange.collective:{name}Direct"
+    routes = (("direct", direct), ("rail", f"stress.exchange.rail:{name}Rail"))
+    return Backend(summary, direct, NoOptions, needs_gpu, routes, can_capture=False)
+
+
+BACKENDS = {
+    "gloo": _collective("Gloo", "torch.distributed over TCP, on CPUs", needs_gpu=False),
+    "nccl": _collective("Nccl", "torch.distributed over NCCL", needs_gpu=True),
+    "deepep": Backend(
+        "DeepEP V1 normal kernels", "stress.exchange.deepep_normal:Normal", NormalOptions
+    ),
+    "deepep-ll": Backend(
+        "DeepEP V1 low-latency kernels",
+        "stress.exchange.deepep_low_latency:LowLatency",
+        LowLatencyOptions,
+    ),
+    "deepep-v2": Backend(
+        "DeepEP V2 ElasticBuffer", "stress.exchange.deepep_elastic:Elastic", ElasticOptions
+    ),
+}
+
+
+def backend_name(value: Any) -> str:
+    if isinstance(value, str):
+        if _PLUGIN.fullmatch(value):
+            return value
+        if value.strip().lower() in BACKENDS:
+            return value.strip().lower()
+    raise ValueError(f"{value!r:.60} is not a back end. {suggest(str(value), BACKENDS)}")
+
+
+def describe_backend(name: str) -> Backend:
+    return BACKENDS.get(name) or Backend("another EP library", name, PluginOptions, needs_gpu=None)

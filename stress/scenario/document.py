@@ -1,0 +1,157 @@
+"""YAML as plain values, with the line that each came from."""
+
+import codecs
+from dataclasses import dataclass, field
+from pathlib import Path as FilePath
+from typing import Any
+
+import yaml
+
+from stress.errors import BadInput
+from stress.scenario.problems import Path
+
+MAX_FILE_BYTES = 2**20
+MAX_DEPTH = 16
+MAX_VALUES = 100_000
+_CORE = "tag:yaml.org,2002:"
+# `1.10`, `007` and `on` mean just those characters here, whatever YAML would make of them.
+_TEXT = (("name",), ("description",), ("env",), ("topology", "hosts"), ("topology", "labels"))
+_ARGUMENTS = (("inject",), ("heal",))
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass
+class Document:
+    """A tree of dicts, lists and scalars. `origins` has a "file:line" or a flag for each path."""
+
+    source: str
+    root: Any = None
+    origins: dict[Path, str] = field(default_factory=dict)
+
+    def origin(self, path: Path) -> str:
+        """Where `path` was written or, if it was not, the nearest section around it."""
+        for length in range(len(path), -1, -1):
+            if path[:length] in self.origins:
+                return self.origins[path[:length]]
+        return self.source
+
+
+def dotted(path: Path) -> str:
+    text = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+    return printable(text.removeprefix("."))
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def read_text(path: FilePath) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from None
+    return decode(data, str(path))
+
+
+def decode(data: bytes, source: str) -> str:
+    if len(data) > MAX_FILE_BYTES:
+        raise BadInput(f"{source}: is larger than the limit of {MAX_FILE_BYTES} bytes")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{source}:{line}: is not UTF-8 text; save the file as UTF-8") from None
+
+
+def parse(text: str, source: str, at: Path = (), numbered: bool = True) -> Document:
+    """Parse `text` as the value at `at`."""
+    builder = _Builder(Document(source), numbered)
+    try:
+        builder.refuse_deep_nesting(text)
+        node = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        where = builder.place(error.problem_mark or error.context_mark)
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
+        hint = " (indent with spaces, not tabs)" if "'\\t'" in problem else ""
+        raise BadInput(f"{where}: not valid YAML: {problem}{hint}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise BadInput(f"{source}:{line}: not valid YAML: {error.reason}") from None
+    if node is not None:
+        builder.document.origins[at] = builder.place(node.start_mark)
+        builder.document.root = builder.build(node, at)
+    return builder.document
+
+
+class _Builder:
+    def __init__(self, document: Document, numbered: bool) -> None:
+        self.document = document
+        self._numbered = numbered
+        self._values = 0
+
+    def place(self, mark: Any) -> str:
+        source = self.document.source
+        return f"{source}:{mark.line + 1}" if self._numbered and mark else source
+
+    def refuse_deep_nesting(self, text: str) -> None:
+        """PyYAML composes by recursion, so the depth is checked on its flat events first."""
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise BadInput(f"{self.place(event.start_mark)}: nests over {MAX_DEPTH} deep")
+
+    def build(self, node: yaml.Node, path: Path, merges: int = 0) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES or len(path) + merges > MAX_DEPTH:
+            limit = f"{MAX_VALUES} values and {MAX_DEPTH} levels"
+            raise BadInput(f"{self.place(node.start_mark)}: expands past the limit of {limit}")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path, merges)
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self.document.origins[(*path, index)] = self.place(item.start_mark)
+            return [self.build(item, (*path, i), merges) for i, item in enumerate(node.value)]
+        return self._scalar(node, path)
+
+    def _mapping(self, node: yaml.MappingNode, path: Path, merges: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            where = self.place(key.start_mark)
+            if not isinstance(key, yaml.ScalarNode):
+                raise BadInput(f"{where}: {dotted(path) or 'scenario'}: a key must be a name")
+            if key.tag == _CORE + "merge":
+                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(base, yaml.MappingNode):
+                        raise BadInput(f"{where}: '<<' takes a mapping or a list of them")
+                    merged = {**self.build(base, path, merges + 1), **merged}
+                continue
+            here = (*path, key.value)
+            if key.value in own:
+                raise BadInput(f"{where}: {dotted(here)}: is given twice")
+            self.document.origins[here] = where
+            own[key.value] = self.build(value, here, merges)
+        return {**merged, **own}
+
+    def _scalar(self, node: yaml.Node, path: Path) -> Any:
+        text: str = node.value
+        if not node.tag.startswith(_CORE) or "python" in node.tag:
+            raise BadInput(f"{self.place(node.start_mark)}: {dotted(path)}: tags are not allowed")
+        tag = node.tag.removeprefix(_CORE)
+        if tag == "null":
+            return None
+        if any(path[: len(prefix)] == prefix for prefix in _TEXT) or path[2:3] in _ARGUMENTS:
+            return text
+        try:
+            # Decimal only: YAML 1.1 would read `010` as 8 and `1:30` as 90.
+            if tag == "int":
+                return int(text, 16 if "0x" in text else 10)
+            if tag == "float":
+                return float(text)
+        except ValueError:
+            return text
+        return _BOOLEANS.get(text.lower(), text) if tag == "bool" else text

@@ -1,0 +1,95 @@
+"""Finds, reads and validates a scenario, and writes a resolved one."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from stress.errors import BadInput, suggest
+from stress.scenario.document import Document, dotted, parse, printable, read_text
+from stress.scenario.explain import explain
+from stress.scenario.overrides import apply_override
+from stress.scenario.schema import Scenario
+
+RESOLVED_NAME = "scenario.yaml"
+MAX_PROBLEMS = 10
+
+
+def builtin_scenarios() -> dict[str, Path]:
+    # A wheel has them inside the package, a checkout at its top.
+    here = Path(__file__).parent
+    folder = here / "builtin" if (here / "builtin").is_dir() else here.parent.parent / "scenarios"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_scenario(source: str | Path, overrides: Iterable[str] = ()) -> Scenario:
+    """Load a file, a built-in name or an earlier run's folder. Raises `BadInput`."""
+    path = _locate(str(source))
+    return parse_scenario(read_text(path), str(path), overrides)
+
+
+def parse_scenario(text: str, source: str, overrides: Iterable[str] = ()) -> Scenario:
+    """Load the text of the file called `source`. Raises `BadInput`."""
+    document = parse(text, source)
+    if not isinstance(document.root, dict):
+        found = "is empty" if document.root is None else "is not a mapping of keys to values"
+        raise BadInput(f"{source}:1: the scenario {found}")
+    for override in overrides:
+        apply_override(document, override)
+    document.root.setdefault("name", Path(source).stem[:100] or "scenario")
+    _inline_deepep_config(document, Path(source).parent)
+    try:
+        return Scenario.model_validate(_without_nulls(document.root))
+    except ValidationError as error:
+        problems = [
+            f"{document.origin(path)}: {dotted(path) or 'scenario'}: {printable(message)}"
+            for path, message in explain(Scenario, error)
+        ]
+        if len(problems) > MAX_PROBLEMS:
+            problems[MAX_PROBLEMS:] = [f"and {len(problems) - MAX_PROBLEMS} more"]
+        raise BadInput("\n".join(problems)) from None
+
+
+def dump_scenario(scenario: Scenario) -> str:
+    """YAML with every default spelled out, so that it replays the same in a later release."""
+    data = scenario.model_dump(mode="json", exclude_none=True)
+    data["backend_options"] = scenario.options.model_dump(mode="json", exclude_none=True)
+    return yaml.safe_dump(data, sort_keys=False, default_flow_style=None, width=100)
+
+
+def _locate(source: str) -> Path:
+    # `os.path`, unlike `Path`, answers for a name that is too long or not searchable.
+    is_folder = os.path.isdir(source)  # noqa: PTH112
+    path = Path(source) / RESOLVED_NAME if is_folder else Path(source)
+    if source and os.path.exists(path):  # noqa: PTH110
+        return path
+    builtins = builtin_scenarios()
+    if source in builtins:
+        return builtins[source]
+    if is_folder:
+        raise BadInput(f"{source}: this folder has no {RESOLVED_NAME}, so it is not a run")
+    hint = "" if "/" in source else f" {suggest(Path(source).stem, builtins)}"
+    raise BadInput(f"{printable(source)[:200]}: no such file, run or built-in scenario.{hint}")
+
+
+def _inline_deepep_config(document: Document, folder: Path) -> None:
+    """Like SGLang's flag, the option is JSON or a JSON file. Nodes have no copy of the file."""
+    options = document.root.get("backend_options")
+    value = options.get("deepep_config") if isinstance(options, dict) else None
+    if isinstance(value, str) and not value.lstrip().startswith("{"):
+        origin = document.origin(("backend_options", "deepep_config"))
+        base = Path() if origin.startswith("--set") else folder
+        try:
+            options["deepep_config"] = read_text(base / value)
+        except (BadInput, ValueError) as error:
+            raise BadInput(f"{origin}: backend_options.deepep_config: {error}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """A key with no value is a key left out."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

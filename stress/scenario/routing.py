@@ -1,0 +1,79 @@
+"""`workload.routing`: which experts the tokens choose."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from stress.scenario.problems import ByKind, one_or_many
+from stress.scenario.units import Count, Fraction, Index, Section, parse_count
+
+
+def non_negative(value: Any) -> int:
+    count = parse_count(value)
+    if count < 0:
+        raise ValueError(f"must be 0 or more, got {count}")
+    return count
+
+
+class _Routing(Section):
+    # Keeps each token within `model.topk_groups` of the `model.groups` groups of experts.
+    group_limited: bool = False
+
+
+class Uniform(_Routing):
+    """Every expert is equally likely."""
+
+    kind: Literal["uniform"] = "uniform"
+
+
+class GroupLimited(_Routing):
+    """Uniform, within each token's best groups of experts, as DeepSeek-V3 routes."""
+
+    kind: Literal["group_limited"]
+    group_limited: Literal[True] = True
+
+
+class Zipf(_Routing):
+    """The n-th most popular expert has weight n ** -alpha."""
+
+    kind: Literal["zipf"]
+    alpha: float = Field(default=1.2, ge=0, le=10)
+
+
+class HotExperts(_Routing):
+    """A few experts hold `share` of the weight. `experts` is how many, or a list of which."""
+
+    kind: Literal["hot_experts"]
+    experts: Annotated[int | list[int], one_or_many(non_negative)] = 1
+    share: Fraction = 0.8
+
+
+class HotRank(_Routing):
+    """The experts of one rank hold `share` of the weight."""
+
+    kind: Literal["hot_rank"]
+    rank: Index = 0
+    share: Fraction = 0.8
+
+
+class HotNode(_Routing):
+    """The experts of one node hold `share` of the weight."""
+
+    kind: Literal["hot_node"]
+    node: Index = 0
+    share: Fraction = 0.8
+
+
+class MovingHotspot(_Routing):
+    """A hot rank that starts at rank 0 and moves on after `every` steps."""
+
+    kind: Literal["moving_hotspot"]
+    every: Count = 10
+    share: Fraction = 0.8
+
+
+Routing = Annotated[
+    Uniform | GroupLimited | Zipf | HotExperts | HotRank | HotNode | MovingHotspot,
+    Field(discriminator="kind"),
+    ByKind,
+]
