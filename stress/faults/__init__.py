@@ -1,0 +1,1 @@
+"""Each kind of fault: arm, fire, undo."""

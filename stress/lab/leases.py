@@ -1,0 +1,82 @@
+"""The lab's side of `stress.faults.network`: one connection, one fault, undone when it closes."""
+
+import contextlib
+import json
+import math
+import select
+import signal
+import socket
+import threading
+import time
+
+from stress.errors import CannotStart
+from stress.faults.network import LAB_SOCKET, MAX_MESSAGE_BYTES, REPLY_DEADLINE_S, Request
+from stress.lab import switch
+from stress.lab.nodes import HEAD, signal_all
+
+
+def serve(nodes: int) -> None:
+    """Start taking requests, in the background."""
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(str(LAB_SOCKET))
+    listener.listen()
+
+    def accept() -> None:
+        while True:
+            holder = _Holder(listener.accept()[0], nodes)
+            threading.Thread(target=holder.serve, daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+
+
+class _Holder:
+    def __init__(self, connection: socket.socket, nodes: int) -> None:
+        self._connection = connection
+        self._nodes = nodes
+        self._duration_s = math.inf
+        self._end_s = math.inf
+
+    def serve(self) -> None:
+        with self._connection:
+            self._connection.settimeout(REPLY_DEADLINE_S)
+            try:
+                request = Request(**json.loads(self._connection.recv(MAX_MESSAGE_BYTES)))
+                self._say(packets=self._apply(request))
+            except (CannotStart, OSError, TypeError, ValueError) as error:
+                self._say(error=str(error))
+
+    def _apply(self, request: Request) -> int | None:
+        for node in (request.node, *(end for path in request.paths for end in path)):
+            if node not in range(self._nodes):
+                raise CannotStart(f"this lab has nodes 0 to {self._nodes - 1}, and no node {node}")
+        if request.duration_s is not None:
+            self._duration_s = request.duration_s
+        if request.kind not in ("kill_node", "freeze_node"):
+            return switch.impair(request, self._applied, self._hold)
+        if request.node == HEAD:
+            raise CannotStart("the head runs the lab's command and cannot be stopped whole")
+        if request.kind == "kill_node":
+            signal_all(request.node, signal.SIGKILL)
+            self._applied()
+            return None
+        try:
+            signal_all(request.node, signal.SIGSTOP)
+            self._applied()
+            self._hold(math.inf)
+        finally:
+            signal_all(request.node, signal.SIGCONT)
+        return None
+
+    def _applied(self) -> None:
+        self._end_s = time.monotonic() + self._duration_s
+        self._say(applied=True)
+
+    def _hold(self, wait_s: float) -> bool:
+        wait_s = max(0.0, min(wait_s, self._end_s - time.monotonic()))
+        hung_up = select.select([self._connection], [], [], None if math.isinf(wait_s) else wait_s)
+        return not hung_up[0] and time.monotonic() < self._end_s
+
+    def _say(self, **reply: object) -> None:
+        # A holder that has died needs no answer.
+        with contextlib.suppress(OSError):
+            self._connection.send(json.dumps(reply).encode())
