@@ -1,0 +1,1 @@
+"""From text to failures, wait edges and a scenario. Imports neither torch nor Ray."""

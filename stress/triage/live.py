@@ -1,0 +1,41 @@
+"""The signatures as a live run uses them, on the output of a rank whose number is known."""
+
+from stress.kinds import FailureKind
+from stress.triage import deepep
+from stress.triage.signatures import Role, match
+
+
+def classify_line(line: str) -> FailureKind | None:
+    """The failure that one line of a rank's output reports, if any."""
+    signature = match(line)
+    return signature.kind if signature and signature.role is not Role.HINT else None
+
+
+def classify_text(text: str) -> FailureKind | None:
+    """The first cause in one rank's text, such as a traceback with chained exceptions."""
+    found = [s for s in map(match, text.splitlines()) if s and s.role is not Role.HINT]
+    found.sort(key=lambda s: (s.kind is FailureKind.UNKNOWN, s.role is Role.AFTERMATH))
+    return found[0].kind if found else None
+
+
+def awaited_ranks(
+    line: str,
+    printer: int,
+    ranks_per_node: int,
+    *,
+    num_ranks: int | None = None,
+    num_experts: int | None = None,
+) -> list[int]:
+    """The other global ranks that a DeepEP timeout line of rank `printer` shows it waiting on.
+
+    Lines that healthy peers also cause give none. V2's `notify timeout` is decoded in full only
+    with `num_ranks` and `num_experts`.
+    """
+    first_of_node = printer - printer % ranks_per_node
+    layout = deepep.Layout(ranks_per_node, num_ranks, num_experts, first_of_node + ranks_per_node)
+    awaited = set()
+    for timeout in deepep.parse(line):
+        wait = timeout.decode(layout)
+        if wait.printer is not None and wait.awaited is not None:
+            awaited.add(wait.awaited + (printer - wait.printer if wait.node_local else 0))
+    return sorted(rank for rank in awaited if rank >= 0 and rank != printer)

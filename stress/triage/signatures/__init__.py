@@ -1,0 +1,36 @@
+"""The messages that triage knows. To add one, add a row to a module of this package.
+
+Where a line fits several rows, the first wins. So a wrapper such as "watchdog thread terminated
+with exception: CUDA error: ..." takes the kind of the error that it carries.
+"""
+
+from stress.triage.signatures import engines, gpu, transport
+from stress.triage.signatures.model import Role, Signature, squeeze
+
+__all__ = ["CUES", "SIGNATURES", "Role", "Signature", "match", "squeeze"]
+
+SIGNATURES: tuple[Signature, ...] = (
+    *gpu.DRIVER,
+    *gpu.CUDA,
+    *transport.DEEPEP,
+    *engines.CHECKS,
+    *transport.COLLECTIVES,
+    *transport.START,
+    *transport.NETWORK,
+    *gpu.LAST_RESORT,
+    *engines.PROCESSES,
+    *transport.HINTS,
+)
+
+CUES = tuple((squeeze(cue), signature) for signature in SIGNATURES for cue in signature.cues)
+
+
+def match(line: str) -> Signature | None:
+    squeezed = squeeze(line)
+    refused = None
+    for cue, signature in CUES:
+        if cue in squeezed and signature is not refused:
+            if signature.accepts(squeezed):
+                return signature
+            refused = signature
+    return None

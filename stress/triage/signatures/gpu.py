@@ -1,0 +1,119 @@
+"""Messages of the GPU driver, CUDA, cuBLAS and TMA, as each library words them."""
+
+from stress.kinds import FailureKind as Kind
+from stress.triage.signatures.model import Role, Signature
+
+_XID = ("NVRM: Xid", "Xid (PCI", "SXid")
+
+
+def _xid(*numbers: int) -> str:
+    return rf"xid \( [^)]{{0,40}} \) :? (?:{'|'.join(map(str, numbers))}) (?!\d)"
+
+
+# fmt: off
+DRIVER = (
+    Signature("xid_cites_earlier", Kind.HARDWARE, Role.HARDWARE, _XID,
+              needs=r"caused by previous xid (?! (?:13|31|43) (?!\d))"),
+    # The driver files an application's faults as Xids too. They are no reason to drain a node.
+    Signature("xid_page_fault", Kind.ILLEGAL_ADDRESS, Role.FAULT, _XID,
+              needs=rf"{_xid(31)} | {_xid(13)} .{{0,200}} (?:out of range|misaligned) address"),
+    Signature("xid_kernel_fault", Kind.LAUNCH_FAILURE, Role.RELAY, _XID, needs=_xid(13, 43)),
+    Signature("xid_cleanup", Kind.PROCESS_DIED, Role.AFTERMATH, _XID, needs=_xid(45)),
+    Signature("xid_corrected", Kind.HARDWARE, Role.HINT, _XID,
+              needs=rf"{_xid(63, 92)} | sxid .{{0,60}} non-fatal"),
+    Signature("xid", Kind.HARDWARE, Role.HARDWARE, _XID, needs=r"xid \( [^)]{0,40} \) :? \d"),
+    Signature("ecc", Kind.HARDWARE, Role.HARDWARE,
+              ("uncorrectable ECC error", "ECC_UNCORRECTABLE", "cudaErrorECCUncorrectable",
+               "uncorrectable double bit error"),
+              unless=r"errors? [:=] 0"),
+    Signature("nvlink", Kind.HARDWARE, Role.HARDWARE,
+              ("uncorrectable NVLink error", "NVLINK_UNCORRECTABLE", "cudaErrorNvlinkUncorrectable",
+               "NVLink: fatal error")),
+    Signature("gpu_lost", Kind.HARDWARE, Role.HARDWARE,
+              ("fallen off the bus", "GPU is lost", "GPU_IS_LOST", "GpuIsLost",
+               "Unable to determine the device handle for GPU", "GPU requires reset",
+               "RmInitAdapter failed")),
+    Signature("peer_memory", Kind.HARDWARE, Role.RELAY,
+              ("Invalid access of peer GPU memory over nvlink", "cudaErrorContained",
+               "CUDA_ERROR_CONTAINED")),
+)
+
+CUDA = (
+    Signature("illegal_address", Kind.ILLEGAL_ADDRESS, Role.FAULT,
+              ("illegal memory access", "CUDA_ERROR_ILLEGAL_ADDRESS", "cudaErrorIllegalAddress",
+               "misaligned address", "CUDA_ERROR_MISALIGNED_ADDRESS", "cudaErrorMisalignedAddress",
+               "Warp Illegal Address", "Warp Out-of-range Address", "Warp MMU Fault",
+               "Invalid __global__ read", "Invalid __global__ write", "Invalid __shared__",
+               "operation not supported on global/shared address space",
+               "Memory access fault by GPU")),
+    Signature("kernel_assertion", Kind.DEVICE_ASSERT, Role.FAULT, ("], thread: [",),
+              needs=r"assertion"),
+    Signature("device_assert", Kind.DEVICE_ASSERT, Role.FAULT,
+              ("device-side assert triggered", "CUDA_ERROR_ASSERT", "cudaErrorAssert")),
+    Signature("gpu_memory", Kind.OUT_OF_MEMORY, Role.FAULT,
+              ("CUDA out of memory", "HIP out of memory", "CUDA error: out of memory",
+               "[CUDA]: out of memory", "'out of memory'", "failed with out of memory",
+               "CUDA_ERROR_OUT_OF_MEMORY", "cudaErrorMemoryAllocation", "torch.OutOfMemoryError",
+               "cuda.OutOfMemoryError", "CUBLAS_STATUS_ALLOC_FAILED", "Failed to CUDA calloc",
+               "Failed to CUDA malloc", "Failed to CUDA host alloc", "error: out of memory at"),
+              unless=r"skipping tactic | ignoring this choice | falling back"),
+    Signature("launch_failure", Kind.LAUNCH_FAILURE, Role.RELAY,
+              ("unspecified launch failure", "CUDA_ERROR_LAUNCH_FAILED", "cudaErrorLaunchFailure")),
+    Signature("illegal_instruction", Kind.LAUNCH_FAILURE, Role.RELAY,
+              ("an illegal instruction was encountered", "CUDA_ERROR_ILLEGAL_INSTRUCTION",
+               "cudaErrorIllegalInstruction", "Warp Illegal Instruction",
+               "CUDA error: invalid program counter", "CUDA error: hardware stack error")),
+    Signature("launch_refused", Kind.LAUNCH_FAILURE, Role.FAULT,
+              ("too many blocks in cooperative launch", "COOPERATIVE_LAUNCH_TOO_LARGE",
+               "cudaErrorCooperativeLaunchTooLarge", "too many resources requested for launch",
+               "LAUNCH_OUT_OF_RESOURCES", "invalid configuration argument",
+               "cudaErrorInvalidConfiguration", "no kernel image is available",
+               "cudaErrorNoKernelImageForDevice", "CUDA_ERROR_NO_BINARY_FOR_GPU",
+               "invalid device function", "the launch timed out and was terminated",
+               "PTX was compiled with an unsupported toolchain", "device kernel image is invalid",
+               "OutOfResources: out of resource")),
+    Signature("tma_descriptor", Kind.TMA_DESCRIPTOR, Role.FAULT,
+              ("Failed to initialize the TMA descriptor", "Failed to create TMA descriptor",
+               "Error in function 'buildNdTmaDescriptor'", "Failed to create tensor map",
+               "Failed to encode TMA")),
+    Signature("tma_encode", Kind.TMA_DESCRIPTOR, Role.FAULT, ("cuTensorMapEncode",),
+              needs=r"invalid_value | invalid argument | fail | error [:=]? \d",
+              unless=r"undefined symbol"),
+    Signature("capture_forbidden", Kind.GRAPH_CAPTURE, Role.FAULT,
+              ("not permitted when stream is capturing", "cudaErrorStreamCaptureUnsupported",
+               "STREAM_CAPTURE_UNSUPPORTED", "capturing stream has unjoined work",
+               "legacy stream depend on a capturing", "dependency created on uncaptured work",
+               "event last recorded in a capturing stream", "capture was not ended in the same",
+               "merge of separate capture sequences", "terminate a thread-local capture sequence",
+               "CUDA graphs must be captured on a non-default stream",
+               "CUDA graph capturing detected at an inappropriate time")),
+    Signature("capture_refused", Kind.GRAPH_CAPTURE, Role.FAULT,
+              ("during CUDA graph capture", "captures_underway"),
+              needs=r"runtimeerror: (?:cannot|attempt) | internal assert failed"),
+    Signature("capture_invalidated", Kind.GRAPH_CAPTURE, Role.RELAY,
+              ("due to a previous error during capture", "cudaErrorStreamCaptureInvalidated",
+               "STREAM_CAPTURE_INVALIDATED")),
+    Signature("cublas_refused", Kind.CUBLAS_FAILURE, Role.FAULT,
+              ("CUBLAS_STATUS_NOT_SUPPORTED", "CUBLAS_STATUS_INVALID_VALUE",
+               "CUBLAS_STATUS_ARCH_MISMATCH"),
+              unless=r"will attempt to recover"),
+    Signature("cublas", Kind.CUBLAS_FAILURE, Role.RELAY,
+              ("CUBLAS_STATUS_EXECUTION_FAILED", "CUBLAS_STATUS_INTERNAL_ERROR",
+               "CUBLAS_STATUS_NOT_INITIALIZED", "CUBLAS_STATUS_MAPPING_ERROR",
+               "cuBLAS error", "cuBLASLt error"),
+              unless=r"will attempt to recover"),
+)
+
+# These carry another error on the same line more often than not, so they are tried late.
+LAST_RESORT = (
+    Signature("capture_failed", Kind.GRAPH_CAPTURE, Role.AFTERMATH,
+              ("Capture cuda graph failed", "Capture piecewise cuda graph failed")),
+    Signature("cuda_error", Kind.UNKNOWN, Role.RELAY,
+              ("Error: CUDA error", "what(): CUDA error", "exception: CUDA error",
+               "Failed: CUDA error", "CUDA runtime exception (", "CUDA driver exception (",
+               "CUDA driver error", "CUDA runtime error", "Triton Error [CUDA]",
+               "NCCL WARN Cuda failure", "] cuda failed with")),
+    Signature("nccl_cuda_error", Kind.UNKNOWN, Role.AFTERMATH,
+              ("ncclUnhandledCudaError", "unhandled cuda error")),
+)
+# fmt: on

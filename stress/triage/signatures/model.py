@@ -1,0 +1,58 @@
+"""What a log signature is, and how a line is held against one.
+
+Lines and signatures are compared in lower case with no white space, so a hard wrap, or one
+version's `NET/IB :` against another's `NET/IB:`, makes no difference.
+"""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+
+from stress.kinds import FailureKind, Phase
+
+
+class Role(Enum):
+    """How a message stands to the others in a log. `order.py` turns roles into a first cause."""
+
+    HARDWARE = auto()  # the driver names a broken part
+    FAULT = auto()  # the printer itself did something wrong
+    RELAY = auto()  # an error that may only be reporting an earlier one on the same GPU
+    LINK = auto()  # a path failed, which a dead peer also causes
+    WAIT = auto()  # the printer gave up on others
+    DEATH = auto()  # a process was killed or crashed
+    PEER_LOST = auto()  # the other end went away
+    AFTERMATH = auto()  # a supervisor's summary, printed whatever the cause
+    HINT = auto()  # healthy runs print it too: it counts only beside a failure
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A line matches if it holds one of `cues`, matches `needs` and does not match `unless`.
+
+    Cues are literals. `needs` and `unless` are verbose regular expressions, and every repeat in
+    them is bounded, which keeps matching linear.
+    """
+
+    name: str
+    kind: FailureKind
+    role: Role
+    cues: tuple[str, ...]
+    needs: str = ""
+    unless: str = ""
+    phase: Phase = Phase.UNKNOWN
+
+    def accepts(self, squeezed: str) -> bool:
+        """Whether a line that holds one of the cues meets the other conditions."""
+        if self.needs and not _compiled(self.needs).search(squeezed):
+            return False
+        return not (self.unless and _compiled(self.unless).search(squeezed))
+
+
+def squeeze(text: str) -> str:
+    return "".join(text.lower().split())
+
+
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.VERBOSE)

@@ -1,0 +1,158 @@
+"""Messages of DeepEP, NVSHMEM, NCCL, Gloo, UCX and PyTorch's c10d."""
+
+from stress.kinds import FailureKind as Kind
+from stress.kinds import Phase
+from stress.triage.signatures.model import Role, Signature
+
+# The same macros exist in DeepGEMM and FlashMLA, whose assertions are not about the exchange.
+_OTHER_KERNELS = r"deep_?gemm | flash_?mla | flashinfer | cutlass | jit_kernels | apis/"
+_OF_A_TRANSPORT = r"gloo | nccl warn | socket[a-z]{0,20}connect | ucx error | read error | writev"
+_COMPLETION = ("Got completion from peer", "Got completion with error", "Got CQE with error")
+
+# fmt: off
+DEEPEP = (
+    Signature("ep_host_timeout", Kind.EP_TIMEOUT, Role.WAIT,
+              ("DeepEP error: CPU recv timeout", "DeepEP error: timeout",
+               "Dispatch CPU wait exception", "CPU side received count"),
+              needs=r"deepep error | wait exception", phase=Phase.DISPATCH),
+    Signature("ep_kernel_timeout", Kind.EP_TIMEOUT, Role.WAIT,
+              ("DeepEP timeout", "DeepEP dispatch", "DeepEP combine", "DeepEP RDMA sender",
+               "DeepEP NVLink barrier", "DeepEP Gin barrier", "DeepEP notify", "DeepEP hybrid",
+               "DeepEP PP"),
+              needs=r"""deepep timeout (?:for (?:dispatch|combine|barrier) | check failed)
+                      | deepep pp (?:send|recv) timeout
+                      | deepep [a-z()-]{5,50} timeout (?:\([a-z]{1,12}\))? ,
+                        (?:channel|tag|rank|scale|rdma|nvl)
+                      | deepep (?:dispatch|combine) (?:nvl|rdma|forwarder)
+                        [a-z()]{0,20} timeout"""),
+    Signature("ep_host_assertion", Kind.EP_ASSERTION, Role.FAULT,
+              ("Failed: Assertion error", "Assertion exception ("), unless=_OTHER_KERNELS),
+    Signature("ep_device_assertion", Kind.EP_ASSERTION, Role.FAULT, ("Assertion failed:",),
+              needs=r", condition:", unless=_OTHER_KERNELS),
+    Signature("kernel_library_assertion", Kind.DEVICE_ASSERT, Role.FAULT, ("Assertion failed:",),
+              needs=r", condition:"),
+)
+
+COLLECTIVES = (
+    Signature("size_mismatch", Kind.DP_BATCH_MISMATCH, Role.FAULT,
+              ("op.preamble.length <= op.nbytes", "Received data size doesn't match expected size",
+               "Detected mismatch between collectives")),
+    Signature("nccl_truncated", Kind.DP_BATCH_MISMATCH, Role.FAULT,
+              ("collective mismatch error", "message truncated : receiving")),
+    Signature("nccl_watchdog", Kind.COLLECTIVE_TIMEOUT, Role.WAIT,
+              ("Watchdog caught collective operation timeout", "WorkNCCL(SeqNum"),
+              needs=r"caught collective | before timing out | timed out"),
+    Signature("nccl_timeout_notice", Kind.COLLECTIVE_TIMEOUT, Role.WAIT,
+              ("Timeout at NCCL work", "timeout detected by watchdog at work",
+               "NCCL operation timed out", "NCCL timeout in")),
+    Signature("nccl_dump_signal", Kind.COLLECTIVE_TIMEOUT, Role.AFTERMATH,
+              ("dump signal due to a collective timeout", "flight recorder dump signal from",
+               "Some NCCL operations have failed or timed out")),
+    Signature("gloo_timeout", Kind.COLLECTIVE_TIMEOUT, Role.WAIT,
+              ("ms for recv operation to complete", "ms for send operation to complete",
+               "failed to pass monitoredBarrier", "timed out in monitoredBarrier",
+               "Application timeout caused pair closure")),
+    Signature("gloo_io_timeout", Kind.COLLECTIVE_TIMEOUT, Role.WAIT,
+              ("Read timeout [", "Write timeout [", "Operation timed out!")),
+    Signature("nccl_watchdog_stuck", Kind.STALL, Role.WAIT,
+              ("watchdog got stuck for", "Heartbeat monitor timed out")),
+)
+
+START = (
+    Signature("nvshmem_heap", Kind.OUT_OF_MEMORY, Role.FAULT, ("cuMemCreate failed",),
+              needs=r"status: 2 (?!\d)", phase=Phase.INIT),
+    Signature("nvshmem_init", Kind.TRANSPORT_INIT, Role.FAULT,
+              ("Unable to initialize any transports", "nvshmem detect topo failed",
+               "nvshmem initialization failed", "building transport map failed",
+               "nvshmem setup connections failed", "connect EPS failed", "bootstrap_init failed",
+               "nvshmem common init failed", "Peer GPU is not accessible",
+               "transport connect failed",
+               "nvshmem register static heaps failed", "nvshmem reserve static heaps failed",
+               "aborting due to error in nvshmemi_init_thread", "nvshmem_bootstrap failed",
+               "Bootstrap unable to load", "NVSHMEM API called before NVSHMEM initialization",
+               "NVSHMEM device library version does not match"),
+              phase=Phase.INIT),
+    Signature("nvshmem_status", Kind.TRANSPORT_INIT, Role.FAULT, ("non-zero status:",),
+              needs=r"ibgda | ibrc | ibdevx | bootstrap | init | topo | transport | heap | team",
+              unless=r"progress | poll_cq | finalize | skipping", phase=Phase.INIT),
+    Signature("nccl_setup", Kind.TRANSPORT_INIT, Role.FAULT,
+              ("no socket interface found", "No usable listening interface found",
+               "Duplicate GPU detected", "Failed to initialize any NET plugin",
+               "NCCL WARN Error: network", "Call to ibv_modify_qp failed", "Call to ibv_reg_mr",
+               "Call to ibv_create_qp failed", "Call to ibv_create_cq failed",
+               "Call to ibv_open_device failed", "Call to ibv_reg_dmabuf_mr failed",
+               "shared memory segment /dev/shm/nccl", "failed to extend /dev/shm/nccl",
+               "Failed to bind NVLink SHARP", "system not yet initialized",
+               "NCCL GIN is unavailable", "Bootstrap Root : mismatch"),
+              unless=r"nccl info", phase=Phase.INIT),
+    Signature("gloo_setup", Kind.TRANSPORT_INIT, Role.FAULT,
+              ("Gloo connectFullMesh failed", "Unable to find address for:",
+               "Unable to find interface for:"),
+              phase=Phase.INIT),
+    Signature("store_listen", Kind.TRANSPORT_INIT, Role.FAULT,
+              ("server socket has failed to listen",), phase=Phase.INIT),
+    Signature("store_timeout", Kind.TRANSPORT_INIT, Role.WAIT,
+              ("client socket has timed out after", "seconds waiting for clients",
+               "Timed out initializing process group", "RendezvousTimeoutError",
+               "RendezvousConnectionError", "wait timeout after", "Error: Socket Timeout",
+               "and retrieving ncclUniqueId from", "TCP client failed to connect/validate",
+               "Did not receive response from front-end process"),
+              unless=r"retrying | connection (?:reset|closed) | failed to recv | broken pipe",
+              phase=Phase.INIT),
+    Signature("ucx_setup", Kind.TRANSPORT_INIT, Role.FAULT, ("UCX ERROR",),
+              needs=r"""no \w{0,30} transport | destination is unreachable | ibv_(?:create|reg|open)
+                      | failed to (?:register|create|open) | no such device""",
+              phase=Phase.INIT),
+)
+
+NETWORK = (
+    Signature("ib_flush", Kind.NETWORK_ERROR, Role.PEER_LOST, _COMPLETION,
+              needs=r"(?:status=|error) 5 (?:opcode|,) | wr_flush_err"),
+    Signature("ib_completion", Kind.NETWORK_ERROR, Role.LINK,
+              (*_COMPLETION, "transport retry counter exceeded", "Transport retry count exceeded",
+               "RNR retry counter exceeded", "IBV_WC_RETRY_EXC_ERR", "ibv_poll_cq failed",
+               "got completion with error", "NET/OFI Request")),
+    Signature("ib_event", Kind.NETWORK_ERROR, Role.LINK,
+              ("async fatal event", "communicator encountered a fatal error",
+               "NET/IB: The error is fatal", "NET/IB: Fatal error")),
+    Signature("ib_port", Kind.NETWORK_ERROR, Role.LINK,
+              ("Got async event", "non-fatal async event"), needs=r"port error | catastrophic"),
+    Signature("unreachable", Kind.NETWORK_ERROR, Role.LINK,
+              ("No route to host", "Network is unreachable", "Connection timed out"),
+              needs=_OF_A_TRANSPORT),
+    Signature("nvshmem_proxy", Kind.NETWORK_ERROR, Role.LINK,
+              ("non-zero status:", "aborting due to error in pro"),
+              needs=r"progress | poll_cq | proxy"),
+    Signature("store_lost", Kind.NETWORK_ERROR, Role.PEER_LOST,
+              ("recvValue failed", "sendBytes failed", "recvVector failed", "DistNetworkError",
+               "DistStoreError", "failed to recv, got 0 bytes", "Connection was likely closed",
+               'Failed to check the "should dump" flag', "and retrieving ncclUniqueId from")),
+    Signature("peer_closed", Kind.NETWORK_ERROR, Role.PEER_LOST,
+              ("Connection closed by peer", "Connection closed by remote peer", "ncclRemoteError",
+               "remote process exited or there was a network error", "gloo::IoException",
+               "Socket closed [", "Socket unexpectedly closed"),
+              unless=r"nccl info | redis | ssh"),
+    Signature("peer_reset", Kind.NETWORK_ERROR, Role.PEER_LOST,
+              ("Connection reset by", "Broken pipe", "Connection refused",
+               "Software caused connection abort"),
+              needs=_OF_A_TRANSPORT,
+              unless=r"retrying | willretry=1"),
+    Signature("ucx", Kind.NETWORK_ERROR, Role.LINK,
+              ("UCX ERROR", "NIXL_ERR_REMOTE_DISCONNECT", "Endpoint timeout"),
+              needs=r"ucx | nixl"),
+    Signature("nccl_system", Kind.NETWORK_ERROR, Role.PEER_LOST,
+              ("ncclSystemError", "unhandled system error", "NCCL communicator was aborted")),
+    Signature("nccl_error", Kind.UNKNOWN, Role.AFTERMATH,
+              ("ncclInternalError", "ncclInvalidUsage", "ncclInvalidArgument", "NCCL error in:",
+               "Error: NCCL error", "Failed, NCCL error", "NCCL exception (", "Test NCCL failure"),
+              unless=r"unhandled cuda"),
+)
+
+HINTS = (
+    Signature("transport_skipped", Kind.TRANSPORT_INIT, Role.HINT,
+              ("init failed for transport", "init failed for remote transport",
+               "cannot allocate buffer on the specified memory type",
+               "neither nv_peer_mem, or nvidia_peermem detected", "NET/IB : No device found"),
+              phase=Phase.INIT),
+)
+# fmt: on
