@@ -13,8 +13,9 @@ from stress.scenario.units import Bytes, Count, Index, Seconds, Section
 _PLUGIN = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 
 
-class NoOptions(Section):
-    pass
+class CollectiveOptions(Section):
+    # The process group's own timeout. By default it is longer than any of the watchdog's.
+    timeout: Seconds | None = None
 
 
 class PluginOptions(Section):
@@ -103,7 +104,7 @@ class Backend:
 def _collective(name: str, summary: str, needs_gpu: bool) -> Backend:
     direct = f"stress.exchange.collective:{name}Direct"
     routes = (("direct", direct), ("rail", f"stress.exchange.rail:{name}Rail"))
-    return Backend(summary, direct, NoOptions, needs_gpu, routes, can_capture=False)
+    return Backend(summary, direct, CollectiveOptions, needs_gpu, routes, can_capture=False)
 
 
 BACKENDS = {

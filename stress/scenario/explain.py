@@ -40,8 +40,6 @@ def explain(section: type[BaseModel], error: ValidationError) -> Iterator[tuple[
 def _message(detail: Mapping[str, Any], path: Path, owner: type[BaseModel]) -> str:
     kind, context, value = detail["type"], detail.get("ctx", {}), detail["input"]
     if kind == "extra_forbidden":
-        if not owner.model_fields:
-            return "unknown key. This section takes none here."
         return f"unknown key. {suggest(str(path[-1]), owner.model_fields)}"
     if kind == "union_tag_not_found":
         return "is required"

@@ -1,0 +1,1 @@
+"""Dispatch and combine back ends, behind the protocol in `protocol`."""

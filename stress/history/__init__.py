@@ -1,0 +1,1 @@
+"""A run's folder: its Parquet tables, logs and verdict."""

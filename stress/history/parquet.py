@@ -1,0 +1,65 @@
+"""Records as Parquet bytes, with a schema that documents itself."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, get_args, get_origin
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stress.history.records import FORMAT, Record
+
+_SCALARS = {
+    str: pa.string(),
+    int: pa.int64(),
+    float: pa.float64(),
+    bool: pa.bool_(),
+    datetime: pa.timestamp("us", tz="UTC"),
+}
+
+
+@functools.cache
+def schema_of(record: type[Record]) -> pa.Schema:
+    columns = [("run_id", str, "The run"), ("format", int, "The format version")]
+    columns += [(f.name, f.type, f.metadata["doc"]) for f in dataclasses.fields(record)]  # type: ignore[misc]
+    fields = [
+        pa.field(name, _arrow_type(kind), metadata={"doc": doc}) for name, kind, doc in columns
+    ]
+    return pa.schema(fields, metadata={"epstress.format": str(FORMAT)})
+
+
+def encode(record: type[Record], run_id: str, rows: Sequence[Record]) -> bytes:
+    schema = schema_of(record)
+    columns: dict[str, list[Any]] = {"run_id": [run_id] * len(rows), "format": [FORMAT] * len(rows)}
+    for field in dataclasses.fields(record):
+        columns[field.name] = [_plain(getattr(row, field.name)) for row in rows]
+    sink = pa.BufferOutputStream()
+    # Parts are small and many, so statistics and dictionaries would be most of their size.
+    pq.write_table(
+        pa.table(columns, schema=schema),
+        sink,
+        compression="zstd",
+        use_dictionary=False,
+        write_statistics=False,
+    )
+    return bytes(sink.getvalue())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        # Text from the environment or a file name may hold bytes that are not UTF-8.
+        return str(value).encode(errors="replace").decode()
+    if isinstance(value, dict):
+        return [(_plain(key), _plain(item)) for key, item in value.items()]
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _arrow_type(annotation: Any) -> pa.DataType:
+    arguments = get_args(annotation)
+    if get_origin(annotation) is list:
+        return pa.list_(_arrow_type(arguments[0]))
+    if get_origin(annotation) is dict:
+        return pa.map_(_arrow_type(arguments[0]), _arrow_type(arguments[1]))
+    return _arrow_type(arguments[0]) if arguments else _SCALARS[annotation]

@@ -1,0 +1,163 @@
+"""A marker's place in a run, packed so that later places are larger integers.
+
+From the top: stage (3 bits), step (36), layer (12), point (12).
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from stress.kinds import Phase
+
+STAGE_SHIFT, STEP_SHIFT, LAYER_SHIFT = 60, 24, 12
+STEP_MASK, LAYER_MASK, POINT_MASK = 2**36 - 1, 2**12 - 1, 2**12 - 1
+NOWHERE = -1
+WARMUP_STEPS = 2
+
+
+class Stage(IntEnum):
+    INIT = 0
+    WARMUP = 1
+    GRAPH_CAPTURE = 2
+    STEPS = 3
+
+
+class Point(IntEnum):
+    """In the order in which they are passed. `_B` is the second batch of `two_batch`."""
+
+    STAGE_ENTER = 0
+    REPLAY_ENTER = 1
+    DISPATCH_ENTER = 2
+    DISPATCH_EXIT = 3
+    DISPATCH_ENTER_B = 4
+    DISPATCH_LAUNCHED_B = 5
+    EXPERTS_ENTER = 6
+    EXPERTS_EXIT = 7
+    DISPATCH_AWAIT_B = 8
+    DISPATCH_EXIT_B = 9
+    COMBINE_ENTER = 10
+    COMBINE_LAUNCHED = 11
+    EXPERTS_ENTER_B = 12
+    EXPERTS_EXIT_B = 13
+    COMBINE_AWAIT = 14
+    COMBINE_EXIT = 15
+    COMBINE_ENTER_B = 16
+    COMBINE_EXIT_B = 17
+    REPLAY_EXIT = 18
+    STAGE_EXIT = 19
+
+    @property
+    def phase(self) -> Phase:
+        word = self.name.partition("_")[0].lower()
+        return Phase.GRAPH_REPLAY if word == "replay" else Phase(word)
+
+    @property
+    def microbatch(self) -> int:
+        return int(self.name.endswith("_B"))
+
+
+_TWO_BATCHES = tuple(Point(n) for n in range(Point.DISPATCH_ENTER, Point.REPLAY_EXIT))
+_ONE_BATCH = tuple(
+    Point[f"{phase}_{edge}"]
+    for phase in ("DISPATCH", "EXPERTS", "COMBINE")
+    for edge in ("ENTER", "EXIT")
+)
+EXITS = {
+    point: Point[point.name.replace("ENTER", "EXIT")] for point in Point if "ENTER" in point.name
+}
+# After these, a rank is blocked until its peers have done their part.
+_WAITS = {
+    point
+    for point in _TWO_BATCHES
+    if point.phase is not Phase.EXPERTS and ("ENTER" in point.name or "AWAIT" in point.name)
+}
+# After these, a rank has an exchange in flight but is not waiting for it.
+_OVERLAPS = {
+    *range(Point.DISPATCH_LAUNCHED_B, Point.DISPATCH_AWAIT_B),
+    *range(Point.COMBINE_LAUNCHED, Point.COMBINE_AWAIT),
+}
+
+
+def pack(stage: int, step: int = 0, layer: int = 0, point: int = 0) -> int:
+    return stage << STAGE_SHIFT | step << STEP_SHIFT | layer << LAYER_SHIFT | point
+
+
+def stage_exit(stage: int) -> int:
+    return pack(stage, STEP_MASK, LAYER_MASK, Point.STAGE_EXIT)
+
+
+def unpack(position: int) -> tuple[Stage, int, int, Point]:
+    return (
+        Stage(position >> STAGE_SHIFT),
+        position >> STEP_SHIFT & STEP_MASK,
+        position >> LAYER_SHIFT & LAYER_MASK,
+        Point(position & POINT_MASK),
+    )
+
+
+@dataclass(frozen=True)
+class Place:
+    """A position in a user's words. Before the first step there is no step and no layer."""
+
+    phase: Phase
+    step: int | None = None
+    layer: int | None = None
+
+    def __str__(self) -> str:
+        if self.step is None:
+            return str(self.phase)
+        return f"{self.phase} of step {self.step}, layer {self.layer}"
+
+
+def place_of(position: int) -> Place:
+    stage, step, layer, point = unpack(position)
+    if stage is not Stage.STEPS:
+        return Place(Phase[stage.name])
+    return Place(point.phase, step, layer)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The markers that every rank of a run writes, which are the same for all."""
+
+    layers: int
+    microbatches: int = 1
+    captures: bool = False
+
+    @property
+    def round_points(self) -> tuple[Point, ...]:
+        return _TWO_BATCHES if self.microbatches == 2 else _ONE_BATCH
+
+    def waits(self, position: int) -> bool:
+        """Whether a rank whose last marker is this one is inside a call that needs its peers."""
+        return position == pack(Stage.INIT) or (
+            position != NOWHERE and position & POINT_MASK in _WAITS
+        )
+
+    def overlaps(self, position: int) -> bool:
+        return self.microbatches == 2 and position != NOWHERE and position & POINT_MASK in _OVERLAPS
+
+    def place(self, position: int) -> Place:
+        """The call that a rank whose last marker is this one is in, or comes to next."""
+        if position == NOWHERE:
+            return Place(Phase.INIT)
+        stage, step, layer, point = unpack(position)
+        if stage is not Stage.STEPS:
+            return self._place_before_steps(stage, point)
+        if point is Point.STAGE_EXIT:
+            return Place(Phase.UNKNOWN)
+        if point in _WAITS:
+            return Place(point.phase, step, layer)
+        later = [other for other in self.round_points if other > point]
+        if later:
+            return Place(later[0].phase, step, layer)
+        step, layer = divmod(step * self.layers + layer + 1, self.layers)
+        return Place(Phase.DISPATCH, step, layer)
+
+    def _place_before_steps(self, stage: Stage, point: Point) -> Place:
+        if point is not Point.STAGE_EXIT:
+            return Place(Phase[stage.name])
+        if stage is Stage.INIT:
+            return Place(Phase.WARMUP)
+        if stage is Stage.WARMUP and self.captures:
+            return Place(Phase.GRAPH_CAPTURE)
+        return Place(Phase.DISPATCH, 0, 0)

@@ -1,0 +1,37 @@
+"""What an agent can say of one of its ranks at a moment, without the rank's help."""
+
+from dataclasses import dataclass
+
+from stress.markers.position import NOWHERE, Stage, stage_exit
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    rank: int
+    pid: int | None = None
+    # Of its last marker.
+    position: int = NOWHERE
+    # How long ago that was written, or the rank was forked.
+    idle_s: float = 0.0
+    # The first marker that it left out.
+    gap: int | None = None
+    # The letter in /proc: R running, S sleeping, D in the kernel, T stopped. Read only when idle.
+    process_state: str = ""
+    # As `subprocess` gives it: negative for a signal.
+    exit_code: int | None = None
+    # The step before which it stands because the driver holds it there.
+    held_at: int | None = None
+    steps: int = 0
+    verified_steps: int = 0
+    checked_batches: int = 0
+    # Its GPU flagged a mismatch that the host has not described yet.
+    unreported_mismatch: bool = False
+    overruns: int = 0
+
+    @property
+    def done(self) -> bool:
+        return self.position == stage_exit(Stage.STEPS)
+
+    @property
+    def stopped(self) -> bool:
+        return self.process_state in ("T", "t")
