@@ -1,11 +1,22 @@
 """`epstress lab`: run a command on the head of a multi-node cluster on this machine."""
 
 import os
+from typing import Annotated
 
 import click
+from pydantic import Field, ValidationError
 
+from stress.errors import BadInput
+from stress.faults.network import Request, network_request
 from stress.lab.entry import run_in_lab
 from stress.lab.wiring import MAX_NODES
+from stress.scenario.cluster_faults import AnyNetworkFault
+from stress.scenario.document import dotted, parse, printable
+from stress.scenario.explain import explain
+from stress.scenario.problems import ByKind, FieldError
+from stress.scenario.schema import Scenario
+from stress.scenario.topology import Topology
+from stress.scenario.units import Section
 
 
 @click.command("lab", context_settings={"allow_interspersed_args": False})
@@ -16,12 +27,39 @@ from stress.lab.wiring import MAX_NODES
     show_default=True,
     help="Nodes in the cluster, the head included.",
 )
+@click.option(
+    "--fault",
+    "faults",
+    multiple=True,
+    metavar="YAML",
+    help="A network fault that stands from the start: '{kind: loss, node: 1, fraction: 5%}'.",
+)
 @click.argument("words", nargs=-1, metavar="[-- COMMAND...]")
-def command(nodes: int, words: tuple[str, ...]) -> int:
+def command(nodes: int, faults: tuple[str, ...], words: tuple[str, ...]) -> int:
     """Run a command in a multi-node Ray cluster on this machine.
 
     Each node has its own network namespace and raylet, and nothing can reach outside. COMMAND (a
     shell by default) runs on the head, in this folder, where `epstress run` and `ray job submit`
     work as typed. The exit code is COMMAND's, and nothing is left afterwards.
     """
-    return run_in_lab(nodes, list(words) or [os.environ.get("SHELL") or "/bin/sh"])
+    standing = [_standing_fault(text, nodes) for text in faults]
+    return run_in_lab(nodes, standing, list(words) or [os.environ.get("SHELL") or "/bin/sh"])
+
+
+class _Standing(Section):
+    fault: Annotated[AnyNetworkFault, Field(discriminator="kind"), ByKind]
+
+
+def _standing_fault(text: str, nodes: int) -> Request:
+    source = f"--fault {printable(text)[:80]}"
+    try:
+        fault = _Standing(fault=parse(text, source, numbered=False).root).fault
+        fault.check_against(Scenario(topology=Topology(nodes=nodes)))
+    except ValidationError as error:
+        path, message = next(explain(_Standing, error))
+        raise BadInput(f"{source}: {dotted(path[1:] or path)}: {message}") from None
+    except FieldError as error:
+        raise BadInput(f"{source}: {dotted(error.path)}: {error}") from None
+    if fault.model_fields_set & {"step", "layer", "phase"}:
+        raise BadInput(f"{source}: it stands from the start, so it has no step, layer or phase.")
+    return network_request(fault, range(nodes))

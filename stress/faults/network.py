@@ -9,11 +9,13 @@ import json
 import os
 import select
 import socket
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from stress.errors import CannotStart
+from stress.scenario.cluster_faults import AnyNetworkFault, Flap, Loss, Throttle
 
 LAB_NODE_VARIABLE = "EPSTRESS_LAB_NODE"
 # A memory file system that exists only inside a lab.
@@ -37,6 +39,19 @@ class Request:
     rate_bytes_per_s: float = 0.0
     down_s: float = 0.0
     up_s: float = 0.0
+
+
+def network_request(fault: AnyNetworkFault, lab_nodes: Sequence[int]) -> Request:
+    """`lab_nodes` has the lab node of each of the scenario's nodes."""
+    return Request(
+        fault.kind,
+        paths=tuple((lab_nodes[a], lab_nodes[b]) for a, b in fault.paths(len(lab_nodes))),
+        duration_s=fault.duration,
+        fraction=fault.fraction if isinstance(fault, Loss) else 1.0,
+        rate_bytes_per_s=fault.rate if isinstance(fault, Throttle) else 0.0,
+        down_s=fault.down if isinstance(fault, Flap) else 0.0,
+        up_s=fault.up if isinstance(fault, Flap) else 0.0,
+    )
 
 
 def lab_node() -> int | None:

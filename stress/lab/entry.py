@@ -1,14 +1,17 @@
 """The part of the lab that stays outside: makes the namespaces and waits for them to end."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 from stress.errors import BadInput, CannotStart
+from stress.faults.network import Request
 from stress.lab import tools
 from stress.lab.nodes import require_jobs_api, search_path
 
@@ -20,13 +23,14 @@ def shell_exit_code(returncode: int) -> int:
     return returncode if returncode >= 0 else 128 - returncode
 
 
-def run_in_lab(nodes: int, command: list[str]) -> int:
+def run_in_lab(nodes: int, faults: list[Request], command: list[str]) -> int:
     """Run `command` on the head of a new lab, and return its exit code once the lab is gone."""
     _check(command)
     unshare = [tools.find("unshare"), *_namespace_options()]
     # The supervisor reads signals from this pipe, and its end tells it that we were killed.
     theirs, ours = os.pipe()
     supervisor = [sys.executable, "-m", "stress.lab.supervisor", str(theirs), str(nodes)]
+    supervisor.append(json.dumps([asdict(fault) for fault in faults]))
 
     def relay(number: int, _: object) -> None:
         with contextlib.suppress(BrokenPipeError):

@@ -4,6 +4,7 @@ There is no tear-down. When process 1 of the namespace exits, the kernel kills t
 networks, rules and memory file systems go with their last process.
 """
 
+import json
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import time
 from typing import NoReturn
 
 from stress.errors import CannotStart
+from stress.faults.network import LAB_NODE_VARIABLE, Lease, Request
 from stress.kinds import ExitCode
 from stress.lab import leases, wiring
 from stress.lab.entry import RELAYED_SIGNALS, shell_exit_code
@@ -49,7 +51,7 @@ class _Relay:
         os._exit(ExitCode.INCONCLUSIVE)
 
 
-def _supervise(lifeline: int, count: int, command: list[str]) -> int:
+def _supervise(lifeline: int, count: int, faults: list[Request], command: list[str]) -> int:
     started_s = time.monotonic()
     relay = _Relay(lifeline)
     try:
@@ -58,11 +60,14 @@ def _supervise(lifeline: int, count: int, command: list[str]) -> int:
         leases.serve(count)
         nodes = Nodes(count)
         nodes.start()
+        os.environ[LAB_NODE_VARIABLE] = str(HEAD)
+        standing = [Lease(fault) for fault in faults]
     except CannotStart as error:
         print(f"cannot start: {error}", file=sys.stderr)
         return ExitCode.INCONCLUSIVE
     took_s = time.monotonic() - started_s
-    print(f"lab: {count} node(s) on one machine, up in {took_s:.0f} s", file=sys.stderr)
+    broken = f", {len(standing)} standing fault(s)" if standing else ""
+    print(f"lab: {count} node(s) on one machine{broken}, up in {took_s:.0f} s", file=sys.stderr)
     environment = nodes.environment(HEAD) | nodes.addresses()
     relay.command = subprocess.Popen(wiring.on_node(HEAD, command), env=environment)
     return shell_exit_code(relay.command.wait())
@@ -71,11 +76,12 @@ def _supervise(lifeline: int, count: int, command: list[str]) -> int:
 def main() -> NoReturn:
     if os.getpid() != 1:
         sys.exit("This is a part of `epstress lab`, and runs only in the namespaces that it makes.")
-    lifeline, count, *command = sys.argv[1:]
+    lifeline, count, listed, *command = sys.argv[1:]
+    faults = [Request(**fields) for fields in json.loads(listed)]
     supervisor = os.fork()
     if supervisor == 0:
         try:
-            os._exit(_supervise(int(lifeline), int(count), command))
+            os._exit(_supervise(int(lifeline), int(count), faults, command))
         except Exception as error:
             sys.excepthook(type(error), error, error.__traceback__)
             os._exit(ExitCode.BUG)

@@ -1,0 +1,1 @@
+"""Loops over "run one scenario"."""
