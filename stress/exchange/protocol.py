@@ -39,8 +39,8 @@ class Setup:
     share_gpus: bool
     # The scenario's `backend_options`.
     options: Mapping[str, Any]
-    # The watchdog's deadline for a step. A library's own timeout should be longer.
-    deadline_s: float
+    # What to set the library's own timeout to. It is longer than the watchdog's for a step.
+    timeout_s: float
     # Initialises torch.distributed's default group with "gloo" or "nccl", and returns it.
     join: Callable[[str], torch.distributed.ProcessGroup]
     # Int64 [R] counters in memory that the agent reads even while this rank is blocked.

@@ -24,21 +24,25 @@ class Slot(IntEnum):
     STARTED_STEPS = 2
     # The step, plus 1, before which the rank stands idle because of LIMIT.
     HELD = 3
-    # Steps that have ended and whose mismatches, if any, have been reported.
-    VERIFIED_STEPS = 4
+    # The index, plus 1, of the cluster fault for which it waits.
+    GATE = 4
+    # A bit for each failed check that it has described.
     REPORTED_MISMATCHES = 5
     DEVICE_CLOCK_OFFSET_NS = 6
-    # Written by the stream on a GPU: the position at which the next step begins,
-    NEXT_STEP = 8
-    # the batches of the steps that went through all checks, and a bit for each failed check.
+    GPU_BYTES = 7
+    # Written by the stream on a GPU. The position of the step that it is in or comes to next,
+    # with a bit for each failed check in place of the point: one word, so they never disagree.
+    PROGRESS = 8
+    # The batches of the steps that went through every check.
     CHECKED_BATCHES = 9
-    MISMATCHES = 10
 
 
 class FaultEvent(IntEnum):
     ARMED = 0
     FIRED = 1
     UNDONE = 2
+    # Written by the agent: a cluster fault is in force, so the ranks that wait for it go on.
+    RELEASED = 3
 
 
 # Each has one entry per peer rank, and only ever counts up unless it is a flag.
@@ -58,6 +62,7 @@ class Board:
         self.fd = fd
         self.words: NDArray[np.int64] = np.frombuffer(mmap.mmap(fd, 0), np.int64)
         slots, faults, peers, host, device, _ = np.split(self.words, np.cumsum(_sizes(ranks)))
+        self.slot_words = slots
         # A memoryview reads and writes single words several times faster than an array.
         self.slots = slots.data.cast("B").cast("q")
         # When each event of each fault happened, on the monotonic clock; 1 if a GPU wrote it.

@@ -21,16 +21,34 @@ class RankStatus:
     exit_code: int | None = None
     # The step before which it stands because the driver holds it there.
     held_at: int | None = None
+    # The cluster fault for which it waits.
+    gate: int | None = None
+    started_steps: int = 0
     steps: int = 0
-    verified_steps: int = 0
     checked_batches: int = 0
     # Its GPU flagged a mismatch that the host has not described yet.
     unreported_mismatch: bool = False
     overruns: int = 0
+    # Its loop ended in an exception.
+    raised: bool = False
+    # What its experts received in the last batch that was checked.
+    rows: int = 0
+    # What its allocator holds.
+    gpu_bytes: int = 0
+    # The peers that its library has given up on.
+    masked: tuple[int, ...] = ()
 
     @property
     def done(self) -> bool:
         return self.position == stage_exit(Stage.STEPS)
+
+    @property
+    def ended(self) -> bool:
+        return self.done or self.raised or self.exit_code is not None
+
+    @property
+    def held(self) -> bool:
+        return self.held_at is not None or self.gate is not None
 
     @property
     def stopped(self) -> bool:

@@ -1,5 +1,6 @@
 """A scenario: what to run, on what, what to break and what to expect."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -31,6 +32,10 @@ MAX_TOKENS = 2**20
 MAX_TOPK = 64
 
 DEFAULT_STEPS = 100
+# V1 counts 2e11 cycles, so a GPU below 2 GHz takes longer.
+_V1_TIMEOUT_S = 100.0
+# The same timeout holds in warm-up, where ranks compile kernels for different times.
+_MIN_V2_TIMEOUT_S = 30.0
 Fault = Annotated[AnyRankFault | AnyClusterFault | Drop, Field(discriminator="kind"), ByKind]
 
 
@@ -109,7 +114,8 @@ class Deadlines(Section):
     startup: Seconds = 120.0
     warmup: Seconds = 300.0
     step: Seconds = 30.0
-    # How long to wait for the library's own timeout after a stall. None: see `linger_s`.
+    # How long to wait for the library's own timeout after a stall. None: that timeout, if no
+    # fault asked for the stall.
     linger: SecondsOrZero | None = None
 
 
@@ -187,6 +193,25 @@ class Scenario(Section):
     def experts_per_rank(self) -> int:
         """Rank r holds the experts from r times this; the last ranks may hold fewer."""
         return -(-self.model.physical_experts // self.topology.ranks)
+
+    @property
+    def survives(self) -> bool:
+        """Whether the library is set to drop a dead peer and go on."""
+        return bool(getattr(self.options, "enable_shrink", False))
+
+    @property
+    def library_timeout_s(self) -> float | None:
+        """When the library's kernels give up on a peer. None if the watchdog need not wait."""
+        if self.backend == "deepep-v2":
+            given: float | None = self.options.num_gpu_timeout_secs
+            return math.ceil(given or max(self.deadlines.step + 5, _MIN_V2_TIMEOUT_S))
+        return _V1_TIMEOUT_S if self.backend.startswith("deepep") else None
+
+    @property
+    def patience_s(self) -> float:
+        """Long enough for the library's own timeout to have fired and been printed."""
+        timeout_s = self.library_timeout_s
+        return 0.0 if timeout_s is None else timeout_s * 1.2 + 5
 
     @field_validator("env")
     @classmethod

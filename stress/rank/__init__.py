@@ -1,0 +1,1 @@
+"""What runs inside a rank: the loop, its payload, its checks and its markers."""

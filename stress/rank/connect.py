@@ -1,0 +1,132 @@
+"""Gives a rank its device and its back end, and notes what it loaded to get there."""
+
+import importlib.util
+import platform
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from stress.errors import CannotStart
+from stress.exchange.protocol import Exchange, Setup
+from stress.exchange.registry import exchange_class
+from stress.machine.environment import effective_environment, loaded_libraries, without_secrets
+from stress.markers.board import Board
+from stress.rank.job import Job
+from stress.scenario.rank_faults import RankFault
+from stress.scenario.schema import Scenario
+
+
+def connect(
+    job: Job,
+    rank: int,
+    board: Board,
+    listener_fd: int | None,
+    note: Callable[[dict[str, Any]], None],
+) -> Exchange:
+    """`note` is told what is known before the rendezvous, which may never end."""
+    scenario = job.scenario
+    backend = exchange_class(scenario)
+    device = _take_gpu(job, rank) if backend.needs_gpu else _stay_on_cpu(scenario)
+    note(_facts(device, {}))
+    setup = Setup(
+        rank=rank,
+        num_ranks=scenario.topology.ranks,
+        ranks_per_node=scenario.topology.ranks_per_node,
+        num_hosts=job.num_hosts,
+        device=device,
+        hidden=scenario.model.hidden,
+        num_experts=scenario.model.physical_experts,
+        experts_per_rank=scenario.experts_per_rank,
+        num_topk=scenario.model.num_topk,
+        max_tokens=scenario.capacity,
+        fp8=scenario.model.dtype == "fp8",
+        cuda_graph=scenario.workload.cuda_graph,
+        share_gpus=backend.needs_gpu and job.ranks_on_host > torch.cuda.device_count(),
+        options=scenario.options.model_dump(),
+        timeout_s=scenario.library_timeout_s or _longer_than_any_deadline_s(scenario),
+        join=lambda library: _join(job, rank, device, library, listener_fd),
+        peer_counters=board.peers,
+    )
+    return backend(setup)
+
+
+def facts_of(exchange: Exchange) -> dict[str, Any]:
+    return _facts(exchange.setup.device, dict(exchange.versions()))
+
+
+def _facts(device: torch.device, versions: dict[str, str]) -> dict[str, Any]:
+    """Fields of the `ranks` table."""
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__), **versions}
+    facts: dict[str, Any] = {"versions": versions, "libraries": loaded_libraries()}
+    if device.type == "cuda":
+        import triton
+
+        properties = torch.cuda.get_device_properties(device)
+        versions |= {"cuda": str(torch.version.cuda), "triton": triton.__version__}
+        facts |= {"gpu_uuid": f"GPU-{properties.uuid}", "gpu_name": properties.name}
+    return {**facts, "env": without_secrets(effective_environment())}
+
+
+def _stay_on_cpu(scenario: Scenario) -> torch.device:
+    for fault in scenario.faults:
+        if isinstance(fault, RankFault) and fault.needs_gpu:
+            raise CannotStart(f"fault {fault.kind} needs a GPU, and {scenario.backend} uses none")
+    if scenario.workload.cuda_graph:
+        raise CannotStart(f"cuda_graph needs a GPU, and {scenario.backend} uses none")
+    return torch.device("cpu")
+
+
+def _take_gpu(job: Job, rank: int) -> torch.device:
+    scenario = job.scenario
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    missing = []
+    if not count:
+        cpu_build = f" (torch {torch.__version__} is built without CUDA)"
+        missing.append(f"a CUDA GPU{'' if torch.version.cuda else cpu_build}")
+    packages = ["triton", "deep_ep"] if scenario.backend.startswith("deepep") else ["triton"]
+    missing += [f"the {name} package" for name in packages if not importlib.util.find_spec(name)]
+    if missing:
+        raise CannotStart(f"{scenario.backend} needs {' and '.join(missing)}, which this host lacks")
+    if job.ranks_on_host > count and not scenario.topology.share_gpus:
+        raise CannotStart(
+            f"{job.ranks_on_host} ranks on one host need as many GPUs, and it has {count}. "
+            "topology.share_gpus: true lets them share."
+        )
+    local_rank = rank % scenario.topology.ranks_per_node
+    device = torch.device("cuda", (job.ranks_before + local_rank) % count)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _longer_than_any_deadline_s(scenario: Scenario) -> float:
+    deadlines = scenario.deadlines
+    return max(deadlines.startup, deadlines.warmup, deadlines.step) + 60
+
+
+def _join(
+    job: Job, rank: int, device: torch.device, library: str, listener_fd: int | None
+) -> dist.ProcessGroup:
+    scenario, ranks = job.scenario, job.scenario.topology.ranks
+    patient = timedelta(seconds=_longer_than_any_deadline_s(scenario))
+    store = dist.TCPStore(
+        *job.master,
+        world_size=ranks,
+        is_master=rank == 0,
+        timeout=patient,
+        wait_for_workers=False,
+        master_listen_fd=listener_fd,
+    )
+    given_s = getattr(scenario.options, "timeout", None)
+    dist.init_process_group(
+        library,
+        store=store,
+        rank=rank,
+        world_size=ranks,
+        timeout=timedelta(seconds=given_s) if given_s else patient,
+        device_id=device if library == "nccl" else None,
+    )
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD

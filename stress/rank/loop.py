@@ -1,0 +1,109 @@
+"""A rank's life: init, warm-up, graph capture and the steps."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from stress.exchange.protocol import Exchange
+from stress.faults.injector import Injector
+from stress.kinds import Phase
+from stress.markers import position as at
+from stress.markers.board import Board, Slot
+from stress.markers.position import Stage
+from stress.markers.ring import RingWriter
+from stress.rank.connect import connect, facts_of
+from stress.rank.host_work import HostWork
+from stress.rank.job import Job
+from stress.rank.recipe import Recipe
+from stress.rank.rounds import Rounds
+from stress.rank.work import Work, blank_batch
+
+Send = Callable[[str, dict[str, Any]], None]
+
+
+class Loop:
+    def __init__(self, job: Job, rank: int, recipe: Recipe, board: Board, send: Send) -> None:
+        self._job = job
+        self._rank = rank
+        self._recipe = recipe
+        self._board = board
+        self._send = send
+        self._injector = Injector(job.scenario, rank, board)
+
+    def run(self, listener_fd: int | None) -> None:
+        scenario, injector = self._job.scenario, self._injector
+        exchange, work = self._init(listener_fd)
+        rounds = Rounds(exchange, work, injector, scenario.workload.microbatches == 2)
+        self._stage(work, Stage.WARMUP, lambda: _warm_up(rounds))
+        # Only now has every library that loads lazily been loaded.
+        self._send("facts", facts_of(exchange))
+        if scenario.workload.cuda_graph:
+            from stress.rank.graphs import Graphs
+
+            graphs = self._stage(work, Stage.GRAPH_CAPTURE, lambda: Graphs(scenario, rounds, injector))
+            self._steps(work, graphs.replay)
+        else:
+            self._steps(work, lambda checked, due: rounds.step(scenario.model.layers, checked, due))
+
+    def _init(self, listener_fd: int | None) -> tuple[Exchange, Work]:
+        ring = RingWriter(self._board.host_ring)
+        self._injector.fire_at_start(Phase.INIT)
+        ring.write(at.pack(Stage.INIT), time.monotonic_ns(), -1)
+        exchange = connect(
+            self._job, self._rank, self._board, listener_fd, lambda facts: self._send("facts", facts)
+        )
+        self._send("facts", facts_of(exchange))
+        shared = (self._recipe, exchange, self._board, lambda found: self._send("mismatch", found))
+        work: Work
+        if exchange.needs_gpu:
+            from stress.rank.device_work import DeviceWork
+
+            work = DeviceWork(*shared, self._job.scenario)
+        else:
+            work = HostWork(*shared, ring)
+        self._injector.attach(exchange.setup.device, work.flush, work.drain, _oversend(exchange))
+        work.mark_stage(at.stage_exit(Stage.INIT))
+        return exchange, work
+
+    def _stage(self, work: Work, stage: Stage, body: Callable[[], Any]) -> Any:
+        self._injector.fire_at_start(Phase[stage.name])
+        work.mark_stage(at.pack(stage))
+        result = body()
+        work.drain()
+        work.mark_stage(at.stage_exit(stage))
+        return result
+
+    def _steps(self, work: Work, run_step: Callable[..., None]) -> None:
+        check_every, due_in = self._job.scenario.workload.check_every, self._injector.due_in
+        work.mark_stage(at.pack(Stage.STEPS))
+        step = 0
+        while self._may_start(step, work):
+            work.keep_pace(step)
+            run_step(step % check_every == 0, due_in(step))
+            step += 1
+        work.drain()
+        work.mark_stage(at.stage_exit(Stage.STEPS), step)
+        work.drain()
+
+    def _may_start(self, step: int, work: Work) -> bool:
+        """A run of a set duration is held while the driver finds a step at which all can end."""
+        slots = self._board.slots
+        while step >= slots[Slot.LIMIT] and step < slots[Slot.END]:
+            work.drain()
+            slots[Slot.HELD] = step + 1
+            time.sleep(0.002)
+        slots[Slot.HELD] = 0
+        if step >= slots[Slot.END]:
+            return False
+        slots[Slot.STARTED_STEPS] = step + 1
+        return True
+
+
+def _warm_up(rounds: Rounds) -> None:
+    for _ in range(at.WARMUP_STEPS):
+        rounds.step(layers=1, checked=True)
+
+
+def _oversend(exchange: Exchange) -> Callable[[int], object]:
+    capacity = exchange.setup.max_tokens
+    return lambda extra: exchange.dispatch(blank_batch(exchange, capacity + extra))()

@@ -1,0 +1,158 @@
+"""What every row holds, where it goes and what the experts make of it.
+
+A row is a window into a seeded table. Its first 16 elements are a stamp that spells out its round,
+rank and token. A hash of those three picks the window, the experts and their weights, so any rank
+can work out any row. The kernels repeat this arithmetic.
+
+An expert replaces each element by its sign times the expert's own gain. Gains and weights are
+small integers whose products sum to at most 256, which BF16 adds exactly in any order.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stress.markers import position as at
+from stress.markers.position import Stage
+from stress.scenario.schema import Scenario
+from stress.traffic.routing import draw_pool
+
+STAMP_ELEMENTS = 16
+WINDOW_BITS = 14
+# In elements, so that every window is aligned for the widest load.
+WINDOW_STEP = 16
+TOKEN_BITS = 20
+SCALE_BLOCK = 128
+ROUND_FACTOR, MIX_FIRST, MIX_SECOND = 0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35
+BF16_SIGN, BF16_ONE, FP8_SIGN, FP8_ONE, FP8_MAX = 0x8000, 0x3F80, 0x80, 0x38, 0x7E
+
+Ids = NDArray[np.uint32]
+# BF16 as uint16, or FP8 as uint8.
+Elements = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Round:
+    """One batch's dispatch and combine."""
+
+    # Stage, step and layer, with no point.
+    position: int
+    microbatch: int
+    # Differs between any two rounds less than 2**32 apart.
+    id: int
+    shift: int
+
+
+class Recipe:
+    def __init__(self, scenario: Scenario) -> None:
+        model = scenario.model
+        self.hidden, self.num_topk, self.layers = model.hidden, model.num_topk, model.layers
+        self.fp8 = model.dtype == "fp8"
+        self.experts_per_rank = scenario.experts_per_rank
+        self.tokens = np.array(scenario.tokens, np.int32)
+        self.pool = draw_pool(scenario)
+        rng = np.random.default_rng([scenario.seed, 2])
+        self.seed = int(rng.integers(2**31))
+        self.table = _draw_table(rng, (WINDOW_STEP << WINDOW_BITS) + self.hidden, self.fp8)
+        slots = self.experts_per_rank * len(self.tokens)
+        self.gains = rng.integers(1, 128 // self.num_topk, slots, np.int32, endpoint=True)
+        self._windows = np.lib.stride_tricks.sliding_window_view(self.table, self.hidden)
+
+    def round_at(self, position: int, microbatch: int) -> Round:
+        stage, step, layer, _ = at.unpack(position)
+        ordinal = step + (at.WARMUP_STEPS if stage is Stage.STEPS else 0)
+        number = ((ordinal * self.layers + layer) * 2 + microbatch) % 2**32
+        return Round(position, microbatch, number, self.pool.shift(step))
+
+    def ids_of(self, rank: int) -> Ids:
+        """A token's id is its rank above its index."""
+        return np.arange(self.tokens[rank], dtype=np.uint32) + np.uint32(rank << TOKEN_BITS)
+
+    def all_ids(self) -> Ids:
+        return np.concatenate([self.ids_of(rank) for rank in range(len(self.tokens))])
+
+    def keys(self, round_id: int, ids: Ids) -> Ids:
+        start = np.array([(self.seed + round_id * ROUND_FACTOR) % 2**32], np.uint32)
+        return _mix(_mix(start) ^ ids)
+
+    def rows(self, round_id: int, ids: Ids, width: int | None = None) -> Elements:
+        """[n, H] as they travel, or their first `width` elements."""
+        windows = (self.keys(round_id, ids) & np.uint32(2**WINDOW_BITS - 1)) * WINDOW_STEP
+        rows: Elements = self._windows[windows, :width]
+        identity = ids.astype(np.uint64) | np.uint64(round_id << 32)
+        nibbles = (identity[:, None] >> np.arange(0, 64, 4, dtype=np.uint64)).astype(np.uint16) & 15
+        sign, low = nibbles >> 3, nibbles & 7
+        stamp = sign << 7 | FP8_ONE | low if self.fp8 else sign << 15 | BF16_ONE | low << 4
+        rows[:, :STAMP_ELEMENTS] = stamp
+        return rows
+
+    def read_stamps(self, rows: Elements) -> tuple[Ids, Ids]:
+        """The round ids and the token ids that these rows claim."""
+        stamp = rows[:, :STAMP_ELEMENTS].astype(np.uint32)
+        nibbles = stamp >> 7 << 3 | stamp & 7 if self.fp8 else stamp >> 15 << 3 | stamp >> 4 & 7
+        halves = nibbles.reshape(-1, 2, 8) << np.arange(0, 32, 4, dtype=np.uint32)
+        ids, rounds = halves.sum(axis=2, dtype=np.uint32).T
+        return rounds, ids
+
+    def scales(self, keys: Ids) -> NDArray[np.float32]:
+        """[n, H / 128]. Powers of two, so that a library's own cast to FP8 is exact."""
+        blocks = np.arange(self.hidden // SCALE_BLOCK, dtype=np.uint32)
+        exponents = ((keys[:, None] >> 28) + 3 * blocks) & 7
+        return ((exponents + 123) << 23).astype(np.uint32).view(np.float32)
+
+    def uncast(self, rows: Elements, scales: NDArray[np.float32]) -> Elements:
+        """The BF16 rows that a cast with a scale of amax / 448 turns into these FP8 rows."""
+        bias = np.repeat((scales.view(np.uint32) >> 23) - 7, SCALE_BLOCK, axis=1) << 7
+        wide = rows.astype(np.uint32)
+        return (wide >> 7 << 15 | ((wide & 0x7F) << 4) + bias).astype(np.uint16)
+
+    def experts(self, keys: Ids, shift: int) -> NDArray[np.int32]:
+        """[n, K] global expert indices."""
+        pool = self.pool
+        chosen = pool.experts[keys >> WINDOW_BITS & np.uint32(len(pool.experts) - 1)]
+        return (chosen + shift) % pool.num_experts if shift else chosen
+
+    def weights(self, keys: Ids) -> NDArray[np.int32]:
+        """[n, K], each 1 or 2."""
+        bits = np.arange(self.num_topk, dtype=np.uint32) % 32
+        return (keys[:, None] >> bits & 1).astype(np.int32) + 1
+
+    def outputs(self, rows: Elements, magnitudes: NDArray[Any]) -> Elements:
+        """BF16 [n, H]: each element's sign times its row's magnitude."""
+        signs = (rows & FP8_SIGN).astype(np.uint16) << 8 if self.fp8 else rows & BF16_SIGN
+        signs |= bf16_bits(magnitudes)[:, None]
+        return signs
+
+
+def bf16_bits(values: NDArray[Any]) -> NDArray[np.uint16]:
+    """Rounded to nearest, ties to even."""
+    wide = values.astype(np.float32).view(np.uint32)
+    return ((wide + 0x7FFF + (wide >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+def bf16_values(bits: NDArray[Any]) -> NDArray[np.float32]:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def split_id(token_id: int) -> tuple[int, int]:
+    """The rank and the token's index on it."""
+    return divmod(int(token_id), 1 << TOKEN_BITS)
+
+
+def _mix(words: Ids) -> Ids:
+    words = (words ^ words >> 16) * np.uint32(MIX_FIRST)
+    words = (words ^ words >> 13) * np.uint32(MIX_SECOND)
+    return words ^ words >> 16
+
+
+def _draw_table(rng: np.random.Generator, size: int, fp8: bool) -> Elements:
+    """Finite, non-zero values in which every bit varies."""
+    signs = rng.integers(0, 2, size, np.uint16)
+    if not fp8:
+        return signs << 15 | rng.integers(112 << 7, 144 << 7, size, np.uint16)
+    magnitudes = rng.integers(0x08, FP8_MAX, size, np.uint16, endpoint=True)
+    # Every block of 128 holds a 448, whichever window it is in.
+    magnitudes[::WINDOW_STEP] = FP8_MAX
+    return (signs << 7 | magnitudes).astype(np.uint8)

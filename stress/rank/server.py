@@ -1,0 +1,121 @@
+"""The fork server: imports torch once, never asks for a GPU, and is the parent of a node's ranks.
+
+Only it signals and reaps them, so a process id is never used after it could have been reused.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import select
+import signal
+import socket
+import traceback
+from typing import Any
+
+from stress.machine.processes import signal_on_parent_death
+from stress.rank import wire
+from stress.rank.job import Job
+
+
+class Server:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._pids: dict[int, int] = {}
+        self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def serve(self) -> None:
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
+        try:
+            wire.send(self._channel, ["ready"])
+            while self._serve_once():
+                pass
+        finally:
+            for rank in self._pids:
+                self._signal(rank, signal.SIGKILL)
+            for pid in self._pids.values():
+                os.waitpid(pid, 0)
+
+    def _serve_once(self) -> bool:
+        ready, _, _ = select.select([self._channel.fileno(), self._wake_read], [], [])
+        if self._wake_read in ready:
+            os.read(self._wake_read, 4096)
+            self._reap()
+        if self._channel.fileno() not in ready:
+            return True
+        message, fds = wire.receive(self._channel)
+        if message:
+            handlers: dict[str, Any] = {"load": self._load, "fork": self._fork, "signal": self._signal}
+            handlers[message[0]](*message[1:], *fds)
+        return bool(message)
+
+    def _load(self, fd: int) -> None:
+        from stress.rank.recipe import Recipe
+
+        with os.fdopen(fd, "rb") as file:
+            file.seek(0)
+            self._job: Job = pickle.load(file)
+        # Made once, so that the ranks share its pages.
+        self._recipe = Recipe(self._job.scenario)
+
+    def _fork(self, rank: int, *fds: int) -> None:
+        server = os.getpid()
+        pid = os.fork()
+        if not pid:
+            self._become_rank(server, rank, list(fds))
+        with contextlib.suppress(OSError):
+            os.setpgid(pid, pid)
+        self._pids[rank] = pid
+        for fd in fds:
+            os.close(fd)
+        wire.send(self._channel, ["forked", rank, pid])
+
+    def _become_rank(self, server: int, rank: int, fds: list[int]) -> None:
+        from stress.rank.main import main
+
+        try:
+            signal_on_parent_death(signal.SIGKILL)
+            # A group of its own, so that the compilers that it starts end with it.
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._channel.close()
+            for fd in fds:
+                os.set_inheritable(fd, False)
+            if os.getppid() == server:
+                main(self._job, self._recipe, rank, fds)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _signal(self, rank: int, number: int) -> None:
+        if rank in self._pids:
+            with contextlib.suppress(ProcessLookupError):
+                (os.killpg if number == signal.SIGKILL else os.kill)(self._pids[rank], number)
+
+    def _reap(self) -> None:
+        for rank, pid in list(self._pids.items()):
+            # Looked at first and reaped after, so that its group's id is still ours to signal.
+            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                self._signal(rank, signal.SIGKILL)
+                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                del self._pids[rank]
+                wire.send(self._channel, ["exited", rank, code])
+
+
+def serve(fd: int) -> None:
+    # A server that was stopped along with its node must wake to see that its agent is gone.
+    signal_on_parent_death(signal.SIGCONT)
+    # Ray blocks some signals in its processes, and a mask outlives exec.
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    gc.disable()
+    import stress.rank.main  # noqa: F401
+
+    # The collector would otherwise write to every shared page in every rank.
+    gc.freeze()
+    gc.enable()
+    with contextlib.suppress(ConnectionError):
+        Server(socket.socket(fileno=fd)).serve()
+    os._exit(0)
