@@ -14,7 +14,10 @@ def classify_line(line: str) -> FailureKind | None:
 def classify_text(text: str) -> FailureKind | None:
     """The first cause in one rank's text, such as a traceback with chained exceptions."""
     found = [s for s in map(match, text.splitlines()) if s and s.role is not Role.HINT]
-    found.sort(key=lambda s: (s.kind is FailureKind.UNKNOWN, s.role is Role.AFTERMATH))
+    # A kernel's own words are flushed late, often after the error that only reports its end.
+    explained = any(s.role is Role.FAULT or s.name == "ep_kernel_timeout" for s in found)
+    echoes = (Role.AFTERMATH, Role.RELAY) if explained else (Role.AFTERMATH,)
+    found.sort(key=lambda s: (s.kind is FailureKind.UNKNOWN, s.role in echoes))
     return found[0].kind if found else None
 
 

@@ -7,7 +7,7 @@ with exception: CUDA error: ..." takes the kind of the error that it carries.
 from stress.triage.signatures import engines, gpu, transport
 from stress.triage.signatures.model import Role, Signature, squeeze
 
-__all__ = ["CUES", "SIGNATURES", "Role", "Signature", "match", "squeeze"]
+__all__ = ["CUES", "SIGNATURES", "Role", "Signature", "match", "match_cue", "squeeze"]
 
 SIGNATURES: tuple[Signature, ...] = (
     *gpu.DRIVER,
@@ -26,11 +26,17 @@ CUES = tuple((squeeze(cue), signature) for signature in SIGNATURES for cue in si
 
 
 def match(line: str) -> Signature | None:
+    found = match_cue(line)
+    return found[0] if found else None
+
+
+def match_cue(line: str) -> tuple[Signature, str] | None:
+    """The signature that a line fits, and its squeezed cue that the line holds."""
     squeezed = squeeze(line)
     refused = None
     for cue, signature in CUES:
         if cue in squeezed and signature is not refused:
             if signature.accepts(squeezed):
-                return signature
+                return signature, cue
             refused = signature
     return None

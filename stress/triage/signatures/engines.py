@@ -8,8 +8,11 @@ from stress.triage.signatures.model import Role, Signature
 CHECKS = (
     Signature("dummy_batch_too_large", Kind.DP_BATCH_MISMATCH, Role.FAULT,
               ("Do not capture num_reqs > max_num_reqs",)),
+    Signature("dp_padding", Kind.DP_BATCH_MISMATCH, Role.FAULT,
+              ("tokens not padded correctly",)),
     Signature("kv_cache_memory", Kind.OUT_OF_MEMORY, Role.FAULT,
-              ("No available memory for the cache blocks", "Not enough memory. Please try to",
+              ("No available memory for the cache blocks", "memory. Please try to increase --mem",
+               "leave no GPU memory for the KV cache", "memory occurred when warming up",
                "is less than desired GPU memory utilization", "than the available KV cache memory",
                "maximum number of tokens that can be stored in KV cache"),
               phase=Phase.INIT),
@@ -34,6 +37,9 @@ CHECKS = (
     Signature("engine_timeout", Kind.STALL, Role.WAIT,
               ("Engine iteration timed out", "TimeoutError: RPC call to", "RayChannelTimeoutError",
                "Hang detected on rank")),
+    Signature("engine_waiting", Kind.STALL, Role.HINT,
+              ("No available shared memory broadcast block found",
+               "Server couldn't get a response from detokenizer")),
 )
 
 PROCESSES = (
@@ -53,7 +59,8 @@ PROCESSES = (
               ("died unexpectedly", "ActorDiedError", "RayActorError", "WorkerCrashedError",
                "NodeDiedError", "A worker died or was killed", "has been marked dead",
                "Worker exit type: SYSTEM_ERROR", "ActorUnavailableError", "died, exit code:",
-               "scheduler is dead", "crashed with exit code"),
+               "scheduler is dead", "ChildProcessError: worker died",
+               "crashed with exit code"),
               unless=r"error raised in its creation task"),
     Signature("aborted", Kind.PROCESS_DIED, Role.AFTERMATH,
               ("Fatal Python error: Aborted", "Aborted (core dumped)", "(SIGABRT)",

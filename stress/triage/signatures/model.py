@@ -13,15 +13,17 @@ from stress.kinds import FailureKind, Phase
 
 
 class Role(Enum):
-    """How a message stands to the others in a log. `order.py` turns roles into a first cause."""
+    """How a message stands to the others, likeliest first cause first. See `order.py`."""
 
     HARDWARE = auto()  # the driver names a broken part
     FAULT = auto()  # the printer itself did something wrong
+    CRASH = auto()  # an exception that no signature knows ended a worker
     RELAY = auto()  # an error that may only be reporting an earlier one on the same GPU
     LINK = auto()  # a path failed, which a dead peer also causes
     WAIT = auto()  # the printer gave up on others
     DEATH = auto()  # a process was killed or crashed
     PEER_LOST = auto()  # the other end went away
+    STRAY = auto()  # an exception that no signature knows, and that may have been handled
     AFTERMATH = auto()  # a supervisor's summary, printed whatever the cause
     HINT = auto()  # healthy runs print it too: it counts only beside a failure
 

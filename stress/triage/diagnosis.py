@@ -1,0 +1,178 @@
+"""From logs to a `Diagnosis`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from stress.kinds import FailureKind, Phase
+from stress.triage import notes, order, waits, watchdog
+from stress.triage.causes import likely_causes
+from stress.triage.evidence import Event, Evidence
+from stress.triage.findings import Diagnosis, Observation, Suspect
+from stress.triage.scan import scan
+from stress.triage.signatures import Role
+from stress.triage.sources import Log, find_sources
+from stress.triage.waits import WaitGraph
+
+_OWN_FAULT = (Role.HARDWARE, Role.FAULT, Role.CRASH, Role.RELAY)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A diagnosis with what it was made from, which a scenario is also made from."""
+
+    diagnosis: Diagnosis
+    evidence: Evidence
+    graph: WaitGraph
+
+
+def triage(*logs: Log) -> Diagnosis:
+    """Find the first cause in log files, folders, binary streams, or `-` for standard input.
+
+    Raises `BadInput` if they cannot be read.
+    """
+    return examine(*logs).diagnosis
+
+
+def examine(*logs: Log) -> Case:
+    evidence = scan(find_sources(logs))
+    events = list(evidence.events.values())
+    if evidence.job.text("engine") == "vllm" and evidence.job.ranks == evidence.job.number("dp"):
+        for event in events:
+            event.rank = event.engine if event.rank is None else event.rank
+    graph = waits.wait_graph(evidence)
+    first = order.first_cause(events, graph)
+    observations = _observations(first, events)
+    kinds = [seen.kind for seen in observations if seen.relation == "consequence"]
+    suspects, compared = watchdog.compare(evidence)
+    size = graph.ranks_per_node
+    crosses_nodes = any(edge.rank // size != edge.awaited // size for edge in graph.edges)
+    diagnosis = Diagnosis(
+        failure=observations[0] if first else None,
+        consequences=[kind for kind in dict.fromkeys(kinds) if kind is not FailureKind.UNKNOWN],
+        reporters=sorted(graph.reporters),
+        awaited=sorted(graph.awaited),
+        waits=graph.edges,
+        suspects=_suspects(first, events, evidence, graph, suspects) if first else [],
+        notes=[*notes.decode(first, events, evidence), *compared] if first else [],
+        causes=likely_causes(first, crosses_nodes) if first else [],
+        caveats=list(_caveats(first, events, evidence, graph)),
+        evidence=observations,
+        files=evidence.files,
+    )
+    return Case(diagnosis, evidence, graph)
+
+
+def _observations(first: Event | None, events: list[Event]) -> list[Observation]:
+    def observed(event: Event) -> Observation:
+        relation: Literal["first", "same", "consequence", "mention", "hint"] = "consequence"
+        if event is first:
+            relation = "first"
+        elif event.role is Role.HINT:
+            relation = "hint"
+        elif event.mentioned:
+            relation = "mention"
+        elif first and event.kind is first.kind:
+            relation = "same"
+        return Observation(
+            kind=event.kind,
+            phase=event.phase,
+            signature=event.signature.name,
+            rank=event.rank,
+            file=event.file,
+            line=event.line,
+            message=event.message,
+            count=event.count,
+            relation=relation,
+        )
+
+    others = [observed(event) for event in events if event is not first]
+    if first is None:
+        return others
+    # The first line of a failure seldom has the traceback. Another of its kind may.
+    alike = [event for event in events if event.kind is first.kind and event.role is not Role.HINT]
+    alike.sort(key=lambda event: (event is not first, event.mentioned))
+    alike += [event for event in events if event.signature.name == "capture_failed"]
+    phase = next((event.phase for event in alike if event.phase is not Phase.UNKNOWN), first.phase)
+    return [replace(observed(first), phase=phase), *others]
+
+
+def _suspects(
+    first: Event, events: list[Event], evidence: Evidence, graph: WaitGraph, by_nccl: list[Suspect]
+) -> list[Suspect]:
+    found = []
+    if first.role in _OWN_FAULT:
+        alike = [e for e in events if e.kind is first.kind and e.role in _OWN_FAULT]
+        ranks = {event.rank for event in alike if not event.mentioned}
+        others = {event.rank for event in events if event.role is not Role.HINT} | graph.reporters
+        # An error that several ranks hit is in the program, and an excerpt of one rank's lines
+        # does not show that the others were spared.
+        alone = len(ranks - {None}) == 1 and others - ranks - {None} and evidence.complete
+        if alone and first.rank is not None and not first.mentioned:
+            reason = "it alone printed the first cause, and other ranks only its consequences"
+            found.append(Suspect.rank(first.rank, reason))
+    # With lines left out, a rank that seems to end a chain may be in the middle of one.
+    if not evidence.overflowed:
+        # Those that a collective misses may be the ones that are stuck in DeepEP.
+        found += waits.suspects(graph) or [s for s in by_nccl if s.ranks[0] not in graph.reporters]
+    unique: dict[tuple[object, ...], Suspect] = {}
+    for suspect in found:
+        unique.setdefault((suspect.kind, *suspect.ranks), suspect)
+    return list(unique.values())[: waits.MAX_SUSPECTS]
+
+
+def _caveats(
+    first: Event | None, events: list[Event], evidence: Evidence, graph: WaitGraph
+) -> Iterator[str]:
+    yield from (f"Not read, or only in part: {problem}." for problem in evidence.unread[:20])
+    if len(evidence.unread) > 20:
+        yield f"{len(evidence.unread) - 20} more files were not read."
+    if first is None:
+        if evidence.size_bytes == 0:
+            yield "The input is empty."
+        else:
+            yield "No known failure message is here. A hang prints none until a timeout expires."
+        return
+    if evidence.folded_by_ray:
+        yield (
+            "Ray folded lines that differ only in their numbers (`repeated Nx`), so a rank's "
+            "silence proves nothing. Set RAY_DEDUP_LOGS=0, or triage Ray's per-worker log files."
+        )
+    if evidence.overflowed:
+        yield "There are too many distinct messages to keep, so no chain of waits was followed."
+    yield from _about_first(first, events)
+    yield from _about_waits(first, graph)
+
+
+def _about_first(first: Event, events: list[Event]) -> Iterator[str]:
+    if first.mentioned:
+        yield "The first cause is taken from prose or source code: no printed line shows it."
+    elif first.role in (Role.AFTERMATH, Role.PEER_LOST):
+        yield "This message follows another process's failure, and that one is not in the log."
+    elif first.role is Role.STRAY:
+        yield "The log does not show that this exception ended a worker."
+    rivals = [e for e in events if e.kind is not first.kind and not e.mentioned]
+    rivals = [event for event in rivals if event.role not in (Role.HINT, Role.AFTERMATH)]
+    leads = [order.lead_s(first, event) for event in rivals]
+    if any(lead is not None and abs(lead) > order.STALE_S for lead in leads):
+        yield "The failures are over half an hour apart, so they may be separate incidents."
+    for event, lead in zip(rivals, leads, strict=True):
+        if lead is None and event.file != first.file and event.role is first.role:
+            yield (f"No times tell whether this or the {event.kind} in {event.file} came first.")
+            break
+
+
+def _about_waits(first: Event, graph: WaitGraph) -> Iterator[str]:
+    if any(edge.node_local for edge in graph.edges):
+        yield (
+            "Some lines number ranks within a node and do not say which node, so they are left "
+            "out of the reporters, the awaited ranks and the suspects."
+        )
+    if graph.guessed:
+        yield f"The lines do not give the ranks per node. {graph.ranks_per_node} is assumed."
+    if graph.awaited - graph.reporters:
+        yield "An awaited rank with no line here may be waiting too: add the other nodes' logs."
+    elif graph.awaited and graph.awaited <= {edge.rank for edge in graph.global_edges}:
+        yield "The waits form a cycle, so no one rank ends the chain."
+    elif first.kind is FailureKind.EP_TIMEOUT and not graph.edges:
+        yield "These timeouts do not say whom they waited for."

@@ -1,0 +1,84 @@
+"""What a Python exception means when its words alone do not say: its frames decide."""
+
+import re
+from dataclasses import replace
+
+from stress.kinds import FailureKind as Kind
+from stress.kinds import Phase
+from stress.triage.frames import EXCEPTION, Traceback
+from stress.triage.lines import Line
+from stress.triage.signatures import Role, Signature
+
+CUES = ("Error:", "Exception:", "what():", "AssertionError", "ImplementedError", "MemoryError")
+
+UNCAUGHT = Signature("uncaught_exception", Kind.UNKNOWN, Role.CRASH, ())
+STRAY = Signature("exception", Kind.UNKNOWN, Role.STRAY, ())
+_OF_DEEPEP = Signature("ep_python_assertion", Kind.EP_ASSERTION, Role.FAULT, ())
+_OF_DP = Signature("dp_shapes", Kind.DP_BATCH_MISMATCH, Role.FAULT, ())
+_OF_A_CHECK = Signature("result_check", Kind.WRONG_RESULT, Role.FAULT, ())
+_OF_MEMORY = Signature("host_memory", Kind.OUT_OF_MEMORY, Role.FAULT, ())
+_SECONDARY = Signature("secondary_exception", Kind.UNKNOWN, Role.AFTERMATH, ())
+
+# What is raised in the processes around one that failed.
+_ECHO = re.compile(
+    r"Cancelled|Timeout|EOF|Connect|BrokenPipe|ZMQ|Protocol|Disconnected|Payload|HTTP|URLError"
+    r"|MaxRetry|InternalServer|APIError|EngineGenerate|TransferEncoding|ProcessLookup"
+)
+_ECHO_TEXT = re.compile(r"RuntimeError: (?:cancelled|Event loop|Executor failed|Worker failed)")
+_ENDS_A_WORKER = re.compile(
+    r":(?:run_scheduler_process|run_engine_core|worker_busy_loop|worker_main|forward_thread_func"
+    r"|_bootstrap|_wrap|<module>|execute_method|_run_worker_process|run_mp_engine|execute_model)$",
+    re.MULTILINE,
+)
+_ONE_REQUEST = re.compile(r"starlette|fastapi|serving_\w{1,30}\.py|openai_api/adapter")
+_DP_CODE = re.compile(
+    r"dp_attention\.py|dp_utils\.py|dp_attn_mixin\.py|:\w*(?:_dp_|across_dp|mlp_sync)"
+    r"|:(?:all_gatherv|reduce_scatterv|naive_multicast)|forward_context\.py:make"
+)
+_ABOUT_SIZES = re.compile(r"AssertionError|size|shape|length", re.IGNORECASE)
+_COMPARES_RESULTS = re.compile(r"calc_diff|\bdiff <|allclose|torch\.equal|isnan|check_x|hash_value")
+_MAKES_A_GROUP = re.compile(
+    r"ncclCommInitRank|init_process_group|new_group|init_distributed_environment|NCCLUtils"
+    r"|init_model_parallel_group|initialize_model_parallel|pynccl\.py:__init__|eager_connect"
+)
+_AMBIGUOUS = ("nccl_system", "nccl_error", "nccl_cuda_error", "unreachable")
+
+
+def is_exception(line: Line) -> bool:
+    return bool(EXCEPTION.match(line.body)) or line.body.startswith("what():")
+
+
+def classify(line: Line, traceback: Traceback) -> Signature | None:
+    """An exception that no signature knows. None if the process carried on."""
+    name = found[1] if (found := EXCEPTION.match(line.body)) else ""
+    stack = "\n".join(traceback.frames)
+    if line.quiet or traceback.ignored or (traceback.header and traceback.header.quiet):
+        return None
+    if not name:
+        return UNCAUGHT
+    if name in ("Error", "Exception") and not stack:
+        return None
+    if _ECHO.search(name) or _ECHO_TEXT.match(line.body):
+        return _SECONDARY if stack and not _ONE_REQUEST.search(stack) else None
+    if name == "MemoryError":
+        return _OF_MEMORY
+    if name == "AssertionError" and stack:
+        if "/deep_ep/" in traceback.frames[0]:
+            return _OF_DEEPEP
+        if _COMPARES_RESULTS.search(traceback.statement):
+            return _OF_A_CHECK
+    own = [frame for frame in traceback.frames if "/torch/" not in frame][:2]
+    if _ABOUT_SIZES.search(line.body) and _DP_CODE.search("\n".join(own)):
+        return _OF_DP
+    if _ENDS_A_WORKER.search(stack) or line.rank is not None:
+        return UNCAUGHT
+    return STRAY
+
+
+def in_context(signature: Signature, line: Line, traceback: Traceback) -> Signature:
+    """NCCL words a failure to make a communicator as it words a failure of one that worked."""
+    if signature.name in _AMBIGUOUS and any(
+        _MAKES_A_GROUP.search(text) for text in (line.body, *traceback.frames)
+    ):
+        return replace(signature, kind=Kind.TRANSPORT_INIT, phase=Phase.INIT)
+    return signature

@@ -1,0 +1,139 @@
+"""What a log says of the job: from launch commands, and from the settings that engines print."""
+
+import re
+from dataclasses import dataclass, field
+
+from stress.triage.lines import Line
+from stress.triage.pages import Page
+
+MAX_COMMAND_LINES = 100
+MAX_COMMAND_CHARS = 40_000
+
+_SGLANG = ("sglang.launch_server", "sglang serve", "sglang.bench_", "server_args=ServerArgs")
+_VLLM = ("vllm serve", "vllm.entrypoints.openai.api_server", "non-default args", "LLM engine (v")
+_OTHER = (
+    *("vllm bench", "benchmark_serving", "VLLM_ALL2ALL_BACKEND", "Chunked prefill is enabled"),
+    *("DISPATCH_TOKENS_PER_RANK", "in world size", "[config] num_tokens", "- Init COMPLETE"),
+)
+CUES = (*_SGLANG, *_VLLM, *_OTHER)
+
+_SPELLINGS = {
+    "model": "model model_path",
+    "tp": "tp tp_size tensor_parallel_size tensor_parallel",
+    "dp": "dp dp_size data_parallel_size data_parallel",
+    "pp": "pp pp_size pipeline_parallel_size",
+    "local_dp": "dpl data_parallel_size_local",
+    "nodes": "nnodes",
+    "world": "nranks size",
+    "chunk": "chunked_prefill_size max_num_batched_tokens num_tokens",
+    "requests": "max_num_seqs max_running_requests",
+    "graph_batch": "cuda_graph_max_bs",
+    "capacity": "sglang_deepep_num_max_dispatch_tokens_per_rank",
+    "input_length": "random_input_len random_input input_len",
+    "redundant_experts": "ep_num_redundant_experts num_redundant_experts",
+    "hidden": "hidden",
+    "exchange": "moe_a2a_backend all2all_backend vllm_all2all_backend",
+    "deepep_mode": "deepep_mode",
+    "dp_attention": "enable_dp_attention",
+    "deepep": "enable_deepep_moe",
+    "two_batch": "enable_two_batch_overlap enable_dbo",
+}
+_KEYS = {spelling: key for key, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_SWITCHES = ("dp_attention", "deepep", "two_batch")
+_WORDS = ("model", "exchange", "deepep_mode")
+_WORD = re.compile(r"[\w./-]{1,300}|[$]")
+_NUMBER = re.compile(r"(\d{1,9})([kK]?)")
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: str
+    origin: str  # file:line
+    per_rank: bool = False  # SGLang prints its prefill chunk after dividing it among DP ranks
+
+
+@dataclass
+class Job:
+    """The first value that the logs give for each setting."""
+
+    settings: dict[str, Setting] = field(default_factory=dict)
+
+    def read(self, page: Page, index: int, line: Line, file: str) -> None:
+        text = line.text
+        if not any(cue in text for cue in CUES):
+            return
+        origin = f"{file}:{page.numbers[index]}"
+        for engine, cues in (("sglang", _SGLANG), ("vllm", _VLLM)):
+            if any(cue in text for cue in cues):
+                self.settings.setdefault("engine", Setting(engine, origin))
+        words = _WORD.findall(_command(page, index))
+        for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
+            if before == "vllm" and word == "serve" and after and after[0] not in "-$":
+                # In a sentence, the word after `vllm serve` is not a model.
+                if re.search(r"[/\d]", after):
+                    self.settings.setdefault("model", Setting(after, origin))
+            elif key := _KEYS.get(word.lstrip("-").replace("-", "_").lower().rpartition(".")[2]):
+                is_a_word = word.isalpha() and key != "world" and f"{word}=" not in text
+                if not (is_a_word and f"'{word}':" not in text) and (
+                    word != "size" or before == "world"
+                ):
+                    self._set(key, after, origin, per_rank="ServerArgs" in text)
+
+    def text(self, key: str) -> str:
+        return self.settings[key].value if key in self.settings else ""
+
+    def number(self, key: str) -> int | None:
+        return int(self.text(key)) if key in self.settings else None
+
+    @property
+    def ranks(self) -> int | None:
+        """The size of the group that exchanges tokens."""
+        tp, dp = self.number("tp"), self.number("dp")
+        if self.text("engine") == "sglang" and tp:
+            return tp
+        if tp or (dp and self.text("engine") == "vllm"):
+            return (tp or 1) * (dp or 1)
+        return self.number("world")
+
+    @property
+    def ranks_per_node(self) -> int | None:
+        if local := self.number("local_dp"):
+            size = local * (self.number("tp") or 1)
+            if size != self.ranks or size <= 8:  # vLLM prints the DP size here by default
+                return size
+        nodes, ranks = self.number("nodes"), self.ranks
+        if nodes and ranks and (total := ranks * (self.number("pp") or 1)) % nodes == 0:
+            return min(total // nodes, ranks) if total // nodes <= 16 else None
+        return None
+
+    def _set(self, key: str, value: str, origin: str, per_rank: bool) -> None:
+        if key in _SWITCHES:
+            if value.lower() == "false":
+                return
+            value = "true"
+        elif key in _WORDS:
+            if value.lower() in ("", "none", "$") or value.startswith("-"):
+                return
+        elif (number := _NUMBER.fullmatch(value.rstrip("."))) and int(number[1]):
+            value = str(int(number[1]) * {"": 1, "k": 1000, "K": 1024}[number[2]])
+        else:
+            return
+        # A process has communicators of several sizes, and the largest is the world.
+        if key not in self.settings or (key == "world" and int(value) > int(self.text(key))):
+            self.settings[key] = Setting(value, origin, per_rank)
+
+
+def _command(page: Page, index: int) -> str:
+    """A line with those that continue it: after a backslash, or starting with an option."""
+    text = page.raw[index]
+    for at in range(index + 1, min(index + MAX_COMMAND_LINES, len(page))):
+        following = page.raw[at]
+        if page.is_piece(at):
+            text += following
+        elif text.rstrip().endswith(b"\\") or re.match(rb"""\s*(?:- )?["']?--?\w""", following):
+            text += b" " + following
+        else:
+            break
+        if len(text) > MAX_COMMAND_CHARS:
+            break
+    return text.decode(errors="replace")

@@ -1,0 +1,100 @@
+"""Which of a log's failures came first.
+
+A log's order is weak evidence: people paste one node after another, and a kernel's `printf` is
+flushed late. So roles decide, and times or positions overrule them only where noted.
+"""
+
+from collections.abc import Iterable
+
+from stress.kinds import FailureKind as Kind
+from stress.triage.evidence import Event
+from stress.triage.signatures import Role
+from stress.triage.waits import WaitGraph
+
+# Hosts' clocks differ, and a dying process takes seconds to print its traceback.
+CLEAR_LEAD_S = 30
+STALE_S = 1800
+
+_STRENGTH = {role: 2 * at for at, role in enumerate(Role)}
+_MENTIONED = _STRENGTH[Role.AFTERMATH] - 1
+# The roles that are the cause of a stronger one when they are printed before it.
+_WINS_BY_POSITION = {
+    Role.CRASH: (Role.RELAY, Role.LINK, Role.WAIT, Role.DEATH),
+    Role.RELAY: (Role.LINK, Role.WAIT, Role.DEATH),
+    Role.LINK: (Role.WAIT, Role.DEATH),
+    Role.WAIT: (Role.DEATH, Role.PEER_LOST),
+    Role.DEATH: (Role.STRAY,),
+    Role.PEER_LOST: (Role.STRAY,),
+}
+# What a kernel's `trap`, or a communicator's abort, can look like to the host.
+_AFTER_A_TRAP = (Kind.LAUNCH_FAILURE, Kind.ILLEGAL_ADDRESS, Kind.CUBLAS_FAILURE)
+
+
+def first_cause(events: Iterable[Event], graph: WaitGraph) -> Event | None:
+    failures = sorted((event for event in events if event.role is not Role.HINT), key=_strength)
+    if not failures:
+        return None
+    first = failures[0]
+    for event in failures[1:]:
+        if _overtakes(event, first, graph):
+            first = event
+    return first
+
+
+def lead_s(event: Event, other: Event) -> int | None:
+    return event.stamp.lead_over(other.stamp) if event.stamp and other.stamp else None
+
+
+def _strength(event: Event) -> tuple[int, int]:
+    if event.mentioned and _STRENGTH[event.role] < _MENTIONED:
+        # A report's title and first sentences name what it is about.
+        return _MENTIONED, event.kind is Kind.UNKNOWN
+    if event.role is Role.AFTERMATH:
+        # A supervisor says `process_died` whatever happened, so any other word says more.
+        vague = {"secondary_exception": 3}.get(event.signature.name, 0)
+        return _STRENGTH[event.role] + event.mentioned, vague or event.kind is Kind.PROCESS_DIED
+    return _STRENGTH[event.role], 0
+
+
+def _overtakes(event: Event, first: Event, graph: WaitGraph) -> bool:
+    """Whether `event`, which is no stronger than `first`, is its cause all the same."""
+    if event.mentioned or event.role is Role.AFTERMATH:
+        return False
+    lead = lead_s(event, first)
+    earlier = event.file == first.file and event.line < first.line
+    if event.role is Role.STRAY:
+        fresh = earlier if lead is None else 0 <= lead < STALE_S
+        return fresh and Role.STRAY in _WINS_BY_POSITION.get(first.role, ())
+    if lead is not None and abs(lead) > CLEAR_LEAD_S:
+        return lead > 0
+    if event.signature.name == "ep_kernel_timeout" and first.kind is not Kind.EP_TIMEOUT:
+        return _explains(first, graph, earlier)
+    if first.signature.name == "ep_kernel_timeout" and event.role is not Role.DEATH:
+        return False
+    if event.role is first.role:
+        return earlier if not lead else lead > 0
+    if lead is not None and abs(lead) > 2:
+        earlier = lead > 0
+    if first.role is Role.FAULT and first.kind is Kind.ILLEGAL_ADDRESS:
+        return earlier and event.role in (Role.LINK, Role.WAIT) and not _is_awaited(first, graph)
+    if first.role is Role.CRASH and event.writer and event.writer == first.writer:
+        return earlier
+    return earlier and event.role in _WINS_BY_POSITION.get(first.role, ())
+
+
+def _explains(first: Event, graph: WaitGraph, timeout_is_earlier: bool) -> bool:
+    """Whether a DeepEP kernel's timeout, which ends in `trap`, accounts for `first`."""
+    if first.role is Role.HARDWARE or _is_awaited(first, graph):
+        return False
+    if first.role is Role.RELAY or first.kind is Kind.STALL:
+        return True
+    if first.role is Role.FAULT:
+        trapped = first.kind in _AFTER_A_TRAP or first.signature.name == "ep_device_assertion"
+        return trapped and timeout_is_earlier
+    return timeout_is_earlier
+
+
+def _is_awaited(event: Event, graph: WaitGraph) -> bool:
+    """A rank that failed and never timed out did not trap in DeepEP: it left the others waiting."""
+    waiting = event.role is Role.WAIT or event.rank in graph.reporters
+    return not waiting and event.rank in graph.awaited

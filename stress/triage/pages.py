@@ -1,0 +1,208 @@
+"""A block of a log as lines, with enough of its neighbours to read a message in context.
+
+Most of a log says nothing, so a block is first searched as bytes, in one pass of a DFA. Only a
+block with a cue in it is split, and only the lines around a cue are decoded.
+"""
+
+import json
+import re
+import string
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+import re2
+
+from stress.triage.lines import Line, parse_line
+
+CONTEXT_BYTES = 1 << 16
+MAX_LINE_BYTES = 4096  # a longer line is read in pieces, which bounds the work for each cue
+MAX_WRAPS = 8
+MIN_WRAP_WIDTH = 30
+
+_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+# Besides white space: the backslashes of Markdown and JSON, and the bytes of a no-break space.
+_IGNORED = b" \t\r\v\f\0\\\xc2\xa0"
+_COLOURS = (
+    (b"\x1b", re.compile(rb"\x1b(?:\[[0-?]{0,40}[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))")),
+    *(
+        (spelling, re.compile(re.escape(spelling) + rb"[0-9;?]{0,40}[A-HJKmhl]"))
+        for spelling in (
+            *(b"^[[", rb"\u001b[", rb"\u001B[", rb"\x1b[", rb"\033[", b"#033[", b"ESC["),
+            *("\u241b[".encode(), "\ufffd[".encode()),
+        )
+    ),
+)
+# Pasting often drops the escape character and keeps the rest.
+_BARE_COLOUR = re.compile(rb"\[\d\d?(?:;\d{1,3}){0,4}m(?![\]\d]|[si]n?\b)")
+_QUOTE = re.compile(rb"\n {0,3}>[> ]{0,20}")
+_JSON_ESCAPES = ((rb"\u003c", b"<"), (rb"\u003e", b">"), (rb"\u0027", b"'"), (rb"\u003d", b"="))
+_JSON_START = re.compile(rb'\{ ?"')
+_TEXT_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "line", "text", "body", "content")
+_TRACE_KEYS = ("exc_info", "exception", "stack_trace", "traceback")
+_TIME_KEYS = ("time", "timestamp", "@timestamp", "ts", "asctime")
+_STARTS_A_MESSAGE = re.compile(
+    r"[\w.]{0,80}(?:Error|Exception)\b|DeepEP|Warning|WARN|terminate called|what\(\)|Traceback"
+    r"|File \"|frame #|NVRM|Failed:|Assertion|Fatal|During handling|```|\[?/\w{1,30}/"
+)
+
+
+def fold(data: bytes) -> bytes:
+    """The form in which cues and logs are compared. Line ends stay."""
+    return data.translate(_LOWER, _IGNORED)
+
+
+class Cues:
+    def __init__(self, cues: Iterable[str]) -> None:
+        options = re2.Options()
+        options.encoding = re2.Options.Encoding.LATIN1
+        options.max_mem = 64 << 20
+        literals = sorted({fold(cue.encode()) for cue in cues})
+        self.search = re2.compile(b"|".join(map(re2.escape, literals)), options).search
+
+    def occur_in(self, data: bytes) -> bool:
+        return self.search(data.translate(_LOWER, _IGNORED + b"\n")) is not None
+
+
+class Page:
+    """The lines of `block`, which starts at line `number`, between those of its neighbours."""
+
+    def __init__(self, before: bytes, block: bytes, after: bytes, number: int) -> None:
+        self.raw: list[bytes] = []
+        self.numbers: list[int] = []
+        self._lines: dict[int, Line] = {}
+        self._pieces: set[int] = set()  # of a long line, all but the first
+        self._add(before, number - before.count(b"\n"))
+        self._start = len(self.raw)
+        self._add(block, number)
+        self._stop = len(self.raw)
+        self._add(after, number + block.count(b"\n"))
+
+    def __len__(self) -> int:
+        return len(self.raw)
+
+    def __getitem__(self, index: int) -> Line:
+        if index not in self._lines:
+            self._lines[index] = parse_line(self.raw[index].decode(errors="replace"))
+        return self._lines[index]
+
+    def hits(self, cues: Cues) -> Iterator[tuple[int, int, bytes]]:
+        """Each of the block's lines in which a cue starts, the line where it ends, and the cue."""
+        folded = fold(b"\n".join(self.raw)).split(b"\n")
+        starts = [0, *accumulate(map(len, folded))]
+        text, at = b"".join(folded), starts[self._start]
+        while (hit := cues.search(text, at)) and (span := hit.span())[0] < starts[self._stop]:
+            first = bisect_right(starts, span[0]) - 1
+            last = bisect_right(starts, span[1] - 1) - 1
+            yield first, last, text[span[0] : span[1]]
+            # A second cue in this line matters only if it runs on into the next.
+            at = starts[first + 1]
+            if last == first:
+                tail = max(span[1], at - 80)
+                while (more := cues.search(text, tail, at + 80)) and more.start() < at:
+                    if more.end() > at:
+                        yield first, bisect_right(starts, more.end() - 1) - 1, more[0]
+                        break
+                    tail = more.end()
+
+    def unwrapped(self, first: int, last: int) -> tuple[int, int]:
+        """The span of lines that were one line before a terminal or an editor wrapped it."""
+        near = self.raw[max(first - MAX_WRAPS, 0) : last + MAX_WRAPS]
+        width = max(map(len, near))
+        reach = 1 if width >= MAX_LINE_BYTES else MAX_WRAPS
+        start, stop = first, last
+        while start > max(first - reach, 0) and self._continues(start, width):
+            start -= 1
+        while stop < min(last + reach, len(self) - 1) and self._continues(stop + 1, width):
+            stop += 1
+        return start, stop
+
+    def joined(self, start: int, stop: int) -> Line:
+        if start == stop:
+            return self[start]
+        parts = self.raw[start : stop + 1]
+        # Lines of one length were cut anywhere. Ragged ones were cut at spaces, now lost.
+        width = max(map(len, parts))
+        text = b"".join(part if len(part) == width else part + b" " for part in parts)
+        return parse_line(text.decode(errors="replace"))
+
+    def is_piece(self, index: int) -> bool:
+        return index in self._pieces
+
+    def _continues(self, index: int, width: int) -> bool:
+        if index in self._pieces:
+            return True
+        words = self.raw[index].split(maxsplit=1)
+        filled = len(self.raw[index - 1])
+        if not words or width < MIN_WRAP_WIDTH or filled + 1 + len(words[0]) < width:
+            return False
+        line = self[index]
+        return filled > width // 4 and not (line.logged or _STARTS_A_MESSAGE.match(line.body))
+
+    def _add(self, data: bytes, number: int) -> None:
+        data = data.replace(b"\r\n", b"\n").replace(b"\0", b"")
+        lines = data.removesuffix(b"\n").split(b"\n") if data else []
+        plain = b"\r" not in data and b"^M" not in data and not _JSON_START.search(data)
+        if plain and max(map(len, lines), default=0) <= MAX_LINE_BYTES:
+            self.raw += lines
+            self.numbers += range(number, number + len(lines))
+            return
+        for at, line in enumerate(lines, number):
+            for part in _from_json(line).replace(b"^M", b"\r").splitlines() or [b""]:
+                for offset in range(0, len(part) or 1, MAX_LINE_BYTES):
+                    if offset:
+                        self._pieces.add(len(self.raw))
+                    self.raw.append(part[offset : offset + MAX_LINE_BYTES])
+                    self.numbers.append(at)
+
+
+def pages(blocks: Iterable[bytes], cues: Cues) -> Iterator[Page]:
+    """A page for each block that holds a cue."""
+    cleaned = map(_without_decoration, blocks)
+    before, block, number = b"", next(cleaned, None), 1
+    while block is not None:
+        following = next(cleaned, None)
+        after = (following or b"")[:CONTEXT_BYTES]
+        if cues.occur_in(block + after[:256]):
+            yield Page(before, block, after, number)
+        number += block.count(b"\n")
+        before, block = block[-CONTEXT_BYTES:], following
+
+
+def _without_decoration(block: bytes) -> bytes:
+    if block.count(b"\n", 0, CONTEXT_BYTES) < 2 and b"\n" not in block[:-1] and b"%|" not in block:
+        block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    for spelling, pattern in _COLOURS:
+        # Looking for one byte is many times faster than looking for several.
+        if spelling[:1] in block and spelling in block:
+            block = pattern.sub(b"", block)
+    if b"0m" in block and (b"[0m" in block or b";0m" in block):
+        block = _BARE_COLOUR.sub(b"", block)
+    if b">" in block:
+        block = _QUOTE.sub(b"\n", b"\n" + block)[1:]
+    if b"\\" in block and rb"\u00" in block:
+        for escape, character in _JSON_ESCAPES:
+            block = block.replace(escape, character)
+    return block
+
+
+def _from_json(line: bytes) -> bytes:
+    """The text that a container runtime or a log shipper wrapped, each line behind its time."""
+    start = _JSON_START.search(line, 0, 200)
+    if start is None:
+        return line
+    try:
+        record = json.loads(line[start.start() :].decode(errors="replace").rstrip(", \r"))
+    except (ValueError, RecursionError):
+        return line
+    texts = [text for key in _TEXT_KEYS if isinstance(text := record.get(key), str)][:1]
+    if not texts or len(texts[0]) < len(line) // 50:
+        return line.replace(rb"\n", b"\n")
+    texts += [text for key in _TRACE_KEYS if isinstance(text := record.get(key), str)]
+    prefix = line[: start.start()].decode(errors="replace")
+    if isinstance(pod := record.get("kubernetes"), dict) and "pod_name" in pod:
+        prefix += f"[pod/{pod['pod_name']!s:.100}] "
+    times = [time for key in _TIME_KEYS if isinstance(time := record.get(key), str)]
+    prefix += f"{times[0]:.40} " if times else ""
+    text = "\n".join(prefix + part for part in "\n".join(texts).splitlines())
+    return text.encode(errors="replace")

@@ -1,0 +1,65 @@
+"""Tells a message that a program printed from one that is only talked about or quoted."""
+
+import re
+from enum import Enum, auto
+
+from stress.triage.lines import Line
+
+
+class Voice(Enum):
+    PRINTED = auto()
+    MENTIONED = auto()  # in a title, a sentence or source code: it counts if nothing was printed
+    IRRELEVANT = auto()  # denied, caught, searched for, or part of a request
+
+
+_REQUEST = re.compile(
+    r"Received request|Receive: obj=|Finish: obj=|Generated response|\bprompt(?:: |=)['\"]"
+    r"|['\"]role['\"]: ?['\"](?:user|assistant)|server_args=|non-default args"
+)
+_CODE = re.compile(
+    r"(?:except|if|elif|class|def|with) .{1,300}:$|(?:from \S{1,80} )?import \w|catch ?\(|//"
+    r"|(?:[$+] )?(?:sudo )?(?:e?grep|dmesg .{0,20}\||export) |.{0,120}\| ?e?grep "
+)
+_RAISES = re.compile(r"(?:raise|assert|throw|return) |(?:printf?|logger\.\w{1,10})\(|f?\"")
+_TITLE = re.compile(
+    r"\[(?:bug|usage|feature|question|help|misc|perf|install|rfc|doc|ci|issue|fix)[\w ]{0,12}\]"
+    r"|#{1,6} |[-*\u2022] |\d\d?\. |title:|re: ",
+    re.IGNORECASE,
+)
+_PRINTED = re.compile(
+    r"`{0,3}(?:E {3})?(?:[\w.]{0,80}(?:Error|Exception)\b|what\(\)|DeepEP|Warning:|NVRM|Fatal"
+    r"|Failed:|Assertion|\[?/)"
+)
+_SOURCE_LOCATION = re.compile(r"\.(?:cu|cuh|cc|cpp|c|h|hpp)[:(]\d|NCCL WARN|UCX ")
+_PERSONAL = re.compile(r"\b(?:I|[Ww]e|[Mm]y|[Oo]ur|[Aa]nyone)\b(?![/:=])|[\u4e00-\u9fff]")
+_NARRATIVE = re.compile(
+    r"\b(?:gets?|got|getting|sees?|saw|seen|hits?|crash(?:es|ing)|fails|throws?|raises|causes?"
+    r"|causing|leads?|results|runs?|ran|running|but|because|if|when|after|like|similar|about|this"
+    r"|it|there|also|same|sometimes|previously|earlier|maybe|might|would|should|avoid|fix(?:es|ed)?"
+    r"|no|not|never|without)\b",
+    re.IGNORECASE,
+)
+_DENIAL = re.compile(
+    r"(?:\b(?:no|not|never|without|nor|neither|avoids?|prevents?|ruled? out)|n't)\b"
+    r"(?! (?:work|sure|know|understand|start|run))[^.,;:!?]{0,40}$",
+    re.IGNORECASE,
+)
+
+
+def voice(line: Line, cue_at: int) -> Voice:
+    """How to take the cue that starts at `cue_at` of the line's text."""
+    before = line.text[max(cue_at - 300, 0) : cue_at]
+    if _REQUEST.search(line.text, 0, cue_at) and not line.text.startswith("DeepEP", cue_at):
+        return Voice.IRRELEVANT
+    if _CODE.match(line.body) and not _PERSONAL.search(line.body):
+        return Voice.IRRELEVANT
+    if _RAISES.match(line.body):
+        return Voice.MENTIONED
+    if line.logged:
+        return Voice.PRINTED
+    if not _TITLE.match(line.text):
+        if _PRINTED.match(line.body) or _SOURCE_LOCATION.search(before):
+            return Voice.PRINTED
+        if not (_PERSONAL.search(line.body) or _NARRATIVE.search(before) or "`" in before):
+            return Voice.PRINTED
+    return Voice.IRRELEVANT if _DENIAL.search(before) else Voice.MENTIONED

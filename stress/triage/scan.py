@@ -1,0 +1,255 @@
+"""One pass over the logs, which turns the lines that say something into `Evidence`."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import TypeVar
+
+from stress.kinds import FailureKind
+from stress.triage import deepep, exceptions, job, watchdog
+from stress.triage.evidence import (
+    MAX_EVENTS,
+    MAX_MESSAGE_CHARS,
+    MAX_TIMEOUTS,
+    Event,
+    Evidence,
+    Sighting,
+)
+from stress.triage.frames import Traceback, phase_of, traceback_before
+from stress.triage.lines import Line, printable
+from stress.triage.pages import Cues, Page, pages
+from stress.triage.prose import Voice, voice
+from stress.triage.signatures import SIGNATURES, Role, Signature, match_cue, squeeze
+from stress.triage.sources import Source, Unreadable
+
+# A line that differs from this many earlier ones only in its digits is counted and not read.
+MAX_READS_OF_A_SHAPE = 5000
+MAX_SHAPES = 20_000
+DUMP_LINES = 14
+
+# Under this layout, lines that could decode differently under any other do so too.
+_WIDEST = deepep.Layout(scale_up=64, ranks=deepep.MAX_RANKS, hybrid=True)
+T = TypeVar("T")
+_DIGITS_MATTER = re.compile(r"xid|deepep|ncclwork|worknccl|watchdogcaught")
+
+
+@cache
+def _cues() -> Cues:
+    known = (cue for signature in SIGNATURES for cue in signature.cues)
+    return Cues((*known, *exceptions.CUES, *job.CUES, *watchdog.CUES))
+
+
+def scan(sources: Iterable[Source]) -> Evidence:
+    """Raises `BadInput` for a file that was named and gave nothing, or if all of them did."""
+    evidence = Evidence()
+    for source in sources:
+        scanner = _Scanner(evidence, printable(source.name))
+        for page in pages(_blocks(source, evidence), _cues()):
+            scanner.read(page)
+    if not evidence.files:
+        raise Unreadable("\n".join(evidence.unread[:10]))
+    return evidence
+
+
+def _blocks(source: Source, evidence: Evidence) -> Iterator[bytes]:
+    size_before = evidence.size_bytes
+    try:
+        for block in source.blocks():
+            evidence.size_bytes += len(block)
+            evidence.folded_by_ray = evidence.folded_by_ray or b"x across cluster]" in block
+            yield block
+    except Unreadable as error:
+        got_nothing = evidence.size_bytes == size_before
+        if got_nothing and source.named:
+            raise
+        evidence.unread.append(str(error))
+        if got_nothing:
+            return
+    evidence.files.append(printable(source.name))
+
+
+class _Scanner:
+    def __init__(self, evidence: Evidence, file: str) -> None:
+        self._evidence, self._file = evidence, file
+        self._reads: Counter[int] = Counter()
+        self._shapes: dict[int, Event | None] = {}
+        self._repeats: dict[bytes, Event] = {}
+
+    def read(self, page: Page) -> None:
+        done = -1
+        for first, last, cue in page.hits(_cues()):
+            if last <= done or self._is_a_repeat(page, first, cue):
+                continue
+            start, stop = page.unwrapped(first, last)
+            start = max(start, min(done + 1, first))
+            event, done = self._read_span(page, start, first, last, stop)
+            if len(self._shapes) > MAX_SHAPES or len(self._repeats) > MAX_SHAPES:
+                self._shapes, self._reads, self._repeats = {}, Counter(), {}
+            if not _DIGITS_MATTER.search(cue.decode()):
+                shape = _shape(page.raw[first], cue)
+                self._shapes[shape] = event
+                self._reads[shape] += 1
+            elif event and start == stop and len(page.raw[first]) < 400:
+                self._repeats[page.raw[first]] = event
+
+    def _is_a_repeat(self, page: Page, index: int, cue: bytes) -> bool:
+        event = self._repeats.get(page.raw[index])
+        if event is None:
+            shape = _shape(page.raw[index], cue)
+            if self._reads[shape] < MAX_READS_OF_A_SHAPE:
+                return False
+            event = self._shapes[shape]
+        if event:
+            event.count += 1
+        return True
+
+    def _read_span(
+        self, page: Page, start: int, first: int, last: int, stop: int
+    ) -> tuple[Event | None, int]:
+        """Read the message whose cue is in lines `first` to `last`. Also give its last line."""
+        alone, whole = page.joined(first, last), page.joined(start, stop)
+        self._evidence.job.read(page, first, alone, self._file)
+        if collective := watchdog.parse(whole, self._file, page.numbers[first]):
+            self._keep(self._evidence.collectives, watchdog.identity(collective), collective)
+        found = match_cue(whole.text)
+        if start != first or stop != last:
+            # That the lines are one is a guess, so a message of another line must not replace ours.
+            own = match_cue(alone.text)
+            foreign = found and found[1] not in squeeze(alone.text)
+            if foreign and own and own[0].kind is not FailureKind.UNKNOWN:
+                found, whole, start, stop = own, alone, first, last
+            elif foreign:
+                return None, last
+        if "deepep" in whole.text.lower():
+            self._note_timeouts(page, first, whole)
+        if found is None:
+            return self._read_exception(page, start, whole), last
+        return self._read_message(page, start, first, whole, *found), stop
+
+    def _read_exception(self, page: Page, index: int, line: Line) -> Event | None:
+        if line.quiet or not exceptions.is_exception(line):
+            return None
+        traceback = traceback_before(page, index, line.writer)
+        signature = exceptions.classify(line, traceback)
+        if signature is None:
+            return None
+        mentioned = voice(line, len(line.text) - len(line.body)) is not Voice.PRINTED
+        return self._record(page, index, line, signature, traceback, mentioned, 0)
+
+    def _read_message(
+        self, page: Page, start: int, index: int, line: Line, signature: Signature, cue: str
+    ) -> Event | None:
+        at = _position(cue, line.text)
+        heard = voice(line, at)
+        if heard is Voice.IRRELEVANT:
+            return None
+        traceback = Traceback()
+        if exceptions.is_exception(line):
+            traceback = traceback_before(page, start, line.writer)
+        signature = exceptions.in_context(signature, line, traceback)
+        return self._record(page, index, line, signature, traceback, heard is Voice.MENTIONED, at)
+
+    def _record(
+        self,
+        page: Page,
+        index: int,
+        line: Line,
+        signature: Signature,
+        traceback: Traceback,
+        mentioned: bool,
+        cue_at: int,
+    ) -> Event | None:
+        # SGLang puts its prefix on the first line of a traceback alone.
+        author = traceback.header if traceback.header and line.rank is None else line
+        rank = author.rank
+        if rank is None and signature.name == "ep_host_timeout":
+            rank = _global_rank_before(page, index, line)
+        timeouts = deepep.parse(line.text) if signature.name == "ep_kernel_timeout" else iter(())
+        timeout = next(timeouts, None)
+        printed = timeout.phase if timeout else signature.phase
+        if timeout and rank is None:
+            wait = timeout.decode(deepep.Layout())
+            known = not wait.node_local and "scaleup" not in dict(timeout.fields)
+            rank = wait.printer if known else None
+        # Each mention is kept, since any of them may be the one that names the phase.
+        sentence = page.numbers[index] if mentioned else None
+        key = (self._file, signature.name, signature.kind, author.writer, rank, sentence)
+        if event := self._evidence.events.get(key):
+            event.count += 1
+            if event.dump or signature.kind is not FailureKind.TMA_DESCRIPTOR:
+                return event
+        dump = _dump(page, index) if signature.kind is FailureKind.TMA_DESCRIPTOR else ()
+        if event:
+            event.dump = dump
+            return event
+        if len(self._evidence.events) >= MAX_EVENTS and not self._is_news(signature, mentioned):
+            self._evidence.overflowed = True
+            return None
+        event = Event(
+            signature, self._file, page.numbers[index], _excerpt(line, cue_at), printed, rank
+        )
+        event.engine, event.writer, event.dump = author.engine, author.writer, dump
+        event.stamp, event.mentioned = line.stamp or author.stamp, mentioned
+        if signature.role is not Role.HINT:
+            event.phase = phase_of(page, index, line, traceback.frames, printed)
+        self._evidence.events[key] = event
+        self._evidence.signatures.add((signature.name, mentioned))
+        return event
+
+    def _is_news(self, signature: Signature, mentioned: bool) -> bool:
+        return (signature.name, mentioned) not in self._evidence.signatures
+
+    def _note_timeouts(self, page: Page, index: int, line: Line) -> None:
+        for timeout in deepep.parse(line.text):
+            if timeout.fields:
+                wait = timeout.decode(_WIDEST)
+                where = (self._file, line.place, line.rank) if wait.node_local else ()
+                sighting = Sighting(timeout, self._file, page.numbers[index], line.place, line.rank)
+                self._keep(self._evidence.timeouts, (timeout.head, wait, *where), sighting)
+
+    def _keep(self, table: dict[tuple[object, ...], T], key: tuple[object, ...], value: T) -> None:
+        if len(table) < MAX_TIMEOUTS:
+            table.setdefault(key, value)
+        elif key not in table:
+            self._evidence.overflowed = True
+
+
+def _shape(raw: bytes, cue: bytes) -> int:
+    return hash((raw.translate(None, b"0123456789"), cue))
+
+
+def _position(cue: str, text: str) -> int:
+    found = _spaced(cue).search(text)
+    return found.start() if found else 0
+
+
+@cache
+def _spaced(cue: str) -> re.Pattern[str]:
+    return re.compile(r"\s{0,20}".join(map(re.escape, cue)), re.IGNORECASE)
+
+
+def _excerpt(line: Line, cue_at: int) -> str:
+    start = min(len(line.text) - len(line.body), cue_at or len(line.text))
+    # A bracket before the cue, such as NCCL's `[Rank 3]` or Gloo's file, is part of the message.
+    start = max(start, cue_at - MAX_MESSAGE_CHARS // 2)
+    return printable(line.text[start : start + MAX_MESSAGE_CHARS].strip())[:MAX_MESSAGE_CHARS]
+
+
+def _dump(page: Page, index: int) -> tuple[str, ...]:
+    """FlashInfer prints a descriptor's fields after the error, and CUTLASS before it."""
+    after = range(index + 1, min(index + DUMP_LINES // 2, len(page)))
+    before = range(max(index - DUMP_LINES, 0), index)
+    for lines, mark in ((after, "Stride:"), (before, "globalStrides")):
+        bodies = tuple(page[at].body[:300] for at in lines)
+        if any(body.startswith(mark) for body in bodies):
+            return bodies
+    return ()
+
+
+def _global_rank_before(page: Page, index: int, line: Line) -> int | None:
+    """DeepEP's own line before a host timeout, if no other rank's could be mistaken for it."""
+    near = (page[at] for at in range(max(index - 400, 0), index))
+    texts = [other.body for other in near if other.writer == line.writer]
+    ranks = set(re.findall(r"Global rank: (\d{1,4}), num_recv", "\n".join(texts)))
+    return int(ranks.pop()) if len(ranks) == 1 else None

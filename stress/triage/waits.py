@@ -1,0 +1,154 @@
+"""Who waited for whom in DeepEP, and where the chains end."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from stress.triage.deepep import V1_RANKS_PER_NODE, Layout, Wait
+from stress.triage.evidence import Evidence, Sighting
+from stress.triage.findings import Edge, Suspect, listed
+
+MAX_SUSPECTS = 16
+_EXPERTS = (("kimi", 384), ("qwen3-235b", 128), ("deepseek-r1", 256), ("deepseek-v3", 256))
+
+
+@dataclass
+class WaitGraph:
+    ranks_per_node: int
+    edges: list[Edge] = field(default_factory=list)
+    reporters: set[int] = field(default_factory=set)
+    # Whether V2's lines left their scale-up size out, so that `ranks_per_node` is a guess.
+    guessed: bool = False
+
+    @property
+    def global_edges(self) -> list[Edge]:
+        return [edge for edge in self.edges if not edge.node_local]
+
+    @property
+    def awaited(self) -> set[int]:
+        return {edge.awaited for edge in self.global_edges}
+
+
+def wait_graph(evidence: Evidence) -> WaitGraph:
+    sightings = list(evidence.timeouts.values())
+    layout, stated = _layout(evidence, sightings)
+    graph = WaitGraph(layout.scale_up)
+    one_node = evidence.job.ranks is not None and evidence.job.ranks <= layout.scale_up
+    edges: dict[tuple[object, ...], Edge] = {}
+    for sighting in sightings:
+        wait = sighting.timeout.decode(layout)
+        if not stated and wait != sighting.timeout.decode(replace(layout, scale_up=64)):
+            graph.guessed = True
+        wait = _placed(wait, sighting, layout.scale_up, one_node)
+        if wait.printer is None:
+            continue
+        if not wait.node_local:
+            graph.reporters.add(wait.printer)
+        # A receiver that waits for its own forwarder waits for whoever sends to that.
+        awaited = wait.origin if wait.awaited == wait.printer else wait.awaited
+        if awaited is not None and awaited != wait.printer:
+            origin = None if wait.origin == awaited else wait.origin
+            edge = Edge(
+                *(wait.printer, awaited, origin, wait.node_local),
+                *(sighting.place or None, sighting.file, sighting.line),
+            )
+            node = (sighting.file, sighting.place) if wait.node_local else None
+            edges.setdefault((wait.printer, awaited, origin, node), edge)
+    graph.edges = list(edges.values())
+    for event in evidence.events.values():
+        if event.signature.name == "ep_host_timeout" and event.rank is not None:
+            graph.reporters.add(event.rank)
+    return graph
+
+
+def _layout(evidence: Evidence, sightings: list[Sighting]) -> tuple[Layout, bool]:
+    """What some lines say of the group stands for those that leave it out."""
+    job = evidence.job
+    scale_up, ranks, hybrid, least = job.ranks_per_node, job.ranks, False, 0
+    for sighting in sightings:
+        head, fields = sighting.timeout.head, dict(sighting.timeout.fields)
+        if "nvl" in fields and ("rdma" in fields or "ib" in fields):
+            scale_up = V1_RANKS_PER_NODE
+        elif len(fields.get("scaleup", ())) == 2 and 0 < fields["scaleup"][1] <= 128:
+            scale_up = fields["scaleup"][1]
+        if len(fields.get("rank", ())) == 2 and fields["rank"][1] > 0:
+            ranks = fields["rank"][1]
+        hybrid = hybrid or "hybrid" in head or "(scale-" in head
+        least = max(least, fields.get("rank", (-1,))[0] + 1)
+    model = job.text("model").lower()
+    experts = next((count for name, count in _EXPERTS if name in model), None)
+    experts = experts and experts + (job.number("redundant_experts") or 0)
+    layout = Layout(scale_up or V1_RANKS_PER_NODE, ranks, experts, least, hybrid)
+    return layout, scale_up is not None
+
+
+def _placed(wait: Wait, sighting: Sighting, size: int, one_node: bool) -> Wait:
+    """A node-local line in global ranks, if its prefix or the job's size says which node it is."""
+    if not wait.node_local or wait.printer is None:
+        return wait
+    if sighting.rank is not None and sighting.rank % size == wait.printer:
+        first = sighting.rank - wait.printer
+    elif one_node:
+        first = 0
+    else:
+        return wait
+    return Wait(wait.printer + first, None if wait.awaited is None else wait.awaited + first)
+
+
+def suspects(graph: WaitGraph) -> list[Suspect]:
+    """The ends of the chains, by how many ranks wait behind each, after any node or rail."""
+    size, edges = graph.ranks_per_node, graph.global_edges
+    waiters: dict[int, set[int]] = defaultdict(set)
+    for edge in edges:
+        waiters[edge.awaited].add(edge.rank)
+    blocked = {edge.rank for edge in edges}
+    # A silent forwarder may itself be waiting for the origin, without its line in this log.
+    behind = {
+        e.origin: e.awaited for e in edges if e.origin is not None and e.awaited not in blocked
+    }
+    remote = {edge.awaited for edge in edges if edge.rank // size != edge.awaited // size}
+    ends = sorted(set(waiters) - blocked, key=lambda rank: (-len(waiters[rank]), rank))
+    reach = {rank: _behind(rank, waiters) for rank in ends[: 8 * MAX_SUSPECTS]}
+    # One that timed out is a victim of someone unnamed, and a network path fails more often.
+    ranked = sorted(reach, key=lambda r: (r in graph.reporters, -len(reach[r]), r not in remote, r))
+    silent = [rank for rank in ends if rank not in graph.reporters]
+    found = [*_node(silent, size), *_rail(edges, silent, size)]
+    for rank in ranked:
+        state = "timed out too, on a rank that it did not name"
+        state = state if rank in graph.reporters else "has no timeout line here"
+        path = "; its network path is as suspect" if rank in remote else ""
+        reason = f"awaited by {listed('rank', reach[rank])}, and {state}{path}"
+        found.append(Suspect("rank", [rank], reason, [rank // size]))
+    for origin, forwarder in sorted(behind.items()):
+        if origin not in reach and origin not in blocked:
+            reason = f"sends the tokens that rank {forwarder} did not forward"
+            found.append(Suspect("rank", [origin], reason, [origin // size]))
+    return found[:MAX_SUSPECTS]
+
+
+def _behind(rank: int, waiters: dict[int, set[int]]) -> set[int]:
+    seen: set[int] = set()
+    frontier = {rank}
+    while frontier:
+        frontier = {waiter for r in frontier for waiter in waiters.get(r, ())} - seen
+        seen |= frontier
+    return seen
+
+
+def _node(silent: list[int], size: int) -> Iterable[Suspect]:
+    nodes = {rank // size for rank in silent}
+    if len(nodes) == 1 and len(silent) >= max(2, size // 2):
+        reason = f"every chain ends there, at {len(silent)} of its {size} ranks"
+        yield Suspect("node", sorted(silent), reason, sorted(nodes))
+
+
+def _rail(edges: list[Edge], silent: list[int], size: int) -> Iterable[Suspect]:
+    """The GPUs with one index, whose NICs share a switch. Waits across it alone point at it."""
+    crossing = [edge for edge in edges if edge.rank // size != edge.awaited // size]
+    awaited = {edge.awaited for edge in crossing}
+    rails = {rank % size for rank in (*awaited, *silent)}
+    # A chain that runs over several nodes to one silent rank is that rank's doing.
+    if len(rails) == 1 and len(awaited) > 1 and len(silent) != 1:
+        ranks = sorted(silent or awaited)
+        reason = f"every wait between nodes is for GPU {min(rails)} of another node"
+        yield Suspect("rail", ranks, reason, [rank // size for rank in ranks], min(rails))

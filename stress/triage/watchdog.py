@@ -1,0 +1,156 @@
+"""PyTorch's NCCL watchdog lines, compared across ranks."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+
+from stress.triage.deepep import MAX_RANKS
+from stress.triage.evidence import Collective, Evidence
+from stress.triage.findings import Suspect, listed
+from stress.triage.lines import Line
+from stress.triage.signatures import squeeze
+
+CUES = ("last enqueued NCCL work", "last enqueued work")
+
+_RANK = re.compile(r"\[(?:pg(?:id)?(\d{1,6})(?:pgguid([^\]]{1,80}?))?)?rank(\d{1,5})\]")
+_WORK = re.compile(
+    r"worknccl\(seqnum=(\d{1,18}),optype=(\w{1,40}),(?:numelin=(\d{1,20}),numelout=(\d{1,20}),)?"
+)
+_ENQUEUED = re.compile(r"lastenqueued(?:nccl)?work:(\d{1,18}),")
+# Sizes differ between ranks by design in these.
+_RAGGED = re.compile(r"alltoall|send|recv|coalesced|^gather|^scatter")
+
+
+def parse(line: Line, file: str, number: int) -> Collective | None:
+    if "ank" not in line.text:
+        return None
+    text = squeeze(line.text)
+    work, enqueued = _WORK.search(text), _ENQUEUED.search(text)
+    if work and "timeout:" not in text and "timingout" not in text:
+        work = None
+    ranks = list(_RANK.finditer(text)) if work or enqueued else []
+    if not ranks:
+        return None
+    group_rank = int(ranks[-1][3])
+    group = next((found[2] or found[1] for found in ranks if found[1]), None)
+    rank = group_rank if line.rank is None else line.rank
+    if max(rank, group_rank) >= MAX_RANKS:
+        return None
+    found = Collective(rank, group_rank, group, file, number)
+    if work:
+        sizes = (int(work[3]), int(work[4])) if work[3] else None
+        return replace(found, sequence=int(work[1]), operation=work[2].upper(), sizes=sizes)
+    return replace(found, enqueued=int(enqueued[1]) if enqueued else None)
+
+
+def identity(collective: Collective) -> tuple[object, ...]:
+    return (collective.rank, collective.group_rank, collective.group, collective.sequence is None)
+
+
+def compare(evidence: Evidence) -> tuple[list[Suspect], list[str]]:
+    """Suspects, and what the comparison showed."""
+    suspects: list[Suspect] = []
+    notes: list[str] = []
+    lines = list(evidence.collectives.values())
+    for group, members in _groups(lines).items():
+        stuck = [member for member in members if member.sequence is not None]
+        if not stuck:
+            continue
+        found = list(_never_entered(members, stuck))
+        found = found or list(_disagreeing(stuck, notes, certain=group[0] is not None))
+        if not found and evidence.complete:
+            found = list(_silent(members, stuck, evidence.job.ranks, lines))
+        suspects += found
+    return suspects, notes[:5]
+
+
+def _groups(lines: list[Collective]) -> dict[tuple[str | None, int], list[Collective]]:
+    """The timeout line names no group, but the line after it does."""
+    named: dict[tuple[int, int], str] = {}
+    for line in lines:
+        if line.group:
+            named.setdefault((line.rank, line.group_rank), line.group)
+    groups: dict[tuple[str | None, int], dict[tuple[int, bool], Collective]] = defaultdict(dict)
+    for line in lines:
+        name = line.group or named.get((line.rank, line.group_rank))
+        members = groups[name, line.rank - line.group_rank]
+        members.setdefault((line.rank, line.sequence is None), line)
+    return {group: list(members.values()) for group, members in groups.items()}
+
+
+def _never_entered(members: list[Collective], stuck: list[Collective]) -> Iterator[Suspect]:
+    oldest = min(member.sequence or 0 for member in stuck)
+    waiting = {member.rank for member in stuck}
+    for member in members:
+        if member.enqueued is not None and member.enqueued < oldest and member.rank not in waiting:
+            yield Suspect.rank(
+                member.rank,
+                f"its last collective was {member.enqueued}, and the others wait in {oldest}",
+            )
+
+
+def _disagreeing(stuck: list[Collective], notes: list[str], certain: bool) -> Iterator[Suspect]:
+    if len(stuck) < 2:
+        return
+    by_sequence = _split(stuck, lambda member: member.sequence)
+    if len(by_sequence) > 1:
+        by_sequence.sort(key=lambda members: members[0].sequence or 0)
+        places = "; ".join(f"{_who(m)} in {m[0].sequence}" for m in by_sequence[:4])
+        notes.append(f"NCCL's watchdogs stopped in different collectives: {places}.")
+        behind, ahead = by_sequence[0], by_sequence[1]
+        gap = (ahead[0].sequence or 0) - (behind[0].sequence or 0)
+        # Each group counts for itself, so far-apart numbers may be those of two groups.
+        if (certain or gap <= 10) and 2 * len(behind) <= len(stuck):
+            for member in behind:
+                yield Suspect.rank(member.rank, f"it is {gap} behind in NCCL's sequence")
+        return
+    ragged = _RAGGED.search(stuck[0].operation.lower())
+    calls = _split(stuck, lambda member: (member.operation, None if ragged else member.sizes))
+    if len(calls) == 1:
+        notes.append(
+            f"NCCL's watchdogs of {_who(stuck)} agree: {stuck[0].operation} number "
+            f"{stuck[0].sequence}. The cause is a rank that did not report, or the network."
+        )
+        return
+    calls.sort(key=len, reverse=True)
+    described = "; ".join(f"{_who(m)} called {_call(m[0])}" for m in calls[:4])
+    notes.append(f"The ranks disagree on collective {stuck[0].sequence}: {described}.")
+    if 2 * len(calls[0]) > len(stuck):
+        for member in (member for odd in calls[1:] for member in odd):
+            reason = f"it called {_call(member)} where most called {_call(calls[0][0])}"
+            yield Suspect.rank(member.rank, reason)
+
+
+def _silent(
+    members: list[Collective], stuck: list[Collective], size: int | None, lines: list[Collective]
+) -> Iterator[Suspect]:
+    """A few gaps among many reports mean something. Many gaps mean an excerpt."""
+    if any(member.rank != member.group_rank for member in members):
+        return
+    if len({(member.sequence, member.operation) for member in stuck}) > 1:
+        return
+    ranks = range(min(max(size or 0, *(member.rank + 1 for member in members)), MAX_RANKS))
+    waiting = {line.rank for line in lines if line.sequence is not None}
+    absent = [rank for rank in ranks if rank not in waiting]
+    if 3 * len(absent) <= len(stuck):
+        for rank in absent:
+            reason = f"{len(stuck)} other ranks timed out in one collective, and it did not"
+            yield Suspect.rank(rank, reason)
+
+
+def _split(
+    members: list[Collective], key: Callable[[Collective], Hashable]
+) -> list[list[Collective]]:
+    parts = defaultdict(list)
+    for member in members:
+        parts[key(member)].append(member)
+    return list(parts.values())
+
+
+def _who(members: list[Collective]) -> str:
+    return listed("rank", (member.rank for member in members))
+
+
+def _call(member: Collective) -> str:
+    return member.operation + (" (in {}, out {})".format(*member.sizes) if member.sizes else "")
