@@ -1,7 +1,8 @@
 """`gloo` and `nccl` on route `direct`: one row for each token and destination rank."""
 
+import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -27,6 +28,16 @@ def join_group(setup: Setup, library: str) -> dist.ProcessGroup:
         # NCCL refuses two ranks on one GPU of one host, so each rank poses as a host.
         os.environ.setdefault("NCCL_HOSTID", f"epstress-rank-{setup.rank}")
     return setup.join(library)
+
+
+def nccl_versions() -> dict[str, str]:
+    """Asked of the library that is loaded, which need not be the one that torch was built with."""
+    number = ctypes.c_int()
+    try:
+        ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD).ncclGetVersion(ctypes.byref(number))
+    except OSError:
+        return {"nccl": ".".join(map(str, torch.cuda.nccl.version()))}
+    return {"nccl": f"{number.value // 10000}.{number.value // 100 % 100}.{number.value % 100}"}
 
 
 def pack_rows(batch: Batch) -> torch.Tensor:
@@ -113,3 +124,6 @@ class GlooDirect(_Direct):
 
 class NcclDirect(_Direct):
     library = "nccl"
+
+    def versions(self) -> Mapping[str, str]:
+        return nccl_versions()

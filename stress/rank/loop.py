@@ -58,7 +58,7 @@ class Loop:
         if exchange.needs_gpu:
             from stress.rank.device_work import DeviceWork
 
-            work = DeviceWork(*shared, self._job.scenario)
+            work = DeviceWork(*shared, self._job.scenario.workload.microbatches)
         else:
             work = HostWork(*shared, ring)
         self._injector.attach(exchange.setup.device, work.flush, work.drain, _oversend(exchange))
