@@ -9,7 +9,7 @@ from stress.triage.frames import EXCEPTION, Traceback
 from stress.triage.lines import Line
 from stress.triage.signatures import Role, Signature
 
-CUES = ("Error:", "Exception:", "what():", "AssertionError", "ImplementedError", "MemoryError")
+CUES = ("Error:", "Exception:", "what():", "AssertionError", "Traceback (most recent")
 
 UNCAUGHT = Signature("uncaught_exception", Kind.UNKNOWN, Role.CRASH, ())
 STRAY = Signature("exception", Kind.UNKNOWN, Role.STRAY, ())
@@ -41,11 +41,18 @@ _MAKES_A_GROUP = re.compile(
     r"ncclCommInitRank|init_process_group|new_group|init_distributed_environment|NCCLUtils"
     r"|init_model_parallel_group|initialize_model_parallel|pynccl\.py:__init__|eager_connect"
 )
+_AFTER_A_PREFIX = re.compile(r"[\]|:>\d] {1,4}(?=[\w.]{1,100}(?:Error|Exception): )")
 _AMBIGUOUS = ("nccl_system", "nccl_error", "nccl_cuda_error", "unreachable")
 
 
 def is_exception(line: Line) -> bool:
     return bool(EXCEPTION.match(line.body)) or line.body.startswith("what():")
+
+
+def behind_a_prefix(line: Line) -> Line | None:
+    """The line as an exception behind a prefix that `lines.py` does not know, if it may be one."""
+    found = _AFTER_A_PREFIX.search(line.body, 0, 300)
+    return replace(line, body=line.body[found.end() :]) if found else None
 
 
 def classify(line: Line, traceback: Traceback) -> Signature | None:
@@ -65,7 +72,7 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
     if name == "AssertionError" and stack:
         if "/deep_ep/" in traceback.frames[0]:
             return _OF_DEEPEP
-        if _COMPARES_RESULTS.search(traceback.statement):
+        if "test" in traceback.frames[0] and _COMPARES_RESULTS.search(traceback.statement):
             return _OF_A_CHECK
     own = [frame for frame in traceback.frames if "/torch/" not in frame][:2]
     if _ABOUT_SIZES.search(line.body) and _DP_CODE.search("\n".join(own)):

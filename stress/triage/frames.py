@@ -13,7 +13,8 @@ MAX_LOOK_AHEAD_LINES = 150
 MAX_MILESTONE_LINES = 60
 
 EXCEPTION = re.compile(
-    r"(?:E {3}|`{1,3})?((?:\w{1,40}\.){0,8}\w{0,60}(?:Error|Exception))(?:\(\w{1,40}\))?(?::|$)"
+    r"(?:E {3,40}|`{1,3}|\*\*)?"
+    r"((?:\w{1,40}\.){0,8}\w{0,60}(?:Error|Exception))(?:\(\w{1,40}\))?(?::|$)"
 )
 _FRAME = re.compile(r'File "([^"]{1,400})", line \d{1,7},? in (\S{1,100})')
 _CHAINED = ("During handling of the above", "The above exception was the direct")
@@ -93,6 +94,16 @@ def traceback_before(page: Page, index: int, writer: str) -> Traceback:
             if not found.frames and EXCEPTION.match(line.body) and not line.body.startswith("nccl"):
                 break  # the frames above are that exception's
     return found
+
+
+def exception_after(page: Page, index: int) -> int | None:
+    """The line that ends the traceback whose header is at `index`."""
+    for at in range(index + 1, min(index + MAX_TRACEBACK_LINES, len(page))):
+        if "Traceback (most" in page[at].body:
+            break
+        if EXCEPTION.match(page[at].body):
+            return at
+    return None
 
 
 def phase_of(page: Page, index: int, line: Line, frames: list[str], printed: Phase) -> Phase:

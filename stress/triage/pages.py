@@ -18,7 +18,7 @@ from stress.triage.lines import Line, parse_line
 CONTEXT_BYTES = 1 << 16
 MAX_LINE_BYTES = 4096  # a longer line is read in pieces, which bounds the work for each cue
 MAX_WRAPS = 8
-MIN_WRAP_WIDTH = 30
+MIN_WRAP_WIDTH = 24
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 # Besides white space: the backslashes of Markdown and JSON, and the bytes of a no-break space.
@@ -34,7 +34,8 @@ _COLOURS = (
     ),
 )
 # Pasting often drops the escape character and keeps the rest.
-_BARE_COLOUR = re.compile(rb"\[\d\d?(?:;\d{1,3}){0,4}m(?![\]\d]|[si]n?\b)")
+_BARE_COLOUR = re.compile(rb"\[\d\d?(?:;\d{1,3}){0,4}m")
+_BARE_RESET = re2.compile(rb"\[0(?:;0)?m")
 _QUOTE = re.compile(rb"\n {0,3}>[> ]{0,20}")
 _JSON_ESCAPES = ((rb"\u003c", b"<"), (rb"\u003e", b">"), (rb"\u0027", b"'"), (rb"\u003d", b"="))
 _JSON_START = re.compile(rb'\{ ?"')
@@ -43,8 +44,10 @@ _TRACE_KEYS = ("exc_info", "exception", "stack_trace", "traceback")
 _TIME_KEYS = ("time", "timestamp", "@timestamp", "ts", "asctime")
 _STARTS_A_MESSAGE = re.compile(
     r"[\w.]{0,80}(?:Error|Exception)\b|DeepEP|Warning|WARN|terminate called|what\(\)|Traceback"
-    r"|File \"|frame #|NVRM|Failed:|Assertion|Fatal|During handling|```|\[?/\w{1,30}/"
+    r"|File \"|frame #|NVRM|Failed:|Assertion failed|Fatal|During handling|```|  "
 )
+_PATH = re.compile(r"\[?\.{0,2}/\w{1,30}/")
+_NUMBER_GOES_ON = re.compile(rb"\d{1,20}[,)/]")
 
 
 def fold(data: bytes) -> bytes:
@@ -56,12 +59,14 @@ class Cues:
     def __init__(self, cues: Iterable[str]) -> None:
         options = re2.Options()
         options.encoding = re2.Options.Encoding.LATIN1
+        options.longest_match = True
         options.max_mem = 64 << 20
         literals = sorted({fold(cue.encode()) for cue in cues})
-        self.search = re2.compile(b"|".join(map(re2.escape, literals)), options).search
+        pattern = re2.compile(b"|".join(map(re2.escape, literals)), options)
+        self.finditer, self._search = pattern.finditer, pattern.search
 
     def occur_in(self, data: bytes) -> bool:
-        return self.search(data.translate(_LOWER, _IGNORED + b"\n")) is not None
+        return self._search(data.translate(_LOWER, _IGNORED + b"\n")) is not None
 
 
 class Page:
@@ -86,34 +91,39 @@ class Page:
             self._lines[index] = parse_line(self.raw[index].decode(errors="replace"))
         return self._lines[index]
 
-    def hits(self, cues: Cues) -> Iterator[tuple[int, int, bytes]]:
-        """Each of the block's lines in which a cue starts, the line where it ends, and the cue."""
+    def hits(self, cues: Cues) -> Iterator[tuple[int, int]]:
+        """Each of the block's lines in which a cue starts, and the line where that cue ends."""
         folded = fold(b"\n".join(self.raw)).split(b"\n")
         starts = [0, *accumulate(map(len, folded))]
-        text, at = b"".join(folded), starts[self._start]
-        while (hit := cues.search(text, at)) and (span := hit.span())[0] < starts[self._stop]:
-            first = bisect_right(starts, span[0]) - 1
-            last = bisect_right(starts, span[1] - 1) - 1
-            yield first, last, text[span[0] : span[1]]
-            # A second cue in this line matters only if it runs on into the next.
-            at = starts[first + 1]
-            if last == first:
-                tail = max(span[1], at - 80)
-                while (more := cues.search(text, tail, at + 80)) and more.start() < at:
-                    if more.end() > at:
-                        yield first, bisect_right(starts, more.end() - 1) - 1, more[0]
-                        break
-                    tail = more.end()
+        text, done = b"".join(folded), -1
+        for hit in cues.finditer(text, starts[self._start]):
+            begin, end = hit.span()
+            if begin >= starts[self._stop]:
+                break
+            if end > starts[done + 1]:
+                done = bisect_right(starts, end - 1) - 1
+                yield bisect_right(starts, begin) - 1, done
 
     def unwrapped(self, first: int, last: int) -> tuple[int, int]:
         """The span of lines that were one line before a terminal or an editor wrapped it."""
-        near = self.raw[max(first - MAX_WRAPS, 0) : last + MAX_WRAPS]
-        width = max(map(len, near))
+        near = range(max(first - MAX_WRAPS, 0), min(last + MAX_WRAPS, len(self)))
+        width = max(map(len, self.raw[near.start : near.stop]))
         reach = 1 if width >= MAX_LINE_BYTES else MAX_WRAPS
         start, stop = first, last
-        while start > max(first - reach, 0) and self._continues(start, width):
+        # In an unwrapped log the longest line only seems to fill the width.
+        full = [at for at in near[:-1] if len(self.raw[at]) == width]
+        evident = len(full) > 1 and sum(self._continues(at + 1, width) for at in full) > 1
+        evident = evident or first in self._pieces
+        begun = evident or not self.raw[first][:1].isupper()
+        while begun and start > max(first - reach, 0) and self._continues(start, width):
             start -= 1
         while stop < min(last + reach, len(self) - 1) and self._continues(stop + 1, width):
+            # Digits that are not its own would turn one rank into another.
+            end, rest = self.raw[stop][-1:], self.raw[stop + 1]
+            usual = evident or width % 10 == 0 or _NUMBER_GOES_ON.match(rest)
+            names_ranks = b"DeepEP" in self.raw[first]
+            if names_ranks and end.isdigit() and rest[:1].isdigit() and not usual:
+                break
             stop += 1
         return start, stop
 
@@ -136,13 +146,21 @@ class Page:
         filled = len(self.raw[index - 1])
         if not words or width < MIN_WRAP_WIDTH or filled + 1 + len(words[0]) < width:
             return False
-        line = self[index]
-        return filled > width // 4 and not (line.logged or _STARTS_A_MESSAGE.match(line.body))
+        line, above = self[index], self.raw[index - 1]
+        if filled <= width // 4 or _STARTS_A_MESSAGE.match(line.text):
+            return False
+        if _PATH.match(line.text) or re.match(r"\d{1,4}: ", line.text):
+            # These start a line of their own too, unless the line above is left open.
+            in_a_path = filled == width and b"/" in above.rpartition(b" ")[2]
+            return in_a_path or above.endswith(b":") or above.count(b"[") > above.count(b"]")
+        return not (line.logged or _STARTS_A_MESSAGE.match(line.body))
 
     def _add(self, data: bytes, number: int) -> None:
-        data = data.replace(b"\r\n", b"\n").replace(b"\0", b"")
+        data = data.replace(b"\0", b"")
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n")
         lines = data.removesuffix(b"\n").split(b"\n") if data else []
-        plain = b"\r" not in data and b"^M" not in data and not _JSON_START.search(data)
+        plain = b"\r" not in data and not _holds(data, b"^M", b'{"', b'{ "')
         if plain and max(map(len, lines), default=0) <= MAX_LINE_BYTES:
             self.raw += lines
             self.numbers += range(number, number + len(lines))
@@ -173,17 +191,21 @@ def _without_decoration(block: bytes) -> bytes:
     if block.count(b"\n", 0, CONTEXT_BYTES) < 2 and b"\n" not in block[:-1] and b"%|" not in block:
         block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     for spelling, pattern in _COLOURS:
-        # Looking for one byte is many times faster than looking for several.
-        if spelling[:1] in block and spelling in block:
+        if _holds(block, spelling):
             block = pattern.sub(b"", block)
-    if b"0m" in block and (b"[0m" in block or b";0m" in block):
+    if _BARE_RESET.search(block):
         block = _BARE_COLOUR.sub(b"", block)
     if b">" in block:
         block = _QUOTE.sub(b"\n", b"\n" + block)[1:]
-    if b"\\" in block and rb"\u00" in block:
+    if _holds(block, rb"\u00"):
         for escape, character in _JSON_ESCAPES:
             block = block.replace(escape, character)
     return block
+
+
+def _holds(data: bytes, *marks: bytes) -> bool:
+    # Looking for one byte is many times faster than looking for several.
+    return any(mark[:1] in data and mark in data for mark in marks)
 
 
 def _from_json(line: bytes) -> bytes:

@@ -27,7 +27,7 @@ _TITLE = re.compile(
     re.IGNORECASE,
 )
 _PRINTED = re.compile(
-    r"`{0,3}(?:E {3})?(?:[\w.]{0,80}(?:Error|Exception)\b|what\(\)|DeepEP|Warning:|NVRM|Fatal"
+    r"`{0,3}(?:E {3,40})?(?:[\w.]{0,80}(?:Error|Exception)\b|what\(\)|DeepEP|Warning:|NVRM|Fatal"
     r"|Failed:|Assertion|\[?/)"
 )
 _SOURCE_LOCATION = re.compile(r"\.(?:cu|cuh|cc|cpp|c|h|hpp)[:(]\d|NCCL WARN|UCX ")
@@ -44,6 +44,11 @@ _DENIAL = re.compile(
     r"(?! (?:work|sure|know|understand|start|run))[^.,;:!?]{0,40}$",
     re.IGNORECASE,
 )
+_ADVICE = re.compile(
+    r"\b(?:if you|in case of|avoid|prevent|risk of|(?:may|might|can|could) (?:cause|lead|result))"
+    r"[^.:]{0,60}$",
+    re.IGNORECASE,
+)
 
 
 def voice(line: Line, cue_at: int) -> Voice:
@@ -53,8 +58,10 @@ def voice(line: Line, cue_at: int) -> Voice:
         return Voice.IRRELEVANT
     if _CODE.match(line.body) and not _PERSONAL.search(line.body):
         return Voice.IRRELEVANT
-    if _RAISES.match(line.body):
+    if _RAISES.match(line.body) or "UserWarning:" in before:
         return Voice.MENTIONED
+    if _ADVICE.search(before) and (line.logged or not _PERSONAL.search(line.body)):
+        return Voice.IRRELEVANT
     if line.logged:
         return Voice.PRINTED
     if not _TITLE.match(line.text):

@@ -1,7 +1,6 @@
 """One pass over the logs, which turns the lines that say something into `Evidence`."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import TypeVar
@@ -16,22 +15,21 @@ from stress.triage.evidence import (
     Evidence,
     Sighting,
 )
-from stress.triage.frames import Traceback, phase_of, traceback_before
+from stress.triage.frames import Traceback, exception_after, phase_of, traceback_before
 from stress.triage.lines import Line, printable
 from stress.triage.pages import Cues, Page, pages
 from stress.triage.prose import Voice, voice
+from stress.triage.repeats import Repeats, shape_of
 from stress.triage.signatures import SIGNATURES, Role, Signature, match_cue, squeeze
 from stress.triage.sources import Source, Unreadable
 
-# A line that differs from this many earlier ones only in its digits is counted and not read.
-MAX_READS_OF_A_SHAPE = 5000
-MAX_SHAPES = 20_000
 DUMP_LINES = 14
 
 # Under this layout, lines that could decode differently under any other do so too.
 _WIDEST = deepep.Layout(scale_up=64, ranks=deepep.MAX_RANKS, hybrid=True)
+_VAGUE = (Role.AFTERMATH, Role.PEER_LOST)
 T = TypeVar("T")
-_DIGITS_MATTER = re.compile(r"xid|deepep|ncclwork|worknccl|watchdogcaught")
+_KERNEL_TIMEOUT = next(known for known in SIGNATURES if known.name == "ep_kernel_timeout")
 
 
 @cache
@@ -72,37 +70,21 @@ def _blocks(source: Source, evidence: Evidence) -> Iterator[bytes]:
 class _Scanner:
     def __init__(self, evidence: Evidence, file: str) -> None:
         self._evidence, self._file = evidence, file
-        self._reads: Counter[int] = Counter()
-        self._shapes: dict[int, Event | None] = {}
-        self._repeats: dict[bytes, Event] = {}
+        self._repeats = Repeats()
 
     def read(self, page: Page) -> None:
         done = -1
-        for first, last, cue in page.hits(_cues()):
-            if last <= done or self._is_a_repeat(page, first, cue):
+        for first, last in page.hits(_cues()):
+            if last <= done:
                 continue
-            start, stop = page.unwrapped(first, last)
-            start = max(start, min(done + 1, first))
-            event, done = self._read_span(page, start, first, last, stop)
-            if len(self._shapes) > MAX_SHAPES or len(self._repeats) > MAX_SHAPES:
-                self._shapes, self._reads, self._repeats = {}, Counter(), {}
-            if not _DIGITS_MATTER.search(cue.decode()):
-                shape = _shape(page.raw[first], cue)
-                self._shapes[shape] = event
-                self._reads[shape] += 1
-            elif event and start == stop and len(page.raw[first]) < 400:
-                self._repeats[page.raw[first]] = event
-
-    def _is_a_repeat(self, page: Page, index: int, cue: bytes) -> bool:
-        event = self._repeats.get(page.raw[index])
-        if event is None:
-            shape = _shape(page.raw[index], cue)
-            if self._reads[shape] < MAX_READS_OF_A_SHAPE:
-                return False
-            event = self._shapes[shape]
-        if event:
-            event.count += 1
-        return True
+            shape = shape_of(b"".join(page.raw[first : last + 1]))
+            if not self._repeats.count(shape):
+                start, stop = page.unwrapped(first, last)
+                start = max(start, min(done + 1, first))
+                event, done = self._read_span(page, start, first, last, stop)
+                # What makes a wrapped line differ from the others may be in its second half.
+                if stop == last:
+                    self._repeats.note(shape, event)
 
     def _read_span(
         self, page: Page, start: int, first: int, last: int, stop: int
@@ -113,26 +95,33 @@ class _Scanner:
         if collective := watchdog.parse(whole, self._file, page.numbers[first]):
             self._keep(self._evidence.collectives, watchdog.identity(collective), collective)
         found = match_cue(whole.text)
-        if start != first or stop != last:
-            # That the lines are one is a guess, so a message of another line must not replace ours.
+        if found and (start, stop) != (first, last) and found[1] not in squeeze(alone.text):
+            # That the lines are one is a guess, so another line's message must not replace ours.
             own = match_cue(alone.text)
-            foreign = found and found[1] not in squeeze(alone.text)
-            if foreign and own and own[0].kind is not FailureKind.UNKNOWN:
+            if own and own[0].kind is not FailureKind.UNKNOWN and own[0].role not in _VAGUE:
                 found, whole, start, stop = own, alone, first, last
-            elif foreign:
-                return None, last
-        if "deepep" in whole.text.lower():
-            self._note_timeouts(page, first, whole)
+        timeouts = list(deepep.parse(whole.text))
+        self._note_timeouts(page, first, whole, timeouts)
         if found is None:
             return self._read_exception(page, start, whole), last
+        if found[0] is not _KERNEL_TIMEOUT and any(timeout.fields for timeout in timeouts):
+            self._read_message(page, start, first, whole, _KERNEL_TIMEOUT, "deepep")
         return self._read_message(page, start, first, whole, *found), stop
 
     def _read_exception(self, page: Page, index: int, line: Line) -> Event | None:
-        if line.quiet or not exceptions.is_exception(line):
+        if "Traceback (most" in line.body:
+            # An exception with no message has no cue of its own.
+            end = exception_after(page, index)
+            if end is None or _cues().occur_in(page.raw[end]):
+                return None
+            index, line = end, page[end]
+        plain = exceptions.is_exception(line)
+        exception = line if plain else exceptions.behind_a_prefix(line)
+        if exception is None or line.quiet:
             return None
         traceback = traceback_before(page, index, line.writer)
-        signature = exceptions.classify(line, traceback)
-        if signature is None:
+        signature = exceptions.classify(exception, traceback)
+        if signature is None or not (plain or traceback.frames):
             return None
         mentioned = voice(line, len(line.text) - len(line.body)) is not Voice.PRINTED
         return self._record(page, index, line, signature, traceback, mentioned, 0)
@@ -165,7 +154,7 @@ class _Scanner:
         rank = author.rank
         if rank is None and signature.name == "ep_host_timeout":
             rank = _global_rank_before(page, index, line)
-        timeouts = deepep.parse(line.text) if signature.name == "ep_kernel_timeout" else iter(())
+        timeouts = deepep.parse(line.text) if signature is _KERNEL_TIMEOUT else iter(())
         timeout = next(timeouts, None)
         printed = timeout.phase if timeout else signature.phase
         if timeout and rank is None:
@@ -200,8 +189,10 @@ class _Scanner:
     def _is_news(self, signature: Signature, mentioned: bool) -> bool:
         return (signature.name, mentioned) not in self._evidence.signatures
 
-    def _note_timeouts(self, page: Page, index: int, line: Line) -> None:
-        for timeout in deepep.parse(line.text):
+    def _note_timeouts(
+        self, page: Page, index: int, line: Line, timeouts: list[deepep.Timeout]
+    ) -> None:
+        for timeout in timeouts:
             if timeout.fields:
                 wait = timeout.decode(_WIDEST)
                 where = (self._file, line.place, line.rank) if wait.node_local else ()
@@ -213,10 +204,6 @@ class _Scanner:
             table.setdefault(key, value)
         elif key not in table:
             self._evidence.overflowed = True
-
-
-def _shape(raw: bytes, cue: bytes) -> int:
-    return hash((raw.translate(None, b"0123456789"), cue))
 
 
 def _position(cue: str, text: str) -> int:

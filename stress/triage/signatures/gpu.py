@@ -22,6 +22,8 @@ DRIVER = (
     Signature("xid_corrected", Kind.HARDWARE, Role.HINT, _XID,
               needs=rf"{_xid(63, 92)} | sxid .{{0,60}} non-fatal"),
     Signature("xid", Kind.HARDWARE, Role.HARDWARE, _XID, needs=r"xid \( [^)]{0,40} \) :? \d"),
+    Signature("xid_event", Kind.HARDWARE, Role.HARDWARE, ("XidCriticalError",),
+              needs=r"xid = (?! (?:13|31|43|45|63|92) (?!\d)) \d", unless=r"skipping"),
     Signature("ecc", Kind.HARDWARE, Role.HARDWARE,
               ("uncorrectable ECC error", "ECC_UNCORRECTABLE", "cudaErrorECCUncorrectable",
                "uncorrectable double bit error"),
@@ -107,6 +109,9 @@ CUDA = (
 
 # These carry another error on the same line more often than not, so they are tried late.
 LAST_RESORT = (
+    Signature("other_memory", Kind.OUT_OF_MEMORY, Role.FAULT, ("out of memory",),
+              needs=r"(?:failed|failure|error|exception) [^.]{0,60} out of memory",
+              unless=r"skipping tactic | ignoring this choice | falling back | memory happened"),
     Signature("capture_failed", Kind.GRAPH_CAPTURE, Role.AFTERMATH,
               ("Capture cuda graph failed", "Capture piecewise cuda graph failed")),
     Signature("cuda_error", Kind.UNKNOWN, Role.RELAY,

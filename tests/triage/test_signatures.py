@@ -1,0 +1,156 @@
+"""Each library's wording, with invented values, through both the live and the pasted path."""
+
+import textwrap
+
+import pytest
+from stress.kinds import FailureKind
+from stress.triage.live import classify_line, classify_text
+
+# fmt: off
+MESSAGES = {
+    "stall": [
+        "Watchdog timeout (self.watchdog_timeout=300)",
+        "TimeoutError: RPC call to execute_model timed out.",
+        "ray.exceptions.RayChannelTimeoutError: System error: Timed out waiting for object available to read.",
+        "[PG ID 0 PG GUID 0 Rank 1] ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress",
+    ],
+    "ep_timeout": [
+        "RuntimeError: DeepEP error: CPU recv timeout",
+        "RuntimeError: Dispatch CPU wait exception (/src/csrc/elastic/buffer.hpp:1063): CPU side received count (scaleup: 1): 0 0 # 0 0",
+        "DeepEP NVLink barrier timeout, tag: 2, nvl: 3, thread: 0, status: 0, signal: 3, phase: 0, target: 4, counter: 9",
+    ],
+    "collective_timeout": [
+        "[Rank 2] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=600000) ran for 600001 milliseconds before timing out.",
+        "RuntimeError: [/src/gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 3000ms for recv operation to complete",
+    ],
+    "ep_assertion": [
+        "RuntimeError: Failed: Assertion error /src/csrc/deep_ep.cpp:1105 'x.size(0) <= num_max_dispatch_tokens_per_rank'",
+        "RuntimeError: Assertion exception (/src/csrc/legacy/buffer.hpp:1481): x.size(0) <= num_max_dispatch_tokens_per_rank",
+        "RuntimeError: Assertion exception (csrc/elastic/buffer.hpp:702): num_tokens <= num_max_tokens_per_rank",
+        "Assertion failed: /src/csrc/kernels/internode.cu:391, condition: ibgda_get_state()->num_rc_per_pe >= num_channels",
+        "AssertionError: Unsupported number of EP ranks: 40",
+    ],
+    "transport_init": [
+        "/src/modules/transport/ibrc/ibrc.cpp:418: non-zero status: 110 ibv_modify_qp failed",
+        "node-a:11:12 [0] misc/ibvwrap.cc:190 NCCL WARN Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory",
+        "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. 8/16 clients joined.",
+        "[1700000000.123456] [node-a:11 :0] select.c:630  UCX  ERROR   no active messages transport to <no debug data>",
+    ],
+    "network_error": [
+        "RuntimeError: [/src/gloo/transport/tcp/pair.cc:547] Connection closed by peer [192.0.2.1]:4000",
+        "node-a:11:12 [0] NCCL WARN NET/IB: Got completion from peer 192.0.2.1<4000> with status=IBV_WC_RETRY_EXC_ERR(12) opcode=IBV_WC_SEND(0)",
+        "[node-a:11:0:11] ib_mlx5_log.c:177  Remote access error on mlx5_0:1/IB (synd 0x13 vend 0x88 hw_synd 0/0)",
+    ],
+    "launch_failure": [
+        "torch.AcceleratorError: CUDA error: unspecified launch failure",
+        "RuntimeError: Triton Error [CUDA]: unspecified launch failure",
+        "RuntimeError: CUDA runtime exception (csrc/legacy/buffer.hpp:211): 719 (cudaErrorLaunchFailure, unspecified launch failure)",
+        "RuntimeError: CUDA error: invalid program counter",
+        "RuntimeError: CUDA error: no kernel image is available for execution on the device",
+    ],
+    "illegal_address": [
+        "torch.AcceleratorError: CUDA error: an illegal memory access was encountered",
+        "RuntimeError: Triton Error [CUDA]: an illegal memory access was encountered",
+        "NVRM: Xid (PCI:0000:1b:00): 31, pid=7, name=python, Ch 00000008, intr 00000000. MMU Fault: ENGINE GRAPHICS",
+    ],
+    "device_assert": [
+        "RuntimeError: CUDA error: device-side assert triggered",
+        "/src/Indexing.cu:1500: indexSelectLargeIndex: block: [3,0,0], thread: [9,0,0] Assertion `srcIndex < srcSelectDimSize` failed.",
+        "Assertion failed: /src/deep_gemm/include/impls/sm90_fp8_gemm.cuh:40, condition: shape_k % 128 == 0",
+    ],
+    "cublas_failure": ["RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx(handle)`"],
+    "tma_descriptor": [
+        "Error: Failed to initialize the TMA descriptor 1",
+        "RuntimeError: cuTensorMapEncodeTiled returned CUDA_ERROR_INVALID_VALUE",
+        "RuntimeError: cuTensorMapEncodeTiled: <CUresult.CUDA_ERROR_INVALID_VALUE: 1>",
+    ],
+    "graph_capture": [
+        "torch.AcceleratorError: CUDA error: operation not permitted when stream is capturing",
+        "RuntimeError: Triton Error [CUDA]: operation not permitted when stream is capturing",
+        "RuntimeError: CUDA error: operation failed due to a previous error during capture",
+    ],
+    "dp_batch_mismatch": [
+        "AssertionError: Do not capture num_reqs > max_num_reqs for uniform batch",
+        "  what():  [enforce fail at /src/gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes. 8000 vs 16",
+    ],
+    "out_of_memory": [
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79.19 GiB",
+        "torch.AcceleratorError: CUDA error: out of memory",
+        "RuntimeError: Triton Error [CUDA]: out of memory",
+        "RuntimeError: cudaMalloc failed: out of memory",
+        "kernel: Memory cgroup out of memory: Killed process 77 (python3) total-vm:1kB",
+    ],
+    "hardware": [
+        "NVRM: Xid (PCI:0000:1b:00): 79, pid=7, GPU has fallen off the bus.",
+        "RuntimeError: CUDA error: uncorrectable ECC error encountered",
+    ],
+    "process_died": [
+        "Worker proc VllmWorker-2 died unexpectedly, shutting down executor.",
+        "Fatal Python error: Segmentation fault",
+        "serve.sh: line 9:  4242 Killed                  python3 serve.py",
+    ],
+    "wrong_result": ["AssertionError: Tensor-likes are not close!"],
+    "unknown": ["RuntimeError: CUDA error: invalid device ordinal"],
+}
+HEALTHY = [
+    "node-a:11:12 [0] NCCL INFO NCCL_IB_TIMEOUT set by environment to 20.",
+    "/src/host/transport/transport.cpp:nvshmemi_transport_init:282: init failed for transport: IBGDA",
+    "[2026-02-03 04:05:06 TP0] Decode out of memory happened. #retracted_reqs: 1",
+    "[2026-02-03 04:05:06] server_args=ServerArgs(watchdog_timeout=300, dist_timeout=None)",
+    "INFO 02-03 04:05:06 [runner.py:9] If you are running out of memory, consider decreasing `gpu_memory_utilization`.",
+    "INFO 02-03 04:05:06 [runner.py:9] Lowering the batch to avoid CUDA out of memory errors",
+    "INFO 02-03 04:05:06 [logger.py:9] Received request 7: prompt: 'why does CUDA error: an illegal memory access happen?'",
+    "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.",
+    "    except torch.OutOfMemoryError:",
+    "$ dmesg | grep 'fallen off the bus'",
+    "We saw no illegal memory access in this run.",
+    "Volatile uncorrectable ECC errors: 0",
+    "# Out of bounds values : 0 OK",
+    "Installed the handler for SIGSEGV",
+    "WARNING 02-03 04:05:06 [utils.py:9] ImportError: No module named 'pplx_kernels'",
+]
+# fmt: on
+CASES = [(kind, text) for kind, texts in MESSAGES.items() for text in texts]
+
+
+def test_every_kind_has_a_message():
+    assert set(MESSAGES) == set(FailureKind)
+
+
+@pytest.mark.parametrize(("kind", "text"), CASES)
+def test_a_message_has_one_kind_live_and_pasted(diagnose, kind, text):
+    assert classify_line(text) == kind
+    found = diagnose("starting", text, "stopping")
+    assert (found.failure.kind, found.failure.line) == (kind, 2)
+    assert not any("prose" in caveat for caveat in found.caveats)
+    assert found.causes
+
+
+@pytest.mark.parametrize(("kind", "text"), CASES)
+def test_a_message_survives_any_wrap(diagnose, kind, text):
+    text = f"[2026-02-03 04:05:06 TP1] {text}"
+    for width in range(60, 130, 3):
+        cut = [text[at : at + width] for at in range(0, len(text), width)]
+        for lines in (cut, textwrap.wrap(text, width)):
+            failure = diagnose(*lines).failure
+            assert failure and failure.kind == kind, lines
+
+
+@pytest.mark.parametrize("text", HEALTHY)
+def test_what_a_healthy_run_prints_is_no_failure(diagnose, text):
+    assert diagnose(text).failure is None
+
+
+@pytest.mark.parametrize(
+    ("lines", "kind"),
+    [
+        (MESSAGES["graph_capture"][::2], "graph_capture"),
+        ([MESSAGES["launch_failure"][0], MESSAGES["ep_timeout"][2]], "ep_timeout"),
+        ([MESSAGES["launch_failure"][0], MESSAGES["network_error"][0]], "launch_failure"),
+        ([MESSAGES["ep_timeout"][0], MESSAGES["launch_failure"][0]], "ep_timeout"),
+        ([MESSAGES["cublas_failure"][0], MESSAGES["device_assert"][1]], "device_assert"),
+        (["ValueError: nothing that we know"], None),
+    ],
+)
+def test_the_first_cause_in_one_live_ranks_text(lines, kind):
+    assert classify_text("\n".join(lines)) == kind

@@ -1,0 +1,100 @@
+import pytest
+
+
+def awaits(rank, awaited):
+    return f"Warning: DeepEP timeout for barrier, rank {rank}, dst_rank {awaited}"
+
+
+def watchdog(rank, sequence=40, operation="ALLREDUCE", size=64):
+    return (
+        f"[rank{rank}]:[E203 04:05:06.1 ProcessGroupNCCL.cpp:9] [Rank {rank}] Watchdog caught collective "
+        f"operation timeout: WorkNCCL(SeqNum={sequence}, OpType={operation}, NumelIn={size}, "
+        f"NumelOut={size}, Timeout(ms)=600000) ran for 600001 milliseconds before timing out."
+    )
+
+
+def named(found):
+    return [(suspect.kind, *suspect.ranks) for suspect in found.suspects]
+
+
+@pytest.mark.parametrize(
+    ("edges", "suspects"),
+    [
+        ([(0, 1), (1, 9), (9, 10), (2, 1)], [("rank", 10)]),
+        ([(0, 3), (1, 5), (2, 5)], [("rank", 5), ("rank", 3)]),
+        ([(4, 7), (4, 12)], [("rank", 12), ("rank", 7)]),
+        ([(0, r) for r in range(8, 12)], [("node", 8, 9, 10, 11), *(("rank", r) for r in range(8, 12))]),
+        ([(3, 11), (3, 19), (0, 3)], [("rail", 11, 19), ("rank", 11), ("rank", 19)]),
+        ([(3, 11), (11, 3), (0, 3)], [("rail", 3, 11)]),
+        ([(3, 11), (11, 19)], [("rank", 19)]),
+        ([(0, 1), (1, 0)], []),
+    ],
+)  # fmt: skip
+def test_chains_are_followed_to_their_ends(diagnose, edges, suspects):
+    assert named(diagnose(*(awaits(*edge) for edge in edges))) == suspects
+
+
+def test_a_rank_that_timed_out_itself_ranks_last(diagnose):
+    host = "[rank5]: RuntimeError: DeepEP error: CPU recv timeout"
+    found = diagnose(awaits(0, 5), awaits(1, 5), awaits(2, 3), host)
+    assert (found.reporters, named(found)) == ([0, 1, 2, 5], [("rank", 3), ("rank", 5)])
+
+
+def test_the_origin_behind_a_silent_forwarder_is_a_suspect(diagnose):
+    found = diagnose("DeepEP dispatch NVL receiver timeout, channel: 0, RDMA: 0, nvl: 1, src RDMA: 1, src nvl: 6, start: 0, end: 0")  # fmt: skip
+    assert (found.awaited, named(found)) == ([6], [("rank", 6), ("rank", 14)])
+
+
+def test_node_local_ranks_become_global_only_with_proof(diagnose):
+    line = "DeepEP timeout check failed: rank = 1, thread = 3, value = 1024)"
+    found = diagnose(f"[pod/ep-1/main] {line}")
+    assert (found.reporters, found.awaited, found.suspects) == ([], [], [])
+    assert [(e.rank, e.awaited, e.place) for e in found.waits] == [(1, 3, "pod/ep-1/main")]
+    assert diagnose(f"[1,17]<stdout>:{line}").awaited == [19]
+    assert diagnose("python -m sglang.launch_server --tp 8", line).awaited == [3]
+    assert diagnose("python -m sglang.launch_server --tp 16", line).awaited == []
+
+
+def test_one_v2_line_gives_the_size_that_another_leaves_out(diagnose):
+    bare = "DeepEP Gin barrier timeout, tag: 6, scaleout: 2, scaleup: 1, thread: 1, signal: 4, target: 5"
+    sized = "DeepEP hybrid notify (GPU reduction) timeout, scale-out: 0/3, scale-up: 0/4, thread: 2"
+    assert diagnose(bare, sized).awaited == [5]
+    assert any("8 is assumed" in caveat for caveat in diagnose(bare).caveats)
+
+
+@pytest.mark.parametrize(
+    ("lines", "suspects"),
+    [
+        ([watchdog(0), watchdog(1, 39), watchdog(2)], [1]),
+        ([watchdog(0), watchdog(1, 9000), watchdog(2, 9000)], []),
+        ([watchdog(0), watchdog(1), watchdog(2, size=65)], [2]),
+        ([watchdog(0), watchdog(1, operation="BROADCAST"), watchdog(2)], [1]),
+        ([watchdog(0), watchdog(1, size=65)], []),
+        ([watchdog(r, operation="ALLTOALL_BASE", size=64 + (r == 1)) for r in range(4)], []),
+        ([watchdog(r) for r in range(8) if r != 5], [5]),
+        ([watchdog(r) for r in (2, 9, 14)], []),
+        (["vllm serve a/b -dp 8", *(watchdog(r) for r in range(7))], [7]),
+    ],
+)
+def test_watchdog_lines_are_compared(diagnose, lines, suspects):
+    assert named(diagnose(*lines)) == [("rank", rank) for rank in suspects]
+
+
+def test_a_rank_that_never_enqueued_the_collective(diagnose):
+    counters = "[rank{0}]: [PG ID 0 PG GUID 0(default_pg) Rank {0}] Last enqueued NCCL work: {1}, last completed NCCL work: 39."
+    found = diagnose(watchdog(0), counters.format(0, 40), counters.format(1, 39))
+    assert named(found) == [("rank", 1)]
+
+
+def test_silence_proves_nothing_once_ray_has_folded_lines(diagnose):
+    lines = [watchdog(rank) for rank in range(8) if rank != 5]
+    found = diagnose(*lines, lines[0] + " [repeated 2x across cluster]")
+    assert found.suspects == []
+    assert "silence proves nothing" in found.caveats[0]
+
+
+def test_a_printer_is_blamed_only_if_others_are_seen_to_be_spared(diagnose):
+    fault = "[rank{}]: RuntimeError: CUDA error: an illegal memory access was encountered"
+    assert named(diagnose(fault.format(3), watchdog(0))) == [("rank", 3)]
+    assert named(diagnose(fault.format(3))) == []
+    assert named(diagnose(fault.format(3), fault.format(4), watchdog(0))) == []
