@@ -27,6 +27,7 @@ class Event:
     writer: str = ""
     stamp: Stamp | None = None
     mentioned: bool = False  # in prose or source code, rather than printed
+    bare: bool = False  # with no prefix and no traceback, as a report's title quotes it
     count: int = 1
     dump: tuple[str, ...] = ()  # the lines around it, for the messages that come with a dump
 

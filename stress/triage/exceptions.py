@@ -13,6 +13,7 @@ CUES = ("Error:", "Exception:", "what():", "AssertionError", "Traceback (most re
 
 UNCAUGHT = Signature("uncaught_exception", Kind.UNKNOWN, Role.CRASH, ())
 STRAY = Signature("exception", Kind.UNKNOWN, Role.STRAY, ())
+_OF_A_REQUEST = Signature("request_exception", Kind.UNKNOWN, Role.STRAY, ())
 _OF_DEEPEP = Signature("ep_python_assertion", Kind.EP_ASSERTION, Role.FAULT, ())
 _OF_DP = Signature("dp_shapes", Kind.DP_BATCH_MISMATCH, Role.FAULT, ())
 _OF_A_CHECK = Signature("result_check", Kind.WRONG_RESULT, Role.FAULT, ())
@@ -79,7 +80,7 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
         return _OF_DP
     if _ENDS_A_WORKER.search(stack) or line.rank is not None:
         return UNCAUGHT
-    return STRAY
+    return _OF_A_REQUEST if _ONE_REQUEST.search(stack) else STRAY
 
 
 def in_context(signature: Signature, line: Line, traceback: Traceback) -> Signature:

@@ -14,6 +14,8 @@ from stress.triage.waits import WaitGraph
 # Hosts' clocks differ, and a dying process takes seconds to print its traceback.
 CLEAR_LEAD_S = 30
 STALE_S = 1800
+NEARBY_LINES = 100
+GIST_CHARS = 40
 
 _STRENGTH = {role: 2 * at for at, role in enumerate(Role)}
 _MENTIONED = _STRENGTH[Role.AFTERMATH] - 1
@@ -34,6 +36,9 @@ def first_cause(events: Iterable[Event], graph: WaitGraph) -> Event | None:
     failures = sorted((event for event in events if event.role is not Role.HINT), key=_strength)
     if not failures:
         return None
+    # A report quotes its error before the log, where the same words have a place and a context.
+    in_context = {_gist(event) for event in failures if not (event.bare or event.mentioned)}
+    failures = [event for event in failures if not (event.bare and _gist(event) in in_context)]
     first = failures[0]
     for event in failures[1:]:
         if _overtakes(event, first, graph):
@@ -43,6 +48,10 @@ def first_cause(events: Iterable[Event], graph: WaitGraph) -> Event | None:
 
 def lead_s(event: Event, other: Event) -> int | None:
     return event.stamp.lead_over(other.stamp) if event.stamp and other.stamp else None
+
+
+def _gist(event: Event) -> tuple[str, str, str]:
+    return event.file, event.signature.name, event.message[:GIST_CHARS]
 
 
 def _strength(event: Event) -> tuple[int, int]:
@@ -64,6 +73,9 @@ def _overtakes(event: Event, first: Event, graph: WaitGraph) -> bool:
     earlier = event.file == first.file and event.line < first.line
     if event.role is Role.STRAY:
         fresh = earlier if lead is None else 0 <= lead < STALE_S
+        if first.kind is Kind.STALL and event.signature.name == "exception":
+            # A thread that ends in an exception leaves the engine waiting for it.
+            return fresh and earlier and not event.bare and first.line - event.line < NEARBY_LINES
         return fresh and Role.STRAY in _WINS_BY_POSITION.get(first.role, ())
     if lead is not None and abs(lead) > CLEAR_LEAD_S:
         return lead > 0

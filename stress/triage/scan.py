@@ -163,7 +163,8 @@ class _Scanner:
             rank = wait.printer if known else None
         # Each mention is kept, since any of them may be the one that names the phase.
         sentence = page.numbers[index] if mentioned else None
-        key = (self._file, signature.name, signature.kind, author.writer, rank, sentence)
+        bare = not (line.logged or traceback.frames)
+        key = (self._file, signature.name, signature.kind, author.writer, rank, sentence, bare)
         if event := self._evidence.events.get(key):
             event.count += 1
             if event.dump or signature.kind is not FailureKind.TMA_DESCRIPTOR:
@@ -179,7 +180,7 @@ class _Scanner:
             signature, self._file, page.numbers[index], _excerpt(line, cue_at), printed, rank
         )
         event.engine, event.writer, event.dump = author.engine, author.writer, dump
-        event.stamp, event.mentioned = line.stamp or author.stamp, mentioned
+        event.stamp, event.mentioned, event.bare = line.stamp or author.stamp, mentioned, bare
         if signature.role is not Role.HINT:
             event.phase = phase_of(page, index, line, traceback.frames, printed)
         self._evidence.events[key] = event

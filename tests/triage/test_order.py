@@ -127,6 +127,18 @@ def test_frames_decide_what_words_cannot(diagnose, error, frame, kind):
     assert diagnose(raised(error, frame)).failure.kind == kind
 
 
+def test_an_exception_just_before_a_stall_is_its_cause(diagnose):
+    lost = raised("ValueError: cannot deserialize", "serialization.py:deserialize")
+    assert diagnose(lost, "", STALL).failure.kind == "unknown"
+    assert diagnose(lost, *["serving"] * 200, STALL).failure.kind == "stall"
+
+
+def test_a_title_that_quotes_the_error_yields_to_the_log(diagnose):
+    error = "RuntimeError: NCCL error: unhandled system error"
+    failure = diagnose(error, "", raised(f"{error} (see NCCL_DEBUG)", "ncclCommInitRank")).failure
+    assert (failure.kind, failure.line) == ("transport_init", 6)
+
+
 def test_a_report_with_no_log_says_so(diagnose):
     found = diagnose("Every run crashes during CUDA graph capture with CUDA_ERROR_ILLEGAL_ADDRESS.")
     assert (found.failure.kind, found.failure.phase) == ("illegal_address", "graph_capture")

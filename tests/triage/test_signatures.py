@@ -55,6 +55,7 @@ MESSAGES = {
     ],
     "device_assert": [
         "RuntimeError: CUDA error: device-side assert triggered",
+        "/src/IndexKernel.hip:9: operator(): Device-side assertion `index < size' failed.",
         "/src/Indexing.cu:1500: indexSelectLargeIndex: block: [3,0,0], thread: [9,0,0] Assertion `srcIndex < srcSelectDimSize` failed.",
         "Assertion failed: /src/deep_gemm/include/impls/sm90_fp8_gemm.cuh:40, condition: shape_k % 128 == 0",
     ],
@@ -77,6 +78,7 @@ MESSAGES = {
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79.19 GiB",
         "torch.AcceleratorError: CUDA error: out of memory",
         "RuntimeError: Triton Error [CUDA]: out of memory",
+        "RuntimeError: Failed to allocate memory for tmp_v with size 4096 and alignment 16",
         "RuntimeError: cudaMalloc failed: out of memory",
         "kernel: Memory cgroup out of memory: Killed process 77 (python3) total-vm:1kB",
     ],
