@@ -48,7 +48,9 @@ class LowLatency(Exchange):
         )
         self._buffer = buffer(
             join_group(setup, "gloo"),
-            num_rdma_bytes=needed if options["num_rdma_bytes"] is None else options["num_rdma_bytes"],
+            num_rdma_bytes=needed
+            if options["num_rdma_bytes"] is None
+            else options["num_rdma_bytes"],
             low_latency_mode=True,
             num_qps_per_rank=options["num_qps_per_rank"] or setup.experts_per_rank,
             **given,

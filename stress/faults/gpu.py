@@ -63,7 +63,9 @@ class GpuFaults:
         else:
             self.note_if(index, self._true)
 
-    def fire(self, index: int, fault: RankFault, last: bool, note_fired: Callable[[], None]) -> None:
+    def fire(
+        self, index: int, fault: RankFault, last: bool, note_fired: Callable[[], None]
+    ) -> None:
         """Fire a fault now. The stream is empty."""
         if isinstance(fault, kinds.Trap | kinds.IllegalAddress):
             self.enqueue(index, fault, last)

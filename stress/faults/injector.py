@@ -33,7 +33,8 @@ class Injector:
         self._faults: dict[int, RankFault | ClusterFault] = {
             index: fault
             for index, fault in enumerate(scenario.faults)
-            if isinstance(fault, ClusterFault) or (isinstance(fault, RankFault) and fault.rank == rank)
+            if isinstance(fault, ClusterFault)
+            or (isinstance(fault, RankFault) and fault.rank == rank)
         }
         self._steps = [
             (index, fault.step, getattr(fault, "last_step", fault.step))
@@ -75,7 +76,9 @@ class Injector:
         skips = False
         for index, last in due:
             fault = self._faults[index]
-            if (fault.phase, fault.layer) == (phase, layer) and not isinstance(fault, kinds.Corrupt):
+            if (fault.phase, fault.layer) == (phase, layer) and not isinstance(
+                fault, kinds.Corrupt
+            ):
                 self._fire(index, last)
                 skips |= isinstance(fault, kinds.Skip)
         return skips

@@ -141,7 +141,7 @@ class FailureRow(Record):
     phase: str | None = optional("The phase")
     message: str = column("What was seen, in the words of whoever saw it")
     first: bool = column("True for the first cause, false for its echoes", default=False)
-    source: str = column("watchdog, heartbeat, exit, exception, output, check or log")
+    source: str = column("watchdog, heartbeat, markers, exit, exception, output, check or log")
     time_s: float | None = optional("When, in seconds")
     awaited: list[int] = column("The ranks that the observer waited for", default_factory=list)
     buffer: str | None = optional("Of wrong data: received, sent, expert_output or combined")

@@ -21,7 +21,9 @@ _SECRET_VALUE = re.compile(
     r"|\b(hf_|gh[pousr]_|github_pat_|sk-|xox[bap]-)[\w-]{20}",
     re.IGNORECASE,
 )
-_LIBRARIES = re.compile(r"nccl|nvshmem|deep_ep|libcuda|libcublas|ibverbs|mlx5|gdrapi|fabric|libuc[pt]")
+_LIBRARIES = re.compile(
+    r"nccl|nvshmem|deep_ep|libcuda|libcublas|ibverbs|mlx5|gdrapi|fabric|libuc[pt]"
+)
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -31,7 +33,9 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in sorted(environment.items()) if not is_secret(name, value)}
+    return {
+        name: value for name, value in sorted(environment.items()) if not is_secret(name, value)
+    }
 
 
 def effective_environment() -> dict[str, str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from stress.kinds import Phase
+from stress.scenario.schema import Scenario
 
 STAGE_SHIFT, STEP_SHIFT, LAYER_SHIFT = 60, 24, 12
 STEP_MASK, LAYER_MASK, POINT_MASK = 2**36 - 1, 2**12 - 1, 2**12 - 1
@@ -85,6 +86,11 @@ def stage_exit(stage: int) -> int:
     return pack(stage, STEP_MASK, LAYER_MASK, Point.STAGE_EXIT)
 
 
+def stage_of(position: int) -> Stage:
+    """The stage that a rank whose last marker is this one is in, or has just left."""
+    return Stage(max(0, position) >> STAGE_SHIFT)
+
+
 def unpack(position: int) -> tuple[Stage, int, int, Point]:
     return (
         Stage(position >> STAGE_SHIFT),
@@ -122,6 +128,11 @@ class Schedule:
     layers: int
     microbatches: int = 1
     captures: bool = False
+
+    @classmethod
+    def of(cls, scenario: Scenario) -> "Schedule":
+        workload = scenario.workload
+        return cls(scenario.model.layers, workload.microbatches, workload.cuda_graph)
 
     @property
     def round_points(self) -> tuple[Point, ...]:

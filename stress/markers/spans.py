@@ -40,6 +40,8 @@ class Summary:
     max_ns: int
     # Rows per batch. Only `experts` spans of checked steps know them.
     mean_rows: float | None
+    # The longest span, as [1, 4].
+    slowest: NDArray[np.int64]
 
 
 class SpanBuilder:
@@ -117,7 +119,8 @@ def summarise(spans: NDArray[np.int64]) -> list[Summary]:
 
 
 def _summary(phase: Phase, spans: NDArray[np.int64]) -> Summary:
-    durations = np.sort(spans[:, EXIT_NS] - spans[:, ENTER_NS])
+    lengths = spans[:, EXIT_NS] - spans[:, ENTER_NS]
+    durations = np.sort(lengths)
     steps = spans[:, POSITION] >> at.STEP_SHIFT & at.STEP_MASK
     rows = spans[spans[:, ROWS] >= 0, ROWS]
     return Summary(
@@ -132,4 +135,5 @@ def _summary(phase: Phase, spans: NDArray[np.int64]) -> Summary:
         p99_ns=int(durations[len(durations) * 99 // 100]),
         max_ns=int(durations[-1]),
         mean_rows=float(rows.mean()) if phase is Phase.EXPERTS and len(rows) else None,
+        slowest=spans[lengths.argmax(), None],
     )

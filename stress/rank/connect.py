@@ -89,7 +89,9 @@ def _take_gpu(job: Job, rank: int) -> torch.device:
     packages = ["triton", "deep_ep"] if scenario.backend.startswith("deepep") else ["triton"]
     missing += [f"the {name} package" for name in packages if not importlib.util.find_spec(name)]
     if missing:
-        raise CannotStart(f"{scenario.backend} needs {' and '.join(missing)}, which this host lacks")
+        raise CannotStart(
+            f"{scenario.backend} needs {' and '.join(missing)}, which this host lacks"
+        )
     if job.ranks_on_host > count and not scenario.topology.share_gpus:
         raise CannotStart(
             f"{job.ranks_on_host} ranks on one host need as many GPUs, and it has {count}. "

@@ -94,7 +94,8 @@ class DeviceWork(Work):
         self._refresh_mask(checked)
         self._fused(
             kernels.experts,
-            self._shared["R"] * -(-self._shared["MAX_T"] // kernels.TOKENS_AT_ONCE.value) + programs,
+            self._shared["R"] * -(-self._shared["MAX_T"] // kernels.TOKENS_AT_ONCE.value)
+            + programs,
             layer,
             microbatch,
             **self._words_of(received),
@@ -276,7 +277,9 @@ class DeviceWork(Work):
         shapes, recipe = self._shared, self._recipe
         position, microbatch, row, expert = shapes["notes"][check].tolist()
         pairs, rest = np.split(shapes["exhibits"][check].numpy(), [shapes["H2"]])
-        as_fp8 = recipe.fp8 and (check is Check.RECEIVED or (check is Check.SENT and not self._casts))
+        as_fp8 = recipe.fp8 and (
+            check is Check.RECEIVED or (check is Check.SENT and not self._casts)
+        )
         routing = rest[shapes["SP"] :][: 2 * recipe.num_topk]
         routed = check is Check.RECEIVED and not self._by_expert
         has_expert = self._by_expert and check not in (Check.SENT, Check.COMBINED)

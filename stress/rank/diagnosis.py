@@ -99,7 +99,9 @@ class Diagnosis:
         ids = np.array([token_id], np.uint32)
         keys = recipe.keys(round_id, ids)
         scales = recipe.scales(keys)[0] if recipe.fp8 else None
-        altered = _difference(where, elements, recipe.rows(round_id, ids)[0], exhibit.scales, scales)
+        altered = _difference(
+            where, elements, recipe.rows(round_id, ids)[0], exhibit.scales, scales
+        )
         return {**found, **(altered or self._wrong_routing(exhibit, keys, where))}
 
     def _nearest(self, round_id: int, elements: Elements) -> int | None:

@@ -87,7 +87,9 @@ def mark(
     parts.write_markers(state, ring, marked_layer, points, rows, RING)
     step, mismatches = tl.load(state + parts.STEP), tl.load(state + parts.MISMATCHES, volatile=True)
     if checked_batches >= 0:
-        total = tl.load(state + parts.CHECKED) + tl.where(step >= parts.FIRST_STEP, checked_batches, 0)
+        total = tl.load(state + parts.CHECKED) + tl.where(
+            step >= parts.FIRST_STEP, checked_batches, 0
+        )
         step += 1 << parts.STEP_SHIFT
         tl.debug_barrier()
         tl.store(state + parts.STEP, step)
@@ -216,7 +218,9 @@ def _expert_row(
         magnitude = tl.load(gains + rank * L + expert)
     else:
         local = tl.load(topk_idx + slots, mask=slots < K, other=-1)
-        weights = tl.load(topk_weights + slots, mask=slots < K, other=0).to(tl.float32, bitcast=True)
+        weights = tl.load(topk_weights + slots, mask=slots < K, other=0).to(
+            tl.float32, bitcast=True
+        )
         ours = (local >= 0) & (local < L)
         products = weights * tl.load(gains + rank * L + local, mask=ours, other=0)
         magnitude = tl.sum(tl.where(ours, products, 0.0))

@@ -40,7 +40,9 @@ class Loop:
         if scenario.workload.cuda_graph:
             from stress.rank.graphs import Graphs
 
-            graphs = self._stage(work, Stage.GRAPH_CAPTURE, lambda: Graphs(scenario, rounds, injector))
+            graphs = self._stage(
+                work, Stage.GRAPH_CAPTURE, lambda: Graphs(scenario, rounds, injector)
+            )
             self._steps(work, graphs.replay)
         else:
             self._steps(work, lambda checked, due: rounds.step(scenario.model.layers, checked, due))
@@ -50,7 +52,11 @@ class Loop:
         self._injector.fire_at_start(Phase.INIT)
         ring.write(at.pack(Stage.INIT), time.monotonic_ns(), -1)
         exchange = connect(
-            self._job, self._rank, self._board, listener_fd, lambda facts: self._send("facts", facts)
+            self._job,
+            self._rank,
+            self._board,
+            listener_fd,
+            lambda facts: self._send("facts", facts),
         )
         self._send("facts", facts_of(exchange))
         shared = (self._recipe, exchange, self._board, lambda found: self._send("mismatch", found))

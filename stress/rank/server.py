@@ -46,7 +46,11 @@ class Server:
             return True
         message, fds = wire.receive(self._channel)
         if message:
-            handlers: dict[str, Any] = {"load": self._load, "fork": self._fork, "signal": self._signal}
+            handlers: dict[str, Any] = {
+                "load": self._load,
+                "fork": self._fork,
+                "signal": self._signal,
+            }
             handlers[message[0]](*message[1:], *fds)
         return bool(message)
 

@@ -105,9 +105,7 @@ def _check_rank_fault(scenario: Scenario, fault: RankFault) -> None:
         if fault.from_rank is not None:
             require_below(("from_rank",), fault.from_rank, scenario.topology.ranks, "rank")
         if fault.bit is not None:
-            hidden = scenario.model.hidden
-            as_fp8 = scenario.model.dtype == "fp8" and fault.phase is Phase.DISPATCH
-            row_bits = 8 * (hidden + hidden // 32 if as_fp8 else 2 * hidden)
+            row_bits = 8 * scenario.row_bytes[fault.phase is Phase.COMBINE]
             if fault.bit >= row_bits:
                 raise FieldError(("bit",), f"a row has bits 0 to {row_bits - 1}")
         if fault.step % scenario.workload.check_every:

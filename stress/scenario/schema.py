@@ -195,6 +195,12 @@ class Scenario(Section):
         return -(-self.model.physical_experts // self.topology.ranks)
 
     @property
+    def row_bytes(self) -> tuple[int, int]:
+        """A row's logical size in dispatch, with its scales, and in combine."""
+        hidden = self.model.hidden
+        return hidden + hidden // 32 if self.model.dtype == "fp8" else 2 * hidden, 2 * hidden
+
+    @property
     def survives(self) -> bool:
         """Whether the library is set to drop a dead peer and go on."""
         return bool(getattr(self.options, "enable_shrink", False))

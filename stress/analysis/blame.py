@@ -1,0 +1,199 @@
+"""Names the culprit from evidence alone, and says `unknown` rather than guess."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from stress.analysis import first_cause as causes
+from stress.analysis.evidence import Culprit, Evidence
+from stress.analysis.wording import numbered
+from stress.history.records import FailureRow
+from stress.kinds import CulpritKind, FailureKind
+from stress.markers import position as at
+from stress.markers.position import Point, Stage
+from stress.markers.status import RankStatus
+
+# A rank whose experts have this many times the median load may simply be busy.
+HEAVY_LOAD = 2.0
+_MIN_ABSENCE_S = 0.5
+
+
+def blame(evidence: Evidence, first: FailureRow) -> Culprit:
+    if first.source == "markers":
+        gaps = [row for row in evidence.observations if row.source == "markers"]
+        return _ranks(evidence, [row.rank for row in gaps], *(row.message for row in gaps))
+    if first.kind == FailureKind.WRONG_RESULT:
+        return _wrong_data(evidence, first)
+    if evidence.silent_nodes and first not in causes.own_errors(evidence):
+        return _silence(evidence)
+    if first.kind == FailureKind.PROCESS_DIED:
+        return _deaths(evidence)
+    if first in causes.own_errors(evidence):
+        return _own_error(evidence, first)
+    return _absence(evidence, first) or _nobody_is_absent(evidence, first)
+
+
+def _ranks(evidence: Evidence, ranks: Iterable[int | None], *reasons: str) -> Culprit:
+    named = sorted({rank for rank in ranks if rank is not None})
+    if len(named) == len(evidence.statuses) > 1:
+        return _unknown(named, *reasons, "the same is true of every rank, so it sets none apart")
+    nodes = tuple(sorted({evidence.node_of(rank) for rank in named}))
+    return Culprit(kind=CulpritKind.RANK, ranks=tuple(named), nodes=nodes, evidence=reasons)
+
+
+def _nodes(evidence: Evidence, nodes: Iterable[int], *reasons: str) -> Culprit:
+    named = tuple(sorted(nodes))
+    ranks = tuple(s.rank for s in evidence.statuses if evidence.node_of(s.rank) in named)
+    return Culprit(kind=CulpritKind.NODE, ranks=ranks, nodes=named, evidence=reasons)
+
+
+def _unknown(suspects: Iterable[int | None], *reasons: str) -> Culprit:
+    named = tuple(sorted({rank for rank in suspects if rank is not None}))
+    return Culprit(kind=CulpritKind.UNKNOWN, suspects=named, evidence=reasons)
+
+
+def _silence(evidence: Evidence) -> Culprit:
+    silent = evidence.silent_nodes
+    reason = f"no heartbeat comes from the agent of {numbered('node', silent)}"
+    if len(silent) == evidence.nodes:
+        return _unknown((), reason, "none answers, so the driver may be the one that is cut off")
+    return _nodes(evidence, silent, reason, "the other agents answer")
+
+
+def _deaths(evidence: Evidence) -> Culprit:
+    deaths = causes.unexplained_deaths(evidence)
+    reasons = [f"{row.message}, having reported nothing wrong" for row in deaths]
+    return _ranks(evidence, [row.rank for row in deaths], *reasons)
+
+
+def _own_error(evidence: Evidence, first: FailureRow) -> Culprit:
+    assert first.rank is not None
+    ranks = {row.rank for row in causes.own_errors(evidence)}
+    if first.kind == FailureKind.OUT_OF_MEMORY and (hog := _memory_hog(evidence, first.rank)):
+        return hog
+    if len(ranks) > 1:
+        return _unknown(ranks, f"{numbered('rank', ranks)} each failed by themselves, together")
+    position = evidence.statuses[first.rank].position
+    behind = [s.rank for s in evidence.statuses if s.position < position and not s.ended]
+    if behind and at.stage_of(position) is not Stage.STEPS:
+        return _unknown(
+            ranks, f"{numbered('rank', behind)} had not come as far, and may fail alike"
+        )
+    return _ranks(evidence, ranks, f"rank {first.rank} alone failed by itself: {first.message}")
+
+
+def _memory_hog(evidence: Evidence, victim: int) -> Culprit | None:
+    """On a shared GPU, the rank that finds no memory need not be the one that took it."""
+    gpu = evidence.gpus.get(victim)
+    sharers = [s for s in evidence.statuses if gpu and evidence.gpus.get(s.rank) == gpu]
+    if len(sharers) < 2:
+        return None
+    hog = max(sharers, key=lambda status: status.gpu_bytes)
+    if hog.gpu_bytes <= 2 * sum(s.gpu_bytes for s in sharers if s is not hog):
+        return _unknown((s.rank for s in sharers), "these ranks share a GPU, and none holds most")
+    reason = f"rank {hog.rank} holds {hog.gpu_bytes / 2**30:.1f} GiB, far more than the others on its GPU"
+    return _ranks(evidence, [hog.rank], reason)
+
+
+def _wrong_data(evidence: Evidence, first: FailureRow) -> Culprit:
+    alike = [
+        row
+        for row in causes.wrong_results(evidence)
+        if (row.step, row.layer) == (first.step, first.layer)
+    ]
+    on_return = first.buffer in ("expert_output", "combined")
+    own = [row for row in alike if row.buffer == ("expert_output" if on_return else "sent")]
+    if own:
+        reasons = [f"rank {row.rank} rechecked what it had sent: {row.message}" for row in own]
+        return _ranks(evidence, [row.rank for row in own], *reasons)
+    seen = [row for row in alike if row.buffer == first.buffer]
+    observers = {row.rank for row in seen}
+    senders = {sender for row in seen for sender in row.senders}
+    said = f"rank {first.rank} saw that {first.message}"
+    if first.buffer is None or not _have_rechecked(evidence, senders, first):
+        return _unknown(observers | senders, said, "not every sender has rechecked its buffer")
+    # With no sender, the sum itself has one wrong bit that no addend could have caused.
+    by_itself = senders <= observers and (senders or first.bit is not None)
+    if len(observers) == 1 and by_itself:
+        return _ranks(evidence, observers, said, "that data had passed through no other rank")
+    return _unknown(
+        observers | senders,
+        said,
+        "the sender's buffer was intact, so it changed in the library, on the way or on arrival",
+    )
+
+
+def _have_rechecked(evidence: Evidence, senders: Iterable[int], first: FailureRow) -> bool:
+    statuses = evidence.statuses
+    return all(rank < len(statuses) and has_rechecked(statuses[rank], first) for rank in senders)
+
+
+def has_rechecked(status: RankStatus, wrong: FailureRow) -> bool:
+    """Whether this rank has ended the step with the wrong data, and told what it found in it."""
+    if wrong.step is None:
+        return status.position >= at.stage_exit(Stage.WARMUP)
+    return status.steps > wrong.step and not status.unreported_mismatch
+
+
+def _absence(evidence: Evidence, first: FailureRow) -> Culprit | None:
+    """Blame goes by arrival: the ranks that are inside a call are waiting for one that is not."""
+    schedule = evidence.schedule
+    live = [s for s in evidence.first_statuses if not s.ended]
+    stopped = [s for s in live if s.stopped]
+    if stopped:
+        reasons = [f"rank {s.rank} is stopped by a signal, {_where(evidence, s)}" for s in stopped]
+        return _ranks(evidence, [s.rank for s in stopped], *reasons, *_waiters(evidence, stopped))
+    if first.kind not in causes.TIMEOUTS and not causes.trapped_while_waiting(evidence, first):
+        return None
+    waited_s = 0.0 if first.rank is None else evidence.first_statuses[first.rank].idle_s
+    away = [
+        s
+        for s in live
+        if not (schedule.waits(s.position) or s.held)
+        and (first.rank is None or s.idle_s >= max(_MIN_ABSENCE_S, waited_s / 2))
+    ]
+    # A rank with an exchange in flight may be held up by it, unless no rank is further behind.
+    furthest_behind = min((s.position for s in live), default=at.NOWHERE)
+    absent = [s for s in away if not schedule.overlaps(s.position)]
+    absent = absent or [s for s in away if s.position == furthest_behind]
+    if not absent:
+        return None
+    reasons = [f"rank {s.rank} has been {_where(evidence, s)} for {s.idle_s:.1f} s" for s in absent]
+    median = statistics.median(s.rows for s in evidence.first_statuses)
+    if busy := [s for s in absent if _in_experts(s) and s.rows > HEAVY_LOAD * median]:
+        load = f"{numbered('rank', [s.rank for s in busy])} may only be busy: its experts are hot"
+        return _unknown((s.rank for s in absent), *reasons, load)
+    return _ranks(evidence, [s.rank for s in absent], *reasons, *_waiters(evidence, absent))
+
+
+def _nobody_is_absent(evidence: Evidence, first: FailureRow) -> Culprit:
+    awaited = {rank for row in evidence.observations for rank in row.awaited}
+    unfinished = [s for s in evidence.first_statuses if not s.done]
+    behind = min((s.position for s in unfinished), default=at.NOWHERE)
+    suspects = awaited or {s.rank for s in unfinished if s.position == behind}
+    if first.kind not in causes.TIMEOUTS:
+        observers = {row.rank for row in evidence.observations}
+        return _unknown(
+            observers | awaited, "no rank had died or stopped, and this error names none"
+        )
+    return _unknown(suspects, "every rank had entered its call, and none had died or stopped")
+
+
+def _in_experts(status: RankStatus) -> bool:
+    point = status.position & at.POINT_MASK
+    return status.position != at.NOWHERE and point in (Point.EXPERTS_ENTER, Point.EXPERTS_ENTER_B)
+
+
+def _where(evidence: Evidence, status: RankStatus) -> str:
+    position = status.position
+    entered = position != at.NOWHERE and "ENTER" in Point(position & at.POINT_MASK).name
+    inside = evidence.schedule.waits(position) or _in_experts(status)
+    inside |= entered and at.stage_of(position) is not Stage.STEPS
+    return f"{'in' if inside else 'just before'} {evidence.schedule.place(position)}"
+
+
+def _waiters(evidence: Evidence, absent: Sequence[RankStatus]) -> list[str]:
+    places: dict[at.Place, list[int]] = {}
+    for status in evidence.first_statuses:
+        if status not in absent and evidence.schedule.waits(status.position):
+            places.setdefault(evidence.schedule.place(status.position), []).append(status.rank)
+    return [f"waiting in {place}: {numbered('rank', ranks)}" for place, ranks in places.items()]

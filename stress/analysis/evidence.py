@@ -1,0 +1,42 @@
+"""What blame may look at. It holds neither the scenario's faults nor what the scenario expects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from stress.history.records import FailureRow
+from stress.kinds import CulpritKind
+from stress.markers.position import Schedule
+from stress.markers.status import RankStatus
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    schedule: Schedule
+    ranks_per_node: int
+    # In the order in which they were made.
+    observations: tuple[FailureRow, ...]
+    # By rank: when the first observation came in, and once the ranks had come to rest.
+    first_statuses: tuple[RankStatus, ...]
+    statuses: tuple[RankStatus, ...]
+    # Nodes whose agent has died or does not answer. Their ranks' statuses are out of date.
+    silent_nodes: frozenset[int] = frozenset()
+    # Each rank's GPU.
+    gpus: Mapping[int, str] = field(default_factory=dict)
+
+    @property
+    def nodes(self) -> int:
+        return len(self.statuses) // self.ranks_per_node
+
+    def node_of(self, rank: int) -> int:
+        return rank // self.ranks_per_node
+
+
+@dataclass(frozen=True, kw_only=True)
+class Culprit:
+    kind: CulpritKind
+    ranks: tuple[int, ...] = ()
+    nodes: tuple[int, ...] = ()
+    # Ranks, when the kind is unknown.
+    suspects: tuple[int, ...] = ()
+    # The observations that lead here, each a sentence.
+    evidence: tuple[str, ...] = ()

@@ -1,0 +1,146 @@
+"""Holds what happened against what the scenario requires and expects."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stress.analysis.evidence import Culprit
+from stress.analysis.wording import counted, numbered
+from stress.history.records import FailureRow
+from stress.kinds import CulpritKind, Outcome, Verdict
+from stress.markers.status import RankStatus
+from stress.scenario.rank_faults import Corrupt
+from stress.scenario.schema import ExpectedCulprit, Scenario
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transport:
+    name: str
+    # False if it is only what the set-up implies.
+    proved: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Happened:
+    outcome: Outcome
+    # Why the run did not start, or was cut short.
+    cut_short: str | None = None
+    failure: FailureRow | None = None
+    culprit: Culprit | None = None
+    stragglers: tuple[int, ...] = ()
+    # In shrink mode, what went wrong for the ranks that should have gone on.
+    survival_problem: str | None = None
+    fired: frozenset[int] = frozenset()
+    statuses: tuple[RankStatus, ...] = ()
+    # None: not known.
+    hosts: int | None = None
+    gpus: int | None = None
+    transport: Transport | None = None
+
+
+def judge(scenario: Scenario, happened: Happened) -> tuple[Verdict, str]:
+    """By the first rule that applies."""
+    differences = list(_differences(scenario, happened))
+    failure = happened.failure
+    if failure is not None and (differences or not scenario.expect.a_failure):
+        expected = f" (expected {'; '.join(differences)})" if scenario.expect.a_failure else ""
+        return Verdict.FAIL, f"unexpected {_named(happened)}{expected}"
+    if happened.survival_problem:
+        return Verdict.FAIL, happened.survival_problem
+    for key, required, seen in _requirements(scenario, happened):
+        if seen is not None and not (seen == required if key == "transport" else seen >= required):
+            return Verdict.FAIL, f"require.{key} is {required}, and the run had {seen}"
+    for doubt in _doubts(scenario, happened):
+        return Verdict.INCONCLUSIVE, doubt
+    if differences:
+        return Verdict.FAIL, f"the run was clean, and expected {'; '.join(differences)}"
+    if failure is not None:
+        return Verdict.PASS, f"as expected: {_named(happened)}"
+    if any(isinstance(fault, Corrupt) for fault in scenario.faults):
+        return Verdict.FAIL, "a bit was flipped, and no check noticed"
+    every = scenario.workload.check_every
+    checks = "every row checked" if every == 1 else f"only 1 step in {every} checked"
+    return Verdict.PASS, f"{counted(happened.statuses[0].steps, 'clean step')}, {checks}"
+
+
+def batches_due(scenario: Scenario, steps: int) -> int:
+    """How many batches a rank must have checked after this many steps."""
+    workload = scenario.workload
+    return -(-steps // workload.check_every) * scenario.model.layers * workload.microbatches
+
+
+def _named(happened: Happened) -> str:
+    assert happened.failure is not None and happened.culprit is not None
+    return f"{happened.failure.kind}, culprit {name_of(happened.culprit)}"
+
+
+def name_of(culprit: Culprit) -> str:
+    if culprit.kind is CulpritKind.RANK:
+        return numbered("rank", culprit.ranks)
+    if culprit.kind is CulpritKind.LINK:
+        return f"the link between {numbered('node', culprit.nodes)}"
+    return numbered("node", culprit.nodes) if culprit.kind is CulpritKind.NODE else "unknown"
+
+
+def _requirements(scenario: Scenario, happened: Happened) -> Iterator[tuple[str, Any, Any]]:
+    """The key, what is required, and what was seen or None."""
+    transport = happened.transport
+    seen = {
+        "hosts": happened.hosts,
+        "gpus": happened.gpus,
+        "transport": transport.name if transport and transport.proved else None,
+    }
+    for key, required in scenario.require.model_dump(exclude_none=True).items():
+        yield key, required, seen[key]
+
+
+def _doubts(scenario: Scenario, happened: Happened) -> Iterator[str]:
+    if happened.cut_short is not None:
+        yield happened.cut_short
+    for index, fault in enumerate(scenario.faults):
+        if index not in happened.fired:
+            yield f"faults[{index}] ({fault.kind} at step {fault.step}) never fired"
+    if happened.failure is None:
+        steps = scenario.workload.steps or max((s.steps for s in happened.statuses), default=0)
+        for status in happened.statuses:
+            due = batches_due(scenario, steps)
+            if status.checked_batches != due or not status.done or not steps:
+                yield f"rank {status.rank} checked {status.checked_batches} of {due} batches"
+    for key, _, seen in _requirements(scenario, happened):
+        if seen is None:
+            yield f"require.{key} could not be proved"
+
+
+def _differences(scenario: Scenario, happened: Happened) -> Iterator[str]:
+    """What was expected and did not happen."""
+    expect, failure = scenario.expect, happened.failure
+    for key, field in (("failure", "kind"), ("step", "step"), ("phase", "phase")):
+        wanted = getattr(expect, key)
+        if wanted is not None and wanted != getattr(failure, field, None):
+            yield f"{key} {wanted}"
+    if expect.culprit is not None and not _matches(expect.culprit, happened.culprit):
+        wanted = expect.culprit.model_dump(exclude_none=True).items()
+        yield f"culprit {', '.join(f'{key} {value}' for key, value in wanted)}"
+    if expect.stragglers is not None and set(expect.stragglers) != set(happened.stragglers):
+        yield f"stragglers {expect.stragglers}"
+
+
+def _matches(expected: ExpectedCulprit, culprit: Culprit | None) -> bool:
+    if culprit is None:
+        return False
+    ranks, nodes, kind = set(culprit.ranks), set(culprit.nodes), culprit.kind
+    # Beside a rank, `node` says where that rank is. Alone, it expects the whole node.
+    names_ranks = expected.rank is not None or expected.ranks is not None
+    implied = CulpritKind.RANK if names_ranks else CulpritKind.NODE
+    if expected.link is not None:
+        implied = CulpritKind.LINK
+    elif not names_ranks and expected.node is None:
+        implied = kind
+    return (
+        kind is (expected.kind or implied)
+        and (expected.rank is None or ranks == {expected.rank})
+        and (expected.ranks is None or ranks == set(expected.ranks))
+        and (expected.node is None or nodes == {expected.node})
+        and (expected.nodes is None or nodes == set(expected.nodes))
+        and (expected.link is None or nodes == set(expected.link))
+    )

@@ -1,0 +1,187 @@
+"""The driver's hold on its agents. No call waits without a deadline, or on a silent agent."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import ray
+
+from stress import __version__
+from stress.errors import CannotStart
+from stress.launch.placement import Placement
+from stress.launch.reports import Launch, NodeInfo, NodeReport
+from stress.rank.job import Job
+from stress.scenario.schema import Scenario
+
+_SLICE_S = 0.05
+_CLOCK_SAMPLES = 3
+# A longer gap between two looks means that the driver itself was not running.
+_LONGEST_SLICE_S = 0.5
+_INTERFACE_VARIABLES = (
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_SOCKET_IFNAME",
+    "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME",
+)
+
+
+class Fleet:
+    def __init__(self, placement: Placement, local: Launch | None) -> None:
+        """`local` holds the driver's surroundings, if the agents are on its machine."""
+        self._placement = placement
+        self._local = local
+        self.infos: list[NodeInfo] = []
+        # Each host's monotonic clock less the driver's, and the bound on its error.
+        self.offsets_ns: list[tuple[int, int]] = []
+        # Nodes whose agent has died, with Ray's words for it.
+        self.lost: dict[int, str] = {}
+        self.silence_s = dict.fromkeys(self.nodes, 0.0)
+        self.reusable = True
+        self._polls: dict[Any, int] = {}
+        self._polled_s = 0.0
+
+    @property
+    def nodes(self) -> range:
+        return range(len(self._placement.agents))
+
+    @property
+    def hosts(self) -> int:
+        return len({info.boot_id for info in self.infos})
+
+    def call(
+        self,
+        method: str,
+        arguments: Mapping[int, Sequence[Any]],
+        timeout_s: float,
+        check: Callable[[], None] = lambda: None,
+    ) -> dict[int, Any]:
+        """Call the agents that `arguments` names, at once. Those that do not answer are left out."""
+        agents = self._placement.agents
+        pending = {
+            getattr(agents[node], method).remote(*values): node
+            for node, values in arguments.items()
+            if node not in self.lost
+        }
+        answers: dict[int, Any] = {}
+        end = time.monotonic() + timeout_s
+        while pending and time.monotonic() < end:
+            check()
+            answers |= self._gather(pending)
+        return answers
+
+    def call_all(self, method: str, *values: Any, timeout_s: float) -> dict[int, Any]:
+        return self.call(method, dict.fromkeys(self.nodes, values), timeout_s)
+
+    def start(self, scenario: Scenario, origin_ns: int, check: Callable[[], None]) -> None:
+        """Fork every rank. `origin_ns` is when the run began."""
+
+        def everywhere(method: str, arguments: Iterable[Sequence[Any]]) -> list[Any]:
+            asked, timeout_s = dict(enumerate(arguments)), scenario.deadlines.placement
+            answers = self.call(method, asked, timeout_s, check)
+            for node in asked.keys() - answers.keys():
+                why = self.lost.get(node, f"it did not answer within {timeout_s:g} s")
+                raise CannotStart(f"the agent of node {node} did not start: {why}")
+            return [answers[node] for node in asked]
+
+        self.reusable = False
+        if not self.infos:
+            self.infos = everywhere("describe", [[self._local is not None]] * len(self.nodes))
+        for node, info in enumerate(self.infos):
+            if info.version != __version__:
+                raise CannotStart(f"node {node} has epstress {info.version}, not {__version__}")
+        everywhere("prepare", ([self._launch(scenario, node)] for node in self.nodes))
+        (port,) = everywhere("listen", [[self.infos[0].address]])
+        self._measure_clocks(lambda node: self.call("clock_ns", {node: ()}, 5, check).get(node))
+        jobs = (self._job(scenario, node, port) for node in self.nodes)
+        origins = (origin_ns + offset for offset, _ in self.offsets_ns)
+        everywhere("start", zip(jobs, origins, strict=True))
+        self.silence_s = dict.fromkeys(self.nodes, 0.0)
+        self._polled_s = time.monotonic()
+
+    def poll(self) -> list[NodeReport]:
+        """The reports that arrive within a moment."""
+        for node in set(self.nodes) - {*self._polls.values(), *self.lost}:
+            self._polls[self._placement.agents[node].poll.remote()] = node
+        reports = self._gather(self._polls)
+        elapsed_s, self._polled_s = time.monotonic() - self._polled_s, time.monotonic()
+        for node in self.nodes:
+            silence_s = self.silence_s[node] + min(elapsed_s, _LONGEST_SLICE_S)
+            self.silence_s[node] = 0.0 if node in reports else silence_s
+        return list(reports.values())
+
+    def stop(self, dump_stacks: bool, timeout_s: float) -> list[NodeReport]:
+        """Kill every rank. Returns the reports that were still to come, in order."""
+        heard = [node for node in self.nodes if self.silence_s[node] < 2]
+        asked = dict.fromkeys(heard, (dump_stacks, timeout_s))
+        last = self.call("stop", asked, timeout_s + 0.5)
+        answered = {ref: node for ref, node in self._polls.items() if node in last}
+        earlier: dict[int, NodeReport] = {}
+        end = time.monotonic() + 0.5
+        while answered and time.monotonic() < end:
+            earlier |= self._gather(answered)
+        self._polls = {}
+        self.reusable = len(last) == len(self.nodes)
+        return [*earlier.values(), *last.values()]
+
+    def release(self) -> None:
+        self._placement.release()
+
+    def _gather(self, pending: dict[Any, int]) -> dict[int, Any]:
+        if not pending:
+            time.sleep(_SLICE_S)
+            return {}
+        ray.wait(list(pending), timeout=_SLICE_S)
+        answers = {}
+        for ref in ray.wait(list(pending), num_returns=len(pending), timeout=0)[0]:
+            node = pending.pop(ref)
+            try:
+                answers[node] = ray.get(ref)
+            except ray.exceptions.RayTaskError as error:
+                if isinstance(error.cause, CannotStart | OSError):
+                    raise CannotStart(f"node {node}: {error.cause}") from None
+                raise
+            except ray.exceptions.RayError as error:
+                self.lost[node] = str(error).strip().splitlines()[-1][:300]
+        return answers
+
+    def _measure_clocks(self, read: Callable[[int], int | None]) -> None:
+        """One reading for each real host, taken from the quickest of a few round trips."""
+        by_host: dict[str, tuple[int, int]] = {}
+        for node, info in enumerate(self.infos):
+            samples = []
+            for _ in range(0 if info.boot_id in by_host else _CLOCK_SAMPLES):
+                before, theirs, after = time.monotonic_ns(), read(node), time.monotonic_ns()
+                if theirs is None:
+                    raise CannotStart(f"the agent of node {node} stopped answering")
+                samples.append(((after - before) // 2, theirs - (before + after) // 2))
+            if samples:
+                error, offset = min(samples)
+                by_host[info.boot_id] = (offset if abs(offset) > error else 0, error)
+        self.offsets_ns = [by_host[info.boot_id] for info in self.infos]
+
+    def _launch(self, scenario: Scenario, node: int) -> Launch:
+        info, env = self.infos[node], dict(scenario.env)
+        defaults = dict.fromkeys(_INTERFACE_VARIABLES, info.interface) if info.interface else {}
+        if self._local is not None:
+            local = self._local
+            return Launch(
+                env=env,
+                defaults=defaults,
+                base_env=local.base_env,
+                path=local.path,
+                folder=local.folder,
+            )
+        if scenario.topology.colocate and self.infos[0].visible_gpus:
+            env.setdefault("CUDA_VISIBLE_DEVICES", self.infos[0].visible_gpus)
+        return Launch(env=env, defaults=defaults)
+
+    def _job(self, scenario: Scenario, node: int, port: int) -> Job:
+        topology = scenario.topology
+        together = self._local is not None or topology.colocate
+        return Job(
+            scenario=scenario,
+            node=node,
+            num_hosts=self.hosts,
+            ranks_before=node * topology.ranks_per_node if together else 0,
+            ranks_on_host=topology.ranks if together else topology.ranks_per_node,
+            master=(self.infos[0].address, port),
+        )

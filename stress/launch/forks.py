@@ -1,0 +1,78 @@
+"""The agent's end of a fork server."""
+
+import contextlib
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from stress.launch.pipes import LinePipe
+from stress.launch.reports import Launch
+from stress.rank import wire
+from stress.rank.job import Job
+
+# The scenario's PYTHONPATH comes first, then whatever let the agent import this package.
+_BOOT = """import json, sys
+sys.path[:] = [*filter(None, sys.path), *json.loads(sys.argv[2])]
+from stress.rank.server import serve
+serve(int(sys.argv[1]))"""
+# Each would start a pool of threads, which does not survive a fork.
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+_EXIT_S = 5.0
+
+
+class ForkServer:
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.ready = self.gone = False
+        self.output = LinePipe()
+        self.last_words: list[str] = []
+        self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        base = os.environ if launch.base_env is None else launch.base_env
+        with theirs:
+            path = json.dumps([entry for entry in launch.path or sys.path if entry])
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, str(theirs.fileno()), path],
+                env={**_ONE_THREAD, **launch.defaults, **base, **launch.env},
+                cwd=launch.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=self.output.child_fd,
+                stderr=self.output.child_fd,
+                pass_fds=[theirs.fileno()],
+                # A Ctrl-C is for the driver alone, which then ends the ranks in order.
+                start_new_session=True,
+            )
+
+    def load(self, job: Job) -> None:
+        with os.fdopen(os.memfd_create("epstress-job"), "wb") as file:
+            pickle.dump(job, file)
+            file.flush()
+            self.send(["load"], [file.fileno()])
+
+    def send(self, message: Sequence[Any], fds: Sequence[int] = ()) -> None:
+        # If the server has died, `receive` says so.
+        with contextlib.suppress(ConnectionError):
+            wire.send(self.channel, message, fds)
+
+    def receive(self) -> list[Any]:
+        message, _ = wire.receive(self.channel)
+        self.ready |= message == ["ready"]
+        self.gone |= not message
+        return message
+
+    def listen(self) -> None:
+        self.last_words = [*self.last_words, *self.output.read()][-20:]
+
+    def close(self) -> None:
+        """The server kills and reaps its ranks when it sees this."""
+        self.channel.close()
+        try:
+            self.process.wait(_EXIT_S if self.ready else 0)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        self.output.close()

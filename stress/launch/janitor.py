@@ -1,0 +1,35 @@
+"""Ends embedded Ray's processes and removes its folder when the driver goes, however it goes.
+
+It reads the id and start time of each process that the driver started for Ray, until its input ends.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import time
+
+from stress.machine.processes import descendants, look_up
+
+_PATIENCE_S = 3.0
+
+
+def clean_up(folder: str, started: list[tuple[int, int]]) -> None:
+    def alive(pid: int, start_ticks: int) -> bool:
+        process = look_up(pid)
+        return process is not None and process.start_ticks == start_ticks and process.state != "Z"
+
+    ours = [one for one in started if alive(*one)]
+    ours += [(child.pid, child.start_ticks) for child in descendants(*(pid for pid, _ in ours))]
+    deadline = time.monotonic() + _PATIENCE_S
+    while (ours := [one for one in ours if alive(*one)]) and time.monotonic() < deadline:
+        for pid, _ in ours:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    clean_up(sys.argv[1], [(int(line.split()[0]), int(line.split()[1])) for line in sys.stdin])

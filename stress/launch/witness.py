@@ -1,0 +1,202 @@
+"""Watches one rank from outside: its board, its output, its events and its process."""
+
+import json
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+from stress.kinds import FailureKind
+from stress.launch.ledger import FaultLedger, TrafficLedger
+from stress.launch.pipes import LinePipe
+from stress.launch.reports import RankReport
+from stress.launch.testimony import Testimony
+from stress.launch.timeline import Timeline
+from stress.machine.processes import look_up
+from stress.markers import position as at
+from stress.markers.board import Board, Slot
+from stress.markers.position import Place, Schedule, Stage
+from stress.markers.status import RankStatus
+from stress.rank.diagnosis import Check
+from stress.scenario.schema import MAX_STEPS, Scenario
+
+_MAX_OUTPUT_CHARACTERS = 2**17
+# How long a rank is given to describe a mismatch that its GPU has flagged.
+_DESCRIBE_S = 2.0
+_IDLE_BEFORE_STATE_S = 0.1
+
+
+class Witness:
+    def __init__(self, scenario: Scenario, rank: int, origin_ns: int) -> None:
+        self.rank = rank
+        self.board = Board.create(scenario.topology.ranks)
+        self.end_at(scenario.workload.steps or MAX_STEPS)
+        self.output, self.events = LinePipe(), LinePipe()
+        self.faults = FaultLedger(scenario, rank, self.board, origin_ns)
+        self._origin_ns = origin_ns
+        self._schedule = Schedule.of(scenario)
+        self._timeline = Timeline(rank, self.board, self._schedule, origin_ns)
+        self._timeline.progress_ns = self.now_ns()
+        self._traffic = TrafficLedger(scenario, rank, self.board)
+        self._testimony = Testimony(scenario, rank)
+        self._lines: list[str] = []
+        self._characters = self._dropped_lines = 0
+        self._facts: dict[str, Any] = {}
+        self._progress = self._undescribed = 0
+        self._flagged_s: float | None = None
+        self._raised = self._gap_told = self._flag_told = self._dismissed = False
+        self._exit_code: int | None = None
+        self.pid: int | None = None
+        self.gone = False
+        self.cannot_start: str | None = None
+
+    @property
+    def urgent(self) -> bool:
+        return bool(self._testimony.observations)
+
+    @property
+    def done(self) -> bool:
+        return self._timeline.spans.last_position == at.stage_exit(Stage.STEPS)
+
+    @property
+    def has_marked(self) -> bool:
+        return self._timeline.spans.last_position != at.NOWHERE
+
+    def now_ns(self) -> int:
+        return time.monotonic_ns() - self._origin_ns
+
+    def end_at(self, step: int) -> None:
+        self.board.slots[Slot.END] = step
+        self.board.slots[Slot.LIMIT] = step
+
+    def forked(self, pid: int) -> None:
+        self.pid = self._facts["pid"] = pid
+        self._timeline.progress_ns = self.now_ns()
+
+    def dismiss(self) -> None:
+        """What a rank does once its peers are being killed is no evidence. Wrong data still is."""
+        self.look()
+        self._dismissed = True
+
+    def exited(self, code: int) -> None:
+        self.gone = True
+        self.look(final=True)
+        if not self._dismissed:
+            self._exit_code = code
+            self._testimony.exited(code, self._place(), self.now_ns() / 1e9)
+
+    def look(self, final: bool = False) -> None:
+        """In the reverse of the order in which a rank writes, so no news is seen without its cause.
+
+        A rank reports a mismatch, then ends the step, then marks that it is done.
+        """
+        self._timeline.drain(self.now_ns())
+        self._progress = self.board.slots[Slot.PROGRESS]
+        described = self.board.slots[Slot.REPORTED_MISMATCHES]
+        self._undescribed = self._progress & at.POINT_MASK & ~described
+        events, lines = self.events.read(), self.output.read(final)
+        if events or lines:
+            self._timeline.drain(self.now_ns())
+        now_s = self.now_ns() / 1e9
+        self._look_at_markers(now_s, final)
+        for line in lines:
+            self._log(line)
+            if not self._dismissed:
+                self._testimony.printed(line, self._place(), now_s)
+        for event in events:
+            self._hear(*json.loads(event), now_s)
+
+    def report(self, final: bool = False) -> RankReport:
+        self.look(final)
+        now_ns = self.now_ns()
+        if self._dropped_lines:
+            self._lines.append(f"[epstress left out {self._dropped_lines} lines]")
+        report = RankReport(
+            status=self._status(now_ns),
+            rows=[
+                *self._timeline.take(now_ns, final),
+                *self._traffic.take(now_ns / 1e9, final),
+                *self.faults.take(now_ns / 1e9, self.gone),
+            ],
+            observations=self._testimony.observations,
+            facts=self._facts,
+            output="".join(f"{line}\n" for line in self._lines),
+            recent=self._timeline.recent(),
+        )
+        self._testimony.observations, self._facts, self._lines = [], {}, []
+        self._characters = self._dropped_lines = 0
+        return report
+
+    def close(self) -> None:
+        self.output.close()
+        self.events.close()
+        os.close(self.board.fd)
+
+    def _place(self) -> Place:
+        return self._schedule.place(self._timeline.spans.last_position)
+
+    def _log(self, line: str) -> None:
+        self._characters += len(line) + 1
+        if self._characters > _MAX_OUTPUT_CHARACTERS:
+            self._dropped_lines += 1
+        else:
+            self._lines.append(line)
+
+    def _hear(self, kind: str, body: dict[str, Any], now_s: float) -> None:
+        if kind == "facts":
+            self._facts |= body
+        elif kind == "mismatch":
+            self._testimony.add("check", self._place(), now_s, **body)
+        elif kind == "cannot_start":
+            self.cannot_start = body["message"]
+        elif kind == "exception" and not self._dismissed:
+            self._raised = True
+            self._lines.append(body["text"][-_MAX_OUTPUT_CHARACTERS:].rstrip())
+            self._testimony.raised(body["text"], body["summary"], self._place(), now_s)
+
+    def _look_at_markers(self, now_s: float, final: bool) -> None:
+        gap = self._timeline.spans.gap
+        if gap is not None and not self._gap_told:
+            self._gap_told, place = True, at.place_of(gap)
+            message = f"rank {self.rank} left out {place} and went on"
+            kind = FailureKind.DP_BATCH_MISMATCH
+            self._testimony.add("markers", place, now_s, kind=kind, message=message)
+        self._flagged_s = (self._flagged_s or now_s) if self._undescribed else None
+        if self._flagged_s is None or self._flag_told:
+            return
+        if final or now_s - self._flagged_s > _DESCRIBE_S:
+            self._flag_told = True
+            names = [check.name.lower() for check in Check if self._undescribed >> check & 1]
+            message = f"the GPU failed check '{names[0]}' by here, and the rank never said more"
+            kind = FailureKind.WRONG_RESULT
+            self._testimony.add("check", self._place(), now_s, kind=kind, message=message)
+
+    def _status(self, now_ns: int) -> RankStatus:
+        slots, timeline = self.board.slots, self._timeline
+        idle_s = max(0, now_ns - timeline.progress_ns) / 1e9
+        process = None
+        if self.pid and not self.gone and idle_s > _IDLE_BEFORE_STATE_S:
+            process = look_up(self.pid)
+        stage, step, _, _ = at.unpack(self._progress & ~at.POINT_MASK)
+        held, gate = slots[Slot.HELD], slots[Slot.GATE]
+        return RankStatus(
+            rank=self.rank,
+            pid=self.pid,
+            position=timeline.spans.last_position,
+            idle_s=idle_s,
+            gap=timeline.spans.gap,
+            process_state=process.state if process else "",
+            exit_code=self._exit_code,
+            held_at=held - 1 if held else None,
+            gate=gate - 1 if gate else None,
+            started_steps=slots[Slot.STARTED_STEPS],
+            steps=step if stage is Stage.STEPS else 0,
+            checked_batches=slots[Slot.CHECKED_BATCHES],
+            unreported_mismatch=bool(self._undescribed),
+            overruns=timeline.overruns,
+            raised=self._raised,
+            rows=timeline.rows_received,
+            gpu_bytes=slots[Slot.GPU_BYTES],
+            masked=tuple(np.flatnonzero(self.board.peers["masked"]).tolist()),
+        )

@@ -1,0 +1,16 @@
+"""A limit that a scenario is predicted to cross."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Violation:
+    # A stable name for the limit.
+    limit: str
+    # The scenario's key that crosses it.
+    field: str
+    message: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.message}. Fix: {self.fix}."

@@ -1,0 +1,114 @@
+"""The one-screen summary of a run, from what `verdict.json` holds."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from stress.analysis.wording import counted, numbered
+from stress.scenario.document import printable
+
+_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
+_MAX_EVIDENCE_LINES, _MAX_WARNINGS, _MAX_CHARACTERS = 5, 3, 300
+
+
+def print_summary(result: dict[str, Any], console: Console) -> None:
+    title = Text(result["verdict"].upper(), _STYLES[result["verdict"]])
+    console.print(
+        Text.assemble(title, f"  {_safe(result['name'])}: {_safe(result['reason'], 1000)}")
+    )
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", min_width=7, no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, lines in _sections(result):
+        for index, line in enumerate(lines):
+            if console.is_terminal:
+                table.add_row("" if index else label, Text(_safe(line)))
+            else:
+                console.print(Text(f"{'' if index else label:7}  {_safe(line)}"), soft_wrap=True)
+    if console.is_terminal:
+        console.print(table)
+    # Never wrapped, so that they can be copied.
+    for label, key in (("results", "path"), ("replay", "replay")):
+        console.print(
+            Text.assemble((f"{label:7}", "dim"), f"  {printable(result[key])}"), soft_wrap=True
+        )
+
+
+def _safe(text: str, limit: int = _MAX_CHARACTERS) -> str:
+    text = printable(text)
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def _sections(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
+    sections = [("ran", [_what_ran(result)])]
+    if result["outcome"] != "not_started":
+        sections.append(("checked", [_checks(result)]))
+    if result["speed"]:
+        sections.append(("speed", [_speed(result["speed"])]))
+    if result["failure"]:
+        sections += [("failure", _failure(result)), ("culprit", _culprit(result["culprit"]))]
+    if result["survival"]:
+        survival = result["survival"]
+        went_on = f"{counted(survival['steps_completed'], 'step')} without {numbered('rank', survival['lost'])}"
+        sections.append(("shrink", [f"{went_on}; masked: {survival['masked']}"]))
+    if result["stragglers"]:
+        sections.append(("slow", [numbered("rank", result["stragglers"])]))
+    return [*sections, ("warning", result["warnings"][:_MAX_WARNINGS])]
+
+
+def _what_ran(result: dict[str, Any]) -> str:
+    shape = f"{counted(result['nodes'], 'node')} x {counted(result['ranks'] // result['nodes'], 'rank')}"
+    if result["outcome"] == "not_started":
+        return f"nothing: {result['backend']}, {shape}, did not start"
+    gpus = counted(result["gpus"], "shared GPU" if result["shared_gpus"] else "GPU")
+    where = f"{counted(result['hosts'], 'host')} and {gpus}"
+    return f"{result['backend']} over {result['transport']}, {shape}, on {where}"
+
+
+def _checks(result: dict[str, Any]) -> str:
+    checks = result["checks"]
+    some = "" if checks["every"] == 1 else f", in only 1 step of {checks['every']}"
+    steps = counted(result["steps_completed"], "step")
+    return f"{counted(checks['rows'], 'row')} and their sums{some}; {steps} completed"
+
+
+def _speed(speed: dict[str, Any]) -> str:
+    parts = [f"{speed['steps_per_s']:,.1f} steps/s"]
+    for phase in ("dispatch", "combine"):
+        if f"{phase}_us" in speed:
+            rate = speed.get(f"{phase}_gb_per_s")
+            bandwidth = "" if rate is None else f" ({rate:.3g} GB/s)"
+            parts.append(f"{phase} {speed[f'{phase}_us']:,.0f} us{bandwidth}")
+    return ", ".join(parts) + ("; shared GPU, so not the hardware's" if speed["shared_gpu"] else "")
+
+
+def _failure(result: dict[str, Any]) -> list[str]:
+    failure = result["failure"]
+    place = failure["phase"]
+    if failure["step"] is not None:
+        place += f" of step {failure['step']}, layer {failure.get('layer', 0)}"
+    seen_by = f" on rank {failure['rank']}" if "rank" in failure else ""
+    lines = [
+        f"{failure['kind']} in {place}, seen{seen_by} after {failure['detected_after_s']:.2f} s",
+        failure["message"],
+    ]
+    if result["consequences"]:
+        lines.append(f"then: {', '.join(result['consequences'])}")
+    return lines
+
+
+def _culprit(culprit: dict[str, Any]) -> list[str]:
+    if culprit["kind"] == "unknown":
+        suspects = culprit["suspects"]
+        name = f"unknown; suspects: {numbered('rank', suspects)}" if suspects else "unknown"
+    else:
+        name = numbered("node", culprit["nodes"])
+        if culprit["kind"] == "rank":
+            name = f"{numbered('rank', culprit['ranks'])} on {name}"
+        elif culprit["kind"] == "link":
+            name = f"the link between {name}"
+        machines = ", ".join([*culprit["hosts"][:2], *culprit["gpu_uuids"][:2]])
+        name += f" ({machines})" if machines else ""
+    return [name, *(f"- {line}" for line in culprit["evidence"][:_MAX_EVIDENCE_LINES])]

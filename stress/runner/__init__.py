@@ -1,0 +1,1 @@
+"""One run, in order: launch, watch, blame, verdict."""

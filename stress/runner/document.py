@@ -1,0 +1,145 @@
+"""`verdict.json`, and the row of `runs` that says the same."""
+
+import dataclasses
+import math
+import shlex
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from typing import Any
+
+from stress import __version__
+from stress.analysis.evidence import Culprit
+from stress.analysis.verdict import Happened, judge
+from stress.history.records import FORMAT, FailureRow, RunRow
+from stress.kinds import CulpritKind, FailureKind
+from stress.runner.record import Recorder
+from stress.scenario.schema import Scenario
+
+_ALWAYS = ("kind", "step", "phase")
+_NEVER = ("first", "time_s", "node")
+
+
+@dataclass(kw_only=True)
+class About:
+    """What is known of a run apart from what happened in it."""
+
+    run_id: str
+    path: str
+    labels: dict[str, str]
+    address: str | None
+    warnings: list[str]
+    started_at: datetime = field(default_factory=lambda: datetime.now(timezone.utc))
+    ray_up_s: float | None = None
+    # In shrink mode, the ranks that the others were to go on without.
+    lost: tuple[int, ...] | None = None
+
+
+def document(
+    scenario: Scenario, about: About, record: Recorder, happened: Happened
+) -> dict[str, Any]:
+    verdict, reason = judge(scenario, happened)
+    failure, gpus = happened.failure, record.gpus
+    steps = min(status.steps for status in record.statuses)
+    shared = len(set(gpus.values())) < len(gpus)
+    speed = record.speed.figures(steps, shared)
+    if failure is not None and (
+        failure.kind == FailureKind.WRONG_RESULT or failure.source == "markers"
+    ):
+        # The ranks go on after these, but no step from there on is a good one.
+        steps = min(steps, failure.step or 0)
+    address = [] if about.address is None else ["--address", about.address]
+    first_step_s = record.speed.first_step_s
+    return {
+        "format": FORMAT,
+        "run_id": about.run_id,
+        "path": about.path,
+        "name": scenario.name,
+        "verdict": verdict.value,
+        "reason": reason,
+        "outcome": happened.outcome.value,
+        "backend": scenario.backend,
+        "transport": happened.transport.name if happened.transport else "none",
+        "nodes": scenario.topology.nodes,
+        "ranks": scenario.topology.ranks,
+        "hosts": happened.hosts or 0,
+        "gpus": len(set(gpus.values())),
+        "shared_gpus": shared,
+        "steps_completed": steps,
+        "failure": None if failure is None else _failure(failure, record),
+        "culprit": None if happened.culprit is None else _culprit(happened.culprit, record),
+        "consequences": _consequences(failure, record),
+        "stragglers": sorted(happened.stragglers),
+        "survival": _survival(about, happened),
+        "checks": {
+            "every": scenario.workload.check_every,
+            "batches": sum(status.checked_batches for status in record.statuses),
+            "rows": record.rows_checked,
+        },
+        "faults": [
+            {"kind": fault.kind, "fired": index in happened.fired}
+            for index, fault in enumerate(scenario.faults)
+        ],
+        "speed": speed,
+        "warnings": about.warnings,
+        "seed": scenario.seed,
+        "labels": about.labels,
+        "started_at": about.started_at.isoformat(timespec="milliseconds"),
+        "ray_up_s": about.ray_up_s,
+        "first_step_s": first_step_s if math.isfinite(first_step_s) else None,
+        "duration_s": round(record.now_s(), 3),
+        "replay": shlex.join(["epstress", "run", about.path, *address]),
+        "epstress_version": __version__,
+    }
+
+
+def run_row(result: dict[str, Any], about: About) -> RunRow:
+    failure, culprit = result["failure"] or {}, result["culprit"] or {}
+    same = {f.name: result[f.name] for f in dataclasses.fields(RunRow) if f.name in result}
+    return RunRow(
+        **{**same, "started_at": about.started_at},
+        failure_kind=failure.get("kind"),
+        culprit_kind=culprit.get("kind"),
+        culprit_ranks=culprit.get("ranks", []),
+        culprit_nodes=culprit.get("nodes", []),
+    )
+
+
+def _failure(row: FailureRow, record: Recorder) -> dict[str, Any]:
+    index = next(at for at, seen in enumerate(record.observations) if seen is row)
+    fields = {
+        name: str(value) if isinstance(value, str) else value
+        for name, value in dataclasses.asdict(row).items()
+        if name in _ALWAYS or (name not in _NEVER and value not in (None, []))
+    }
+    return {**fields, "detected_after_s": round(record.detected_after_s[index], 3)}
+
+
+def _culprit(culprit: Culprit, record: Recorder) -> dict[str, Any]:
+    facts = [record.facts[rank] for rank in culprit.ranks]
+    suspects = {"suspects": list(culprit.suspects)} if culprit.kind is CulpritKind.UNKNOWN else {}
+    return {
+        "kind": culprit.kind.value,
+        "ranks": list(culprit.ranks),
+        "nodes": list(culprit.nodes),
+        **suspects,
+        "hosts": sorted({fact["host"] for fact in facts if fact.get("host")}),
+        "gpu_uuids": sorted({fact["gpu_uuid"] for fact in facts if fact.get("gpu_uuid")}),
+        "evidence": list(culprit.evidence),
+    }
+
+
+def _consequences(first: FailureRow | None, record: Recorder) -> list[str]:
+    kinds = (str(row.kind) for row in record.observations if first is not None and row is not first)
+    return list(dict.fromkeys(kinds))
+
+
+def _survival(about: About, happened: Happened) -> dict[str, Any] | None:
+    if about.lost is None:
+        return None
+    survivors = [status for status in happened.statuses if status.rank not in about.lost]
+    return {
+        "lost": list(about.lost),
+        "masked": sorted({rank for status in survivors for rank in status.masked}),
+        "steps_completed": min((status.steps for status in survivors), default=0),
+        "problem": happened.survival_problem,
+    }

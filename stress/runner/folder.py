@@ -1,0 +1,36 @@
+"""Makes a run's folder, with the scenario that replays it."""
+
+import re
+import secrets
+from datetime import datetime, timezone
+
+from stress.errors import BadInput
+from stress.history.store import Store
+from stress.history.writer import HistoryWriter
+from stress.machine.environment import without_secrets
+from stress.scenario.loading import RESOLVED_NAME, dump_scenario
+from stress.scenario.schema import Scenario
+
+_RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+
+
+def new_run_id(name: str) -> str:
+    """Ids sort by time."""
+    slug = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] or "run"
+    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{slug}-{secrets.token_hex(2)}"
+
+
+def open_history(scenario: Scenario, out: str, run_id: str) -> HistoryWriter:
+    if not _RUN_ID.fullmatch(run_id):
+        raise BadInput(
+            f"--run-id {run_id!r:.60}: use up to 128 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit"
+        )
+    history = HistoryWriter(Store(out, run_id), run_id)
+    public = without_secrets(scenario.env)
+    hidden = sorted(scenario.env.keys() - public.keys())
+    note = (
+        f"# Left out of env as secrets, to be exported for a replay: {hidden}\n" if hidden else ""
+    )
+    history.put(RESOLVED_NAME, note + dump_scenario(scenario.model_copy(update={"env": public})))
+    return history

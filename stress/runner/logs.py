@@ -1,0 +1,20 @@
+"""A rank's output, of which the start and the end are kept."""
+
+KEPT_CHARACTERS = 2**18
+
+
+class Log:
+    def __init__(self) -> None:
+        self._head = self._tail = ""
+        self._dropped = 0
+
+    def add(self, text: str) -> None:
+        room = KEPT_CHARACTERS - len(self._head)
+        self._head += text[:room]
+        tail = self._tail + text[room:]
+        self._tail = tail[-KEPT_CHARACTERS:]
+        self._dropped += len(tail) - len(self._tail)
+
+    def __str__(self) -> str:
+        gap = f"\n[epstress left out {self._dropped} characters]\n" if self._dropped else ""
+        return self._head + gap + self._tail

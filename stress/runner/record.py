@@ -1,0 +1,133 @@
+"""Everything that the agents have reported so far, on its way into the history."""
+
+import dataclasses
+import time
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stress.analysis.speed import Speed
+from stress.history.records import FailureRow, FaultRow, PhaseRow, RankRow, Record, TrafficRow
+from stress.history.writer import HistoryWriter
+from stress.launch.reports import NodeReport, RankReport
+from stress.launch.timeline import clock_of, detail_rows
+from stress.markers.status import RankStatus
+from stress.runner.logs import Log
+from stress.scenario.schema import Scenario
+
+# The `ranks` table holds whole environments, so large runs rewrite it less often.
+_RANKS_PER_SECOND = 32
+
+
+class Recorder:
+    def __init__(self, scenario: Scenario, history: HistoryWriter, origin_ns: int) -> None:
+        self._scenario = scenario
+        self._history = history
+        self.origin_ns = origin_ns
+        ranks = range(scenario.topology.ranks)
+        self.statuses = [RankStatus(rank) for rank in ranks]
+        # When each rank last made progress.
+        self.progress_s = [0.0 for _ in ranks]
+        self.facts: list[dict[str, Any]] = [{} for _ in ranks]
+        self.observations: list[FailureRow] = []
+        # For each observation: how long after its observer's last progress the driver had it.
+        self.detected_after_s: list[float] = []
+        self.fired: set[int] = set()
+        self.rows_checked = 0
+        self.speed = Speed(scenario)
+        self.cannot_start: str | None = None
+        self.abandoned = False
+        self._logs: defaultdict[int, Log] = defaultdict(Log)
+        self._unsaved_logs = set(ranks)
+        self._recent: dict[int, NDArray[np.int64]] = {}
+        self._keeps_recent = True
+        self._reported_s: dict[int, float] = {}
+        self._ranks_saved_s = -np.inf
+        self._failures: tuple[int, FailureRow | None] = (0, None)
+
+    def now_s(self) -> float:
+        return (time.monotonic_ns() - self.origin_ns) / 1e9
+
+    @property
+    def gpus(self) -> dict[int, str]:
+        return {rank: f["gpu_uuid"] for rank, f in enumerate(self.facts) if f.get("gpu_uuid")}
+
+    def take(self, report: NodeReport, ending: bool = False) -> None:
+        """With `ending`, ranks are being killed, and only wrong data is still evidence."""
+        self.cannot_start = self.cannot_start or report.cannot_start
+        self.abandoned |= report.abandoned
+        is_latest = report.time_s >= self._reported_s.get(report.node, 0.0)
+        if is_latest:
+            self._reported_s[report.node] = report.time_s
+        for part in report.ranks:
+            if is_latest:
+                self._update(part, report.time_s)
+            self._keep(part, ending)
+
+    def observe(self, row: FailureRow, detected_after_s: float) -> None:
+        self.observations.append(row)
+        self.detected_after_s.append(max(0.0, detected_after_s))
+
+    def append(self, rows: list[Record]) -> None:
+        self._history.append(rows)
+        for row in rows:
+            if isinstance(row, PhaseRow):
+                self.speed.add(row)
+            elif isinstance(row, TrafficRow):
+                self.rows_checked += row.rows
+            elif isinstance(row, FaultRow) and row.event == "fired":
+                self.fired.add(row.fault)
+
+    def keep_last_calls(self) -> None:
+        """Write each rank's latest calls in full. Only the first request counts."""
+        for rank, spans in self._recent.items():
+            clock = clock_of("gpu_uuid" in self.facts[rank])
+            self._history.append(detail_rows(rank, "last", spans, clock))
+        self._recent, self._keeps_recent = {}, False
+
+    def save(self, first: FailureRow | None, final: bool) -> None:
+        """Queue the tables that are rewritten, and the logs."""
+        for rank in self._unsaved_logs:
+            self._history.put(f"logs/rank-{rank}.log", str(self._logs[rank]))
+        self._unsaved_logs = set()
+        if self._failures != (len(self.observations), first):
+            self._failures = (len(self.observations), first)
+            rows = [dataclasses.replace(row, first=row is first) for row in self.observations]
+            self._history.replace(FailureRow, sorted(rows, key=lambda row: not row.first))
+        if final or self.now_s() - self._ranks_saved_s >= len(self.statuses) / _RANKS_PER_SECOND:
+            self._ranks_saved_s = self.now_s()
+            self._history.replace(RankRow, [self._rank_row(status) for status in self.statuses])
+
+    def _update(self, part: RankReport, time_s: float) -> None:
+        rank = part.status.rank
+        self.statuses[rank] = part.status
+        self.progress_s[rank] = time_s - part.status.idle_s
+        if part.recent is not None and self._keeps_recent:
+            self._recent[rank] = part.recent
+
+    def _keep(self, part: RankReport, ending: bool) -> None:
+        rank = part.status.rank
+        self.facts[rank] |= part.facts
+        self.append(part.rows)
+        if part.output:
+            self._logs[rank].add(part.output)
+            self._unsaved_logs.add(rank)
+        for row in part.observations:
+            if not ending or row.source in ("check", "markers"):
+                since_s = min(self.progress_s[rank], row.time_s or 0.0)
+                self.observe(row, self.now_s() - since_s)
+
+    def _rank_row(self, status: RankStatus) -> RankRow:
+        node, local_rank = divmod(status.rank, self._scenario.topology.ranks_per_node)
+        return RankRow(
+            rank=status.rank,
+            node=node,
+            local_rank=local_rank,
+            steps_completed=status.steps,
+            checked_batches=status.checked_batches,
+            marker_overruns=status.overruns,
+            exit_code=status.exit_code,
+            **self.facts[status.rank],
+        )
