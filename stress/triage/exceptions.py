@@ -24,6 +24,7 @@ _SECONDARY = Signature("secondary_exception", Kind.UNKNOWN, Role.AFTERMATH, ())
 _ECHO = re.compile(
     r"Cancelled|Timeout|EOF|Connect|BrokenPipe|ZMQ|Protocol|Disconnected|Payload|HTTP|URLError"
     r"|MaxRetry|InternalServer|APIError|EngineGenerate|TransferEncoding|ProcessLookup"
+    r"|ProcessRaised|RayTaskError"
 )
 _ECHO_TEXT = re.compile(r"RuntimeError: (?:cancelled|Event loop|Executor failed|Worker failed)")
 _ENDS_A_WORKER = re.compile(
@@ -41,6 +42,7 @@ _COMPARES_RESULTS = re.compile(r"calc_diff|\bdiff <|allclose|torch\.equal|isnan|
 _MAKES_A_GROUP = re.compile(
     r"ncclCommInitRank|init_process_group|new_group|init_distributed_environment|NCCLUtils"
     r"|init_model_parallel_group|initialize_model_parallel|pynccl\.py:__init__|eager_connect"
+    r"|deep_ep/\S{1,30}\.py:__init__"
 )
 _AFTER_A_PREFIX = re.compile(r"[\]|:>\d] {1,4}(?=[\w.]{1,100}(?:Error|Exception): )")
 _AMBIGUOUS = ("nccl_system", "nccl_error", "nccl_cuda_error", "unreachable")

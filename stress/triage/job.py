@@ -9,7 +9,7 @@ from stress.triage.pages import Page
 MAX_COMMAND_LINES = 100
 MAX_COMMAND_CHARS = 40_000
 
-_SGLANG = ("sglang.launch_server", "sglang serve", "sglang.bench_", "server_args=ServerArgs")
+_SGLANG = ("launch_server", "sglang serve", "sglang.bench_", "server_args=ServerArgs")
 _VLLM = ("vllm serve", "vllm.entrypoints.openai.api_server", "non-default args", "LLM engine (v")
 _OTHER = (
     *("vllm bench", "benchmark_serving", "VLLM_ALL2ALL_BACKEND", "Chunked prefill is enabled"),

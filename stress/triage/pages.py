@@ -47,6 +47,9 @@ _STARTS_A_MESSAGE = re.compile(
     r"|File \"|frame #|NVRM|Failed:|Assertion failed|Fatal|During handling|```|  "
 )
 _PATH = re.compile(r"\[?\.{0,2}/\w{1,30}/")
+_CUT_SHORT = re.compile(
+    rb"DeepEP (?!error|PP)[^\n]{0,250}?(?:[^\d)\s] {0,9}\n|\n[,)/])|operation timeout: {0,9}\n"
+)
 _NUMBER_GOES_ON = re.compile(rb"\d{1,20}[,)/]")
 
 
@@ -107,11 +110,14 @@ class Page:
     def unwrapped(self, first: int, last: int) -> tuple[int, int]:
         """The span of lines that were one line before a terminal or an editor wrapped it."""
         near = range(max(first - MAX_WRAPS, 0), min(last + MAX_WRAPS, len(self)))
-        width = max(map(len, self.raw[near.start : near.stop]))
-        reach = 1 if width >= MAX_LINE_BYTES else MAX_WRAPS
+        width = max(map(_width, self.raw[near.start : near.stop]))
+        reach = 1 if width >= MAX_LINE_BYTES // 2 else MAX_WRAPS
+        # Long lines nearby, such as a report's prose, hide the width. A message cut short shows it.
+        if _CUT_SHORT.search(b"\n".join(self.raw[first : first + 2])):
+            width = _width(self.raw[first])
         start, stop = first, last
         # In an unwrapped log the longest line only seems to fill the width.
-        full = [at for at in near[:-1] if len(self.raw[at]) == width]
+        full = [at for at in near[:-1] if _width(self.raw[at]) == width]
         evident = len(full) > 1 and sum(self._continues(at + 1, width) for at in full) > 1
         evident = evident or first in self._pieces
         begun = evident or not self.raw[first][:1].isupper()
@@ -132,8 +138,8 @@ class Page:
             return self[start]
         parts = self.raw[start : stop + 1]
         # Lines of one length were cut anywhere. Ragged ones were cut at spaces, now lost.
-        width = max(map(len, parts))
-        text = b"".join(part if len(part) == width else part + b" " for part in parts)
+        width = max(map(_width, parts))
+        text = b"".join(part if _width(part) == width else part + b" " for part in parts)
         return parse_line(text.decode(errors="replace"))
 
     def is_piece(self, index: int) -> bool:
@@ -143,7 +149,7 @@ class Page:
         if index in self._pieces:
             return True
         words = self.raw[index].split(maxsplit=1)
-        filled = len(self.raw[index - 1])
+        filled = _width(self.raw[index - 1])
         if not words or width < MIN_WRAP_WIDTH or filled + 1 + len(words[0]) < width:
             return False
         line, above = self[index], self.raw[index - 1]
@@ -152,7 +158,8 @@ class Page:
         if _PATH.match(line.text) or re.match(r"\d{1,4}: ", line.text):
             # These start a line of their own too, unless the line above is left open.
             in_a_path = filled == width and b"/" in above.rpartition(b" ")[2]
-            return in_a_path or above.endswith(b":") or above.count(b"[") > above.count(b"]")
+            depth = sum(map(above.count, b"[(")) - sum(map(above.count, b"])"))
+            return in_a_path or above.endswith(b":") or depth > 0
         return not (line.logged or _STARTS_A_MESSAGE.match(line.body))
 
     def _add(self, data: bytes, number: int) -> None:
@@ -201,6 +208,10 @@ def _without_decoration(block: bytes) -> bytes:
         for escape, character in _JSON_ESCAPES:
             block = block.replace(escape, character)
     return block
+
+
+def _width(line: bytes) -> int:
+    return len(line) if line.isascii() else len(line.decode(errors="replace"))
 
 
 def _holds(data: bytes, *marks: bytes) -> bool:

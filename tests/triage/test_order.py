@@ -139,6 +139,12 @@ def test_a_title_that_quotes_the_error_yields_to_the_log(diagnose):
     assert (failure.kind, failure.line) == ("transport_init", 6)
 
 
+@pytest.mark.parametrize("wrapper", ["ray.exceptions.RayTaskError(RuntimeError): ray::Worker.step()", "torch.multiprocessing.spawn.ProcessRaisedException:"])  # fmt: skip
+def test_a_wrapper_is_not_the_error_that_it_carries(diagnose, wrapper):
+    inner = raised("RuntimeError: DeepEP error: CPU recv timeout", "dispatch")
+    assert diagnose(raised(wrapper, "<module>"), inner).failure.kind == "ep_timeout"
+
+
 def test_a_report_with_no_log_says_so(diagnose):
     found = diagnose("Every run crashes during CUDA graph capture with CUDA_ERROR_ILLEGAL_ADDRESS.")
     assert (found.failure.kind, found.failure.phase) == ("illegal_address", "graph_capture")

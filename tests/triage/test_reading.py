@@ -84,6 +84,11 @@ def test_wraps(diagnose, width):
     assert_is_the_timeout(diagnose(*(p for line in LINES for p in textwrap.wrap(line, width))))
 
 
+@pytest.mark.parametrize("above", ["A sentence that is not wrapped. " * 9, "█" * 70])
+def test_a_wrap_is_seen_beside_other_long_lines(diagnose, above):
+    assert diagnose(above, "", LINES[1][:80], LINES[1][80:]).awaited == [19]
+
+
 def test_a_number_on_the_next_line_is_not_part_of_a_rank(diagnose):
     assert diagnose(LINES[2], "7").awaited == [25]
 

@@ -37,6 +37,7 @@ MESSAGES = {
         "[1700000000.123456] [node-a:11 :0] select.c:630  UCX  ERROR   no active messages transport to <no debug data>",
     ],
     "network_error": [
+        "RuntimeError: Broken pipe",
         "RuntimeError: [/src/gloo/transport/tcp/pair.cc:547] Connection closed by peer [192.0.2.1]:4000",
         "node-a:11:12 [0] NCCL WARN NET/IB: Got completion from peer 192.0.2.1<4000> with status=IBV_WC_RETRY_EXC_ERR(12) opcode=IBV_WC_SEND(0)",
         "[node-a:11:0:11] ib_mlx5_log.c:177  Remote access error on mlx5_0:1/IB (synd 0x13 vend 0x88 hw_synd 0/0)",
@@ -45,12 +46,14 @@ MESSAGES = {
         "torch.AcceleratorError: CUDA error: unspecified launch failure",
         "RuntimeError: Triton Error [CUDA]: unspecified launch failure",
         "RuntimeError: CUDA runtime exception (csrc/legacy/buffer.hpp:211): 719 (cudaErrorLaunchFailure, unspecified launch failure)",
+        "RuntimeError: Failed: CUDA runtime error csrc/jit/kernel_runtime.hpp:50 '209'",
         "RuntimeError: CUDA error: invalid program counter",
         "RuntimeError: CUDA error: no kernel image is available for execution on the device",
     ],
     "illegal_address": [
         "torch.AcceleratorError: CUDA error: an illegal memory access was encountered",
         "RuntimeError: Triton Error [CUDA]: an illegal memory access was encountered",
+        "RuntimeError: CUDA driver error (csrc/jit/handle.hpp:719): 700",
         "NVRM: Xid (PCI:0000:1b:00): 31, pid=7, name=python, Ch 00000008, intr 00000000. MMU Fault: ENGINE GRAPHICS",
     ],
     "device_assert": [
@@ -62,6 +65,7 @@ MESSAGES = {
     "cublas_failure": ["RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx(handle)`"],
     "tma_descriptor": [
         "Error: Failed to initialize the TMA descriptor 1",
+        "RuntimeError: CUDA driver error (csrc/impls/runtime_utils.hpp:700): 1 (CUDA_ERROR_INVALID_VALUE, invalid argument)",
         "RuntimeError: cuTensorMapEncodeTiled returned CUDA_ERROR_INVALID_VALUE",
         "RuntimeError: cuTensorMapEncodeTiled: <CUresult.CUDA_ERROR_INVALID_VALUE: 1>",
     ],

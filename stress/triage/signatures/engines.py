@@ -48,7 +48,7 @@ PROCESSES = (
     Signature("killed", Kind.PROCESS_DIED, Role.DEATH,
               ("Signal 9 (SIGKILL)", "signal SIGKILL", "signal 9 (Killed)", "exitcode: -9",
                "exit code -9", "exit code 137", "DUE TO TIME LIMIT", "DUE TO PREEMPTION",
-               "DUE TO NODE FAILURE"),
+               "DUE TO NODE FAILURE", "return code = -9"),
               unless=r"sending | closing"),
     Signature("killed_job", Kind.PROCESS_DIED, Role.DEATH, ("Killed",),
               needs=r"^ killed $ | line \d{1,6} : \d{1,10} killed | task [s\d,-]{1,40} : killed"),
@@ -75,7 +75,8 @@ PROCESSES = (
                "Child process unexpectedly failed", "Engine core initialization failed",
                "WorkerProc initialization failed", "Engine process failed to start",
                "exited on signal", "mpirun detected that one or more processes exited",
-               "Exited with exit code"),
+               "Exited with exit code", "Root Cause (first observed failure)",
+               "exits with return code"),
               unless=r"exit code 0"),
 )
 # fmt: on

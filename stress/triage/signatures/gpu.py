@@ -10,6 +10,16 @@ def _xid(*numbers: int) -> str:
     return rf"xid \( [^)]{{0,40}} \) :? (?:{'|'.join(map(str, numbers))}) (?!\d)"
 
 
+def _by_code(name: str, kind: Kind, role: Role, *codes: int) -> Signature:
+    """Some libraries print CUDA's error code without its text."""
+    cues = ("CUDA error", "CUDA runtime error", "CUDA driver error", "Cuda failure")
+    place = r"[^']{0,200} (?:' | \):)"
+    code = rf"(?:{'|'.join(map(str, codes))}) (?![\d.])"
+    return Signature(
+        name, kind, role, cues, rf"(?:error|failure) (?:{place} | :? (?:code)?) {code}"
+    )
+
+
 # fmt: off
 DRIVER = (
     Signature("xid_cites_earlier", Kind.HARDWARE, Role.HARDWARE, _XID,
@@ -75,7 +85,8 @@ CUDA = (
                "LAUNCH_OUT_OF_RESOURCES", "invalid configuration argument",
                "cudaErrorInvalidConfiguration", "no kernel image is available",
                "cudaErrorNoKernelImageForDevice", "CUDA_ERROR_NO_BINARY_FOR_GPU",
-               "invalid device function", "the launch timed out and was terminated",
+               "invalid device function", "invalid device symbol",
+               "the launch timed out and was terminated",
                "PTX was compiled with an unsupported toolchain", "device kernel image is invalid",
                "OutOfResources: out of resource")),
     Signature("tma_descriptor", Kind.TMA_DESCRIPTOR, Role.FAULT,
@@ -112,6 +123,14 @@ CUDA = (
 
 # These carry another error on the same line more often than not, so they are tried late.
 LAST_RESORT = (
+    _by_code("illegal_address_code", Kind.ILLEGAL_ADDRESS, Role.FAULT, 700, 716, 717),
+    _by_code("device_assert_code", Kind.DEVICE_ASSERT, Role.FAULT, 710),
+    _by_code("launch_failure_code", Kind.LAUNCH_FAILURE, Role.RELAY, 714, 715, 718, 719),
+    _by_code("launch_refused", Kind.LAUNCH_FAILURE, Role.FAULT, 98, 209, 701, 720),
+    _by_code("capture_code", Kind.GRAPH_CAPTURE, Role.FAULT, 900, 901),
+    # DeepGEMM's one driver call in this file encodes a descriptor.
+    Signature("tma_deep_gemm", Kind.TMA_DESCRIPTOR, Role.FAULT, ("CUDA driver error",),
+              needs=r"runtime_utils\.hpp .{0,20} (?:cuda_error_invalid_value | '1')"),
     Signature("other_memory", Kind.OUT_OF_MEMORY, Role.FAULT, ("out of memory",),
               needs=r"(?:failed|failure|error|exception) [^.]{0,60} out of memory",
               unless=r"skipping tactic | ignoring this choice | falling back | memory happened"),

@@ -7,6 +7,7 @@ from stress.triage.signatures.model import Role, Signature
 # The same macros exist in DeepGEMM and FlashMLA, whose assertions are not about the exchange.
 _OTHER_KERNELS = r"deep_?gemm | flash_?mla | flashinfer | cutlass | jit_kernels | apis/"
 _OF_A_TRANSPORT = r"gloo | nccl warn | socket[a-z]{0,20}connect | ucx error | read error | writev"
+_OF_A_STORE = r"(?<![a-z]) runtimeerror: (?:broken pipe | connection reset)"
 _COMPLETION = ("Got completion from peer", "Got completion with error", "Got CQE with error")
 
 # fmt: off
@@ -143,7 +144,7 @@ NETWORK = (
     Signature("peer_reset", Kind.NETWORK_ERROR, Role.PEER_LOST,
               ("Connection reset by", "Broken pipe", "Connection refused",
                "Software caused connection abort", "exceeded error retry count"),
-              needs=_OF_A_TRANSPORT,
+              needs=f"{_OF_A_TRANSPORT} | {_OF_A_STORE}",
               unless=r"retrying | willretry=1"),
     Signature("ucx", Kind.NETWORK_ERROR, Role.LINK,
               ("UCX ERROR", "NIXL_ERR_REMOTE_DISCONNECT", "Endpoint timeout"),
