@@ -37,7 +37,12 @@ def triage(*logs: Log) -> Diagnosis:
 def examine(*logs: Log) -> Case:
     evidence = scan(find_sources(logs))
     events = list(evidence.events.values())
-    if evidence.job.text("engine") == "vllm" and evidence.job.ranks == evidence.job.number("dp"):
+    replicas = evidence.job.number("dp")
+    if (
+        replicas
+        and evidence.job.text("engine") == "vllm"
+        and evidence.job.certain_ranks == replicas
+    ):
         for event in events:
             event.rank = event.engine if event.rank is None else event.rank
     graph = waits.wait_graph(evidence)
@@ -138,6 +143,8 @@ def _caveats(
             "Ray folded lines that differ only in their numbers (`repeated Nx`), so a rank's "
             "silence proves nothing. Set RAY_DEDUP_LOGS=0, or triage Ray's per-worker log files."
         )
+    if evidence.job.ambiguous:
+        yield "The logs describe servers of different sizes. A scenario takes the first one's."
     if evidence.overflowed:
         yield "There are too many distinct messages to keep, so no chain of waits was followed."
     yield from _about_first(first, events)

@@ -57,6 +57,8 @@ class Job:
     """The first value that the logs give for each setting."""
 
     settings: dict[str, Setting] = field(default_factory=dict)
+    # Whether sizes are given twice and differ, as they do for a prefill and a decode server.
+    ambiguous: bool = False
 
     def read(self, page: Page, index: int, line: Line, file: str) -> None:
         text = line.text
@@ -91,9 +93,16 @@ class Job:
         tp, dp = self.number("tp"), self.number("dp")
         if self.text("engine") == "sglang" and tp:
             return tp
-        if tp or (dp and self.text("engine") == "vllm"):
-            return (tp or 1) * (dp or 1)
-        return self.number("world")
+        if dp and (tp or self.text("engine") == "vllm"):
+            return (tp or 1) * dp
+        return max(tp or 0, (self.number("world") or 0) // (self.number("pp") or 1)) or None
+
+    @property
+    def certain_ranks(self) -> int | None:
+        """`ranks`, if it is sure enough to blame by. Without DP's size, vLLM's may be a part."""
+        size = "tp" if self.text("engine") == "sglang" else "dp"
+        whole = size in self.settings and (self.number("pp") or 1) == 1
+        return self.ranks if whole and not self.ambiguous else None
 
     @property
     def ranks_per_node(self) -> int | None:
@@ -118,6 +127,7 @@ class Job:
             value = str(int(number[1]) * {"": 1, "k": 1000, "K": 1024}[number[2]])
         else:
             return
+        self.ambiguous |= key in ("tp", "dp") and self.text(key) not in ("", value)
         # A process has communicators of several sizes, and the largest is the world.
         if key not in self.settings or (key == "world" and int(value) > int(self.text(key))):
             self.settings[key] = Setting(value, origin, per_rank)

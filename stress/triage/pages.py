@@ -15,7 +15,7 @@ import re2
 
 from stress.triage.lines import Line, parse_line
 
-CONTEXT_BYTES = 1 << 16
+CONTEXT_BYTES = 1 << 16  # before a block; a quarter of it after
 MAX_LINE_BYTES = 4096  # a longer line is read in pieces, which bounds the work for each cue
 MAX_WRAPS = 8
 MIN_WRAP_WIDTH = 24
@@ -187,7 +187,7 @@ def pages(blocks: Iterable[bytes], cues: Cues) -> Iterator[Page]:
     before, block, number = b"", next(cleaned, None), 1
     while block is not None:
         following = next(cleaned, None)
-        after = (following or b"")[:CONTEXT_BYTES]
+        after = (following or b"")[: CONTEXT_BYTES // 4]
         if cues.occur_in(block + after[:256]):
             yield Page(before, block, after, number)
         number += block.count(b"\n")

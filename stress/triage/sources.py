@@ -17,7 +17,7 @@ from typing import IO, Any
 from stress.errors import BadInput
 from stress.triage.lines import printable
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 1 << 19
 STDIN = "-"
 
 Log = str | os.PathLike[str] | IO[bytes]

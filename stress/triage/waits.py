@@ -33,7 +33,8 @@ def wait_graph(evidence: Evidence) -> WaitGraph:
     sightings = list(evidence.timeouts.values())
     layout, stated = _layout(evidence, sightings)
     graph = WaitGraph(layout.scale_up)
-    one_node = evidence.job.ranks is not None and evidence.job.ranks <= layout.scale_up
+    ranks = evidence.job.certain_ranks
+    one_node = ranks is not None and 1 < ranks <= layout.scale_up
     edges: dict[tuple[object, ...], Edge] = {}
     for sighting in sightings:
         wait = sighting.timeout.decode(layout)
@@ -64,7 +65,7 @@ def wait_graph(evidence: Evidence) -> WaitGraph:
 def _layout(evidence: Evidence, sightings: list[Sighting]) -> tuple[Layout, bool]:
     """What some lines say of the group stands for those that leave it out."""
     job = evidence.job
-    scale_up, ranks, hybrid, least = job.ranks_per_node, job.ranks, False, 0
+    scale_up, ranks, hybrid, least = job.ranks_per_node, job.certain_ranks, False, 0
     for sighting in sightings:
         head, fields = sighting.timeout.head, dict(sighting.timeout.fields)
         if "nvl" in fields and ("rdma" in fields or "ib" in fields):

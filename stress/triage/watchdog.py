@@ -60,7 +60,7 @@ def compare(evidence: Evidence) -> tuple[list[Suspect], list[str]]:
         found = list(_never_entered(members, stuck))
         found = found or list(_disagreeing(stuck, notes, certain=group[0] is not None))
         if not found and evidence.complete:
-            found = list(_silent(members, stuck, evidence.job.ranks, lines))
+            found = list(_silent(members, stuck, evidence.job.certain_ranks, lines))
         suspects += found
     return suspects, notes[:5]
 

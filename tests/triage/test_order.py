@@ -47,7 +47,7 @@ HANDLED = raised("ValueError: the prompt is too long", "serving_chat.py:create")
         ("[Bug]: illegal memory access under load", SUMMARY, "illegal_address"),
     ],
 )
-def test_the_cause_wins_wherever_it_stands(diagnose, case_of, cause, echo, kind):
+def test_the_cause_wins_wherever_it_stands(diagnose, cause, echo, kind):
     assert diagnose(cause, "", echo).failure.kind == kind
     assert diagnose(echo, "", cause).failure.kind == kind
 

@@ -53,6 +53,9 @@ def test_node_local_ranks_become_global_only_with_proof(diagnose):
     assert diagnose(f"[1,17]<stdout>:{line}").awaited == [19]
     assert diagnose("python -m sglang.launch_server --tp 8", line).awaited == [3]
     assert diagnose("python -m sglang.launch_server --tp 16", line).awaited == []
+    assert diagnose("vllm serve a/b -tp 8", line).awaited == []
+    two_servers = [f"python -m sglang.launch_server --tp {size}" for size in (8, 16)]
+    assert diagnose(*two_servers, line).awaited == []
 
 
 def test_one_v2_line_gives_the_size_that_another_leaves_out(diagnose):
