@@ -90,7 +90,8 @@ def _memory_hog(evidence: Evidence, victim: int) -> Culprit | None:
     hog = max(sharers, key=lambda status: status.gpu_bytes)
     if hog.gpu_bytes <= 2 * sum(s.gpu_bytes for s in sharers if s is not hog):
         return _unknown((s.rank for s in sharers), "these ranks share a GPU, and none holds most")
-    reason = f"rank {hog.rank} holds {hog.gpu_bytes / 2**30:.1f} GiB, far more than the others on its GPU"
+    held = f"{hog.gpu_bytes / 2**30:.1f} GiB"
+    reason = f"rank {hog.rank} holds {held}, far more than the others on its GPU"
     return _ranks(evidence, [hog.rank], reason)
 
 
@@ -136,14 +137,27 @@ def has_rechecked(status: RankStatus, wrong: FailureRow) -> bool:
 
 def _absence(evidence: Evidence, first: FailureRow) -> Culprit | None:
     """Blame goes by arrival: the ranks that are inside a call are waiting for one that is not."""
+    stopped = [s for s in evidence.first_statuses if s.stopped and not s.ended]
+    timed_out = first.kind in causes.TIMEOUTS or causes.trapped_while_waiting(evidence, first)
+    absent = [s for s in _not_arrived(evidence, first) if not s.stopped] if timed_out else []
+    reasons = [f"rank {s.rank} is stopped by a signal, {_where(evidence, s)}" for s in stopped]
+    reasons += [
+        f"rank {s.rank} has been {_where(evidence, s)} for {s.idle_s:.1f} s" for s in absent
+    ]
+    median = statistics.median(s.rows for s in evidence.first_statuses)
+    busy = [s for s in absent if _in_experts(s) and s.rows > HEAVY_LOAD * median]
+    guilty = [s for s in (*stopped, *absent) if s not in busy]
+    if guilty:
+        return _ranks(evidence, [s.rank for s in guilty], *reasons, *_waiters(evidence, guilty))
+    if busy:
+        load = f"{numbered('rank', [s.rank for s in busy])} may only be busy: its experts are hot"
+        return _unknown((s.rank for s in busy), *reasons, load)
+    return None
+
+
+def _not_arrived(evidence: Evidence, first: FailureRow) -> list[RankStatus]:
     schedule = evidence.schedule
     live = [s for s in evidence.first_statuses if not s.ended]
-    stopped = [s for s in live if s.stopped]
-    if stopped:
-        reasons = [f"rank {s.rank} is stopped by a signal, {_where(evidence, s)}" for s in stopped]
-        return _ranks(evidence, [s.rank for s in stopped], *reasons, *_waiters(evidence, stopped))
-    if first.kind not in causes.TIMEOUTS and not causes.trapped_while_waiting(evidence, first):
-        return None
     waited_s = 0.0 if first.rank is None else evidence.first_statuses[first.rank].idle_s
     away = [
         s
@@ -154,15 +168,7 @@ def _absence(evidence: Evidence, first: FailureRow) -> Culprit | None:
     # A rank with an exchange in flight may be held up by it, unless no rank is further behind.
     furthest_behind = min((s.position for s in live), default=at.NOWHERE)
     absent = [s for s in away if not schedule.overlaps(s.position)]
-    absent = absent or [s for s in away if s.position == furthest_behind]
-    if not absent:
-        return None
-    reasons = [f"rank {s.rank} has been {_where(evidence, s)} for {s.idle_s:.1f} s" for s in absent]
-    median = statistics.median(s.rows for s in evidence.first_statuses)
-    if busy := [s for s in absent if _in_experts(s) and s.rows > HEAVY_LOAD * median]:
-        load = f"{numbered('rank', [s.rank for s in busy])} may only be busy: its experts are hot"
-        return _unknown((s.rank for s in absent), *reasons, load)
-    return _ranks(evidence, [s.rank for s in absent], *reasons, *_waiters(evidence, absent))
+    return absent or [s for s in away if s.position == furthest_behind]
 
 
 def _nobody_is_absent(evidence: Evidence, first: FailureRow) -> Culprit:

@@ -43,7 +43,7 @@ class Speed:
             self._counted_batches += row.count
 
     def figures(self, steps: int, shared_gpu: bool) -> dict[str, Any] | None:
-        """Means over ranks. With overlap, a call's time includes other work, so it gives no rate."""
+        """Means over ranks. An overlapped call's time includes other work, so it gives no rate."""
         if not steps or self._last_step_s <= self.first_step_s:
             return None
         figures: dict[str, Any] = {

@@ -28,7 +28,8 @@ class Happened:
     failure: FailureRow | None = None
     culprit: Culprit | None = None
     stragglers: tuple[int, ...] = ()
-    # In shrink mode, what went wrong for the ranks that should have gone on.
+    # In shrink mode: the ranks that the others were to go on without, and what went wrong then.
+    lost: tuple[int, ...] | None = None
     survival_problem: str | None = None
     fired: frozenset[int] = frozenset()
     statuses: tuple[RankStatus, ...] = ()

@@ -20,3 +20,7 @@ def numbered(noun: str, numbers: Iterable[int | None]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shape_of(nodes: int, ranks: int) -> str:
+    return f"{counted(nodes, 'node')} x {counted(ranks // nodes, 'rank')}"

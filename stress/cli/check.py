@@ -4,7 +4,7 @@ import dataclasses
 
 import click
 
-from stress.analysis.wording import counted
+from stress.analysis.wording import counted, shape_of
 from stress.cli.output import json_option, print_json
 from stress.cli.run_options import set_option
 from stress.errors import BadInput
@@ -28,8 +28,7 @@ def command(source: str, overrides: tuple[str, ...], gpu_memory: str, as_json: b
     except ValueError as error:
         raise BadInput(f"--gpu-memory: {error}") from None
     violations = predict(scenario, gpu_bytes)
-    topology = scenario.topology
-    shape = f"{counted(topology.nodes, 'node')} x {counted(topology.ranks_per_node, 'rank')}"
+    shape = shape_of(scenario.topology.nodes, scenario.topology.ranks)
     found = counted(len(violations), "limit") if violations else "no limit"
     click.echo(
         printable(f"{scenario.name}: {scenario.backend}, {shape}: valid, crosses {found}"),

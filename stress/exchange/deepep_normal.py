@@ -81,9 +81,9 @@ class Normal(Exchange):
         return self._deep_ep.Config(**chunks) if chunks else recommended(self.setup.num_ranks)
 
     def _most_sms(self) -> int:
-        """Internode dispatch wants SMs / 2 queue pairs or at least SMs. The latter is always safe."""
+        """Internode dispatch wants SMs / 2 queue pairs, or at least SMs, which is always safe."""
         configs = self.setup.options["deepep_config"].values()
-        return max([self._deep_ep.Buffer.num_sms, *(c["num_sms"] for c in configs if c)])
+        return int(max([self._deep_ep.Buffer.num_sms, *(c["num_sms"] for c in configs if c)]))
 
     def _bytes(self, option: str, hint: str) -> int:
         if self.setup.options[option] is not None:

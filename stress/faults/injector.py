@@ -42,7 +42,8 @@ class Injector:
             if fault.phase in ROUND_PHASES
         ]
         self._gpu: GpuFaults | None = None
-        self._flush = self._drain = lambda: None
+        self._flush: Callable[[], None] = lambda: None
+        self._drain: Callable[[], None] = lambda: None
         for index, fault in self._faults.items():
             if isinstance(fault, RankFault):
                 self._note(index, FaultEvent.ARMED)

@@ -1,7 +1,6 @@
 """Records as Parquet bytes, with a schema that documents itself."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, get_args, get_origin
@@ -20,7 +19,6 @@ _SCALARS = {
 }
 
 
-@functools.cache
 def schema_of(record: type[Record]) -> pa.Schema:
     columns = [("run_id", str, "The run"), ("format", int, "The format version")]
     columns += [(f.name, f.type, f.metadata["doc"]) for f in dataclasses.fields(record)]  # type: ignore[misc]

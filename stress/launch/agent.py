@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from stress import __version__
 from stress.launch.addresses import data_network
@@ -17,6 +18,8 @@ from stress.launch.witness import Witness
 from stress.markers.board import FaultEvent, Slot
 from stress.rank.job import Job
 from stress.rank.wire import DUMP_STACKS
+
+T = TypeVar("T")
 
 POLL_S = 0.25
 # An agent that hears nothing from its driver for this long kills its ranks.
@@ -56,6 +59,10 @@ class Agent:
 
     def clock_ns(self) -> int:
         return time.monotonic_ns()
+
+    def execute(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run a function on this node, such as a reader of its hardware or a probe."""
+        return function(*arguments)
 
     def prepare(self, launch: Launch) -> None:
         """Start a fork server, unless the one that is there will do."""

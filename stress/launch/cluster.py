@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class Cluster:
     def __init__(self, address: str | None = None) -> None:
-        """With no `address`, `RAY_ADDRESS` or Ray already running in this process, Ray is embedded."""
+        """Ray is embedded unless there is an `address`, `RAY_ADDRESS` or a Ray in this process."""
         self.address = address or os.environ.get("RAY_ADDRESS")
         self._borrowed = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         self.embedded = not self._borrowed and self.address in (None, "", "local")

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import site
 import subprocess
 import sys
@@ -18,6 +19,8 @@ NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "dis
 # Ray's sockets lie some 70 characters below its folder, and their paths may have 107.
 _MAX_TEMP_CHARACTERS = 20
 _SMALLEST_OBJECT_STORE_BYTES = 80 * 2**20
+# Ray keeps the first token that a process gives it.
+_TOKEN = secrets.token_hex(32)
 
 
 class EmbeddedRay:
@@ -46,6 +49,7 @@ class EmbeddedRay:
             **NO_REPORTS,
             # Otherwise it probes a route to a public address and listens on every interface.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_AUTH_TOKEN": _TOKEN,
             "HOME": str(self._folder),
             "PYTHONUSERBASE": site.getuserbase(),
             "PYTHONPATH": self._path,

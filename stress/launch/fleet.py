@@ -54,7 +54,7 @@ class Fleet:
         timeout_s: float,
         check: Callable[[], None] = lambda: None,
     ) -> dict[int, Any]:
-        """Call the agents that `arguments` names, at once. Those that do not answer are left out."""
+        """Call the agents that `arguments` names. Those that do not answer are left out."""
         agents = self._placement.agents
         pending = {
             getattr(agents[node], method).remote(*values): node

@@ -1,6 +1,6 @@
 """Ends embedded Ray's processes and removes its folder when the driver goes, however it goes.
 
-It reads the id and start time of each process that the driver started for Ray, until its input ends.
+It reads the id and start time of each process that the driver started for Ray, to the input's end.
 """
 
 import contextlib

@@ -31,7 +31,8 @@ class Placement:
 
 def place(scenario: Scenario, embedded: bool, check: Callable[[], None]) -> Placement:
     """`check` raises if the wait is to be given up."""
-    actor = ray.remote(num_cpus=0, max_concurrency=_AGENT_THREADS, max_restarts=0)(Agent)
+    remote: Any = ray.remote
+    actor = remote(num_cpus=0, max_concurrency=_AGENT_THREADS, max_restarts=0)(Agent)
     nodes = range(scenario.topology.nodes)
     if embedded:
         return Placement([actor.remote(node) for node in nodes])
@@ -70,6 +71,6 @@ def _await(
         if time.monotonic() > end:
             alive = sum(node["Alive"] for node in ray.nodes())
             raise CannotStart(
-                f"Ray found no {len(bundles)} hosts with {bundles[0]} free within {deadline_s:g} s. "
+                f"Ray found no {len(bundles)} hosts with {bundles[0]} free in {deadline_s:g} s. "
                 f"The cluster has {alive} nodes. topology.colocate: true puts all nodes on one."
             )

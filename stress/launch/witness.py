@@ -105,7 +105,8 @@ class Witness:
             if not self._dismissed:
                 self._testimony.printed(line, self._place(), now_s)
         for event in events:
-            self._hear(*json.loads(event), now_s)
+            kind, body = json.loads(event)
+            self._hear(kind, body, now_s)
 
     def report(self, final: bool = False) -> RankReport:
         self.look(final)

@@ -73,4 +73,5 @@ class RingReader:
 def _numbers(records: NDArray[np.int64]) -> NDArray[np.int64]:
     """Sequence numbers, from 1. That of a torn record is noise."""
     mixed = records[:, POSITION] + records[:, TIME] + records[:, VALUE]
-    return records[:, SEAL] - mixed * SEAL_FACTOR
+    numbers: NDArray[np.int64] = records[:, SEAL] - mixed * SEAL_FACTOR
+    return numbers

@@ -72,7 +72,7 @@ class SpanBuilder:
         self._open = enters[~closed & (wanted > self.last_position)][-_MAX_OPEN:]
         exits = markers[index[closed]]
         spans = np.column_stack([enters[closed, :VALUE], exits[:, TIME], exits[:, VALUE]])
-        return spans[spans[:, POSITION] != at.pack(Stage.STEPS)]
+        return np.compress(spans[:, POSITION] != at.pack(Stage.STEPS), spans, axis=0)
 
     def open_spans(self) -> NDArray[np.int64]:
         enters = self._open[self._open[:, POSITION] != at.pack(Stage.STEPS)]

@@ -113,7 +113,7 @@ def _join(
 ) -> dist.ProcessGroup:
     scenario, ranks = job.scenario, job.scenario.topology.ranks
     patient = timedelta(seconds=_longer_than_any_deadline_s(scenario))
-    store = dist.TCPStore(
+    store = dist.TCPStore(  # type: ignore[attr-defined]
         *job.master,
         world_size=ranks,
         is_master=rank == 0,

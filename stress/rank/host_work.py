@@ -187,7 +187,7 @@ class HostWork(Work):
         return np.where((local >= 0) & (local < self._recipe.experts_per_rank), local, -1)
 
     def _due(self, now: Round) -> NDArray[np.int64]:
-        """Each row that must arrive, sorted: the token's id above, in layout "expert", its expert."""
+        """Each row that must arrive, sorted: a token's id, above its expert in layout "expert"."""
         recipe = self._recipe
         local = self._local(recipe.experts(recipe.keys(now.id, self._all_ids), now.shift))
         claims = self._all_ids.astype(np.int64) << 16
@@ -234,8 +234,15 @@ class HostWork(Work):
         # By value, since a token whose experts are all masked sums to a zero of either sign.
         for row in np.flatnonzero(_differing_rows(combined, due)).tolist():
             if (bf16_values(combined[row]) != bf16_values(due[row])).any():
-                where = {"round": made.round, "row": row, "masked": masked}
-                self._tell(Exhibit(check=Check.COMBINED, elements=combined[row], **where))
+                self._tell(
+                    Exhibit(
+                        check=Check.COMBINED,
+                        round=made.round,
+                        row=row,
+                        elements=combined[row],
+                        masked=masked,
+                    )
+                )
                 return
 
     def _masked(self) -> tuple[int, ...]:

@@ -58,9 +58,10 @@ def mark(
     L: tl.constexpr, R: tl.constexpr, MAX_T: tl.constexpr, BY_EXPERT: tl.constexpr,
     SHRINKS: tl.constexpr,
 ):  # fmt: skip
-    """Writes markers. With a `layer`, settles that batch's rows; with `checked_batches`, ends a step.
+    """Writes markers.
 
-    -1 stands for neither.
+    Unless `layer` is -1, it first settles the balance of that batch's rows. Unless
+    `checked_batches` is -1, it then ends the step.
     """
     rows = tl.full([], -1, tl.int64)
     if layer >= 0:
@@ -186,8 +187,8 @@ def experts(
         parts.write_markers(state, ring, marked_layer, points, -1, RING)
     elif program < counters:
         if CHECKED:
-            round_id, start, shift = parts.this_round(state, plan, layer, microbatch)
-            _, _, _, here = _due_here(
+            _id, start, shift = parts.this_round(state, plan, layer, microbatch)
+            _sender, _token, _local, here = _due_here(
                 pool, tokens, mask, start, shift, rank, program, MAX_T, POOL, K, KP, E, L, SHRINKS
             )
             due = here.to(tl.int32) if BY_EXPERT else tl.max(here.to(tl.int32), axis=1)
@@ -201,7 +202,8 @@ def experts(
                 x + index * H2, scales + expert.to(tl.int64) * by_expert + row * by_row, by_block,
                 topk_idx + index * K, topk_weights + index * K, out + index * H2, checksums + index,
                 layer, microbatch, rank, expert, row,
-                POOL, K, KP, E, L, R, MAX_T, H2, BLOCK, SP, FP8, BY_EXPERT, SHRINKS, EXHIBIT, CHECKED,
+                POOL, K, KP, E, L, R, MAX_T, H2, BLOCK, SP, FP8, BY_EXPERT, SHRINKS, EXHIBIT,
+                CHECKED,
             )  # fmt: skip
 
 

@@ -106,13 +106,13 @@ class Recipe:
         """The BF16 rows that a cast with a scale of amax / 448 turns into these FP8 rows."""
         bias = np.repeat((scales.view(np.uint32) >> 23) - 7, SCALE_BLOCK, axis=1) << 7
         wide = rows.astype(np.uint32)
-        return (wide >> 7 << 15 | ((wide & 0x7F) << 4) + bias).astype(np.uint16)
+        return np.asarray(wide >> 7 << 15 | ((wide & 0x7F) << 4) + bias, np.uint16)
 
     def experts(self, keys: Ids, shift: int) -> NDArray[np.int32]:
         """[n, K] global expert indices."""
         pool = self.pool
         chosen = pool.experts[keys >> WINDOW_BITS & np.uint32(len(pool.experts) - 1)]
-        return (chosen + shift) % pool.num_experts if shift else chosen
+        return np.asarray((chosen + shift) % pool.num_experts if shift else chosen, np.int32)
 
     def weights(self, keys: Ids) -> NDArray[np.int32]:
         """[n, K], each 1 or 2."""
@@ -144,15 +144,15 @@ def split_id(token_id: int) -> tuple[int, int]:
 def _mix(words: Ids) -> Ids:
     words = (words ^ words >> 16) * np.uint32(MIX_FIRST)
     words = (words ^ words >> 13) * np.uint32(MIX_SECOND)
-    return words ^ words >> 16
+    return np.asarray(words ^ words >> 16, np.uint32)
 
 
 def _draw_table(rng: np.random.Generator, size: int, fp8: bool) -> Elements:
     """Finite, non-zero values in which every bit varies."""
     signs = rng.integers(0, 2, size, np.uint16)
     if not fp8:
-        return signs << 15 | rng.integers(112 << 7, 144 << 7, size, np.uint16)
+        return np.asarray(signs << 15 | rng.integers(112 << 7, 144 << 7, size), np.uint16)
     magnitudes = rng.integers(0x08, FP8_MAX, size, np.uint16, endpoint=True)
     # Every block of 128 holds a 448, whichever window it is in.
     magnitudes[::WINDOW_STEP] = FP8_MAX
-    return (signs << 7 | magnitudes).astype(np.uint8)
+    return np.asarray(signs << 7 | magnitudes, np.uint8)

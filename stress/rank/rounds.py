@@ -1,4 +1,4 @@
-"""One step: the order of the library's calls, the markers around them and the faults before them."""
+"""One step: the library's calls in order, the markers around them and the faults before them."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stress.analysis.wording import counted, numbered
+from stress.analysis.wording import counted, numbered, shape_of
 from stress.scenario.document import printable
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -51,7 +51,8 @@ def _sections(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
         sections += [("failure", _failure(result)), ("culprit", _culprit(result["culprit"]))]
     if result["survival"]:
         survival = result["survival"]
-        went_on = f"{counted(survival['steps_completed'], 'step')} without {numbered('rank', survival['lost'])}"
+        steps = counted(survival["steps_completed"], "step")
+        went_on = f"{steps}, going on without {numbered('rank', survival['lost'])}"
         sections.append(("shrink", [f"{went_on}; masked: {survival['masked']}"]))
     if result["stragglers"]:
         sections.append(("slow", [numbered("rank", result["stragglers"])]))
@@ -59,7 +60,7 @@ def _sections(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
 
 
 def _what_ran(result: dict[str, Any]) -> str:
-    shape = f"{counted(result['nodes'], 'node')} x {counted(result['ranks'] // result['nodes'], 'rank')}"
+    shape = shape_of(result["nodes"], result["ranks"])
     if result["outcome"] == "not_started":
         return f"nothing: {result['backend']}, {shape}, did not start"
     gpus = counted(result["gpus"], "shared GPU" if result["shared_gpus"] else "GPU")

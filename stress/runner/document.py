@@ -30,8 +30,6 @@ class About:
     warnings: list[str]
     started_at: datetime = field(default_factory=lambda: datetime.now(timezone.utc))
     ray_up_s: float | None = None
-    # In shrink mode, the ranks that the others were to go on without.
-    lost: tuple[int, ...] | None = None
 
 
 def document(
@@ -69,7 +67,7 @@ def document(
         "culprit": None if happened.culprit is None else _culprit(happened.culprit, record),
         "consequences": _consequences(failure, record),
         "stragglers": sorted(happened.stragglers),
-        "survival": _survival(about, happened),
+        "survival": _survival(happened),
         "checks": {
             "every": scenario.workload.check_every,
             "batches": sum(status.checked_batches for status in record.statuses),
@@ -133,12 +131,12 @@ def _consequences(first: FailureRow | None, record: Recorder) -> list[str]:
     return list(dict.fromkeys(kinds))
 
 
-def _survival(about: About, happened: Happened) -> dict[str, Any] | None:
-    if about.lost is None:
+def _survival(happened: Happened) -> dict[str, Any] | None:
+    if happened.lost is None:
         return None
-    survivors = [status for status in happened.statuses if status.rank not in about.lost]
+    survivors = [status for status in happened.statuses if status.rank not in happened.lost]
     return {
-        "lost": list(about.lost),
+        "lost": list(happened.lost),
         "masked": sorted({rank for status in survivors for rank in status.masked}),
         "steps_completed": min((status.steps for status in survivors), default=0),
         "problem": happened.survival_problem,

@@ -1,29 +1,25 @@
 """Runs one scenario and leaves its folder."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from stress.analysis.blame import blame
-from stress.analysis.evidence import Culprit, Evidence
-from stress.analysis.first_cause import first_cause
 from stress.analysis.survival import survival_problem
 from stress.analysis.transport import transport_of
 from stress.analysis.verdict import Happened
 from stress.errors import BadInput, CannotStart
-from stress.history.records import FailureRow, RunRow
-from stress.kinds import CulpritKind, FailureKind, Outcome, Verdict
+from stress.history.records import RunRow
+from stress.kinds import Outcome, Verdict
 from stress.launch.cluster import Cluster
 from stress.limits import predict
 from stress.markers.position import Schedule
 from stress.runner.document import About, document, run_row
 from stress.runner.folder import new_run_id, open_history
+from stress.runner.inquest import Inquest
 from stress.runner.interrupt import Interrupt, Interrupted
 from stress.runner.record import Recorder
-from stress.runner.watch import Watch
-from stress.scenario.rank_faults import Delay, Freeze, Hang, SmContention
+from stress.scenario.rank_faults import START_PHASES
 from stress.scenario.schema import Scenario
 
 if TYPE_CHECKING:
@@ -86,12 +82,10 @@ class _Run:
             warnings=[str(violation) for violation in predict(scenario)],
         )
         self._fleet: Fleet | None = None
-        self._watch: Watch | None = None
-        self._first: FailureRow | None = None
-        self._culprit: Culprit | None = None
+        self._inquest: Inquest | None = None
         self._outcome = Outcome.INTERRUPTED
         self._cut_short: str | None = _UNFINISHED
-        self._activity: str | None = "starting Ray"
+        self._activity = "starting Ray"
         self._saved_s = 0.0
 
     def run(self) -> dict[str, Any]:
@@ -127,60 +121,9 @@ class _Run:
             offset_s, error_s = (ns / 1e9 for ns in fleet.offsets_ns[node])
             clock = {"clock_offset_s": offset_s, "clock_error_s": error_s}
             record.facts[status.rank] |= {"host": fleet.infos[node].host, **clock}
-        self._watch, self._activity = Watch(scenario, fleet, record, self._tick), None
-        self._watch.until_the_end_or_a_failure()
-        if record.observations:
-            self._follow_failure(self._watch)
+        self._inquest = Inquest(scenario, fleet, record, self._tick)
+        self._inquest.follow()
         self._outcome, self._cut_short = Outcome.CLEAN, None
-
-    def _follow_failure(self, watch: Watch) -> None:
-        self._activity = "gathering evidence"
-        watch.settle()
-        first, culprit = self._conclude(watch.evidence())
-        scenario = self._scenario
-        is_a_loss = first.kind in (FailureKind.PROCESS_DIED, FailureKind.STALL)
-        if scenario.survives and is_a_loss and culprit.ranks:
-            self._activity = f"{first.kind}: waiting for the others to go on"
-            watch.until_survivors_end(culprit.ranks)
-            self._about.lost = culprit.ranks
-        elif seconds := self._linger_s(first):
-            self._activity = f"{first.kind}: up to {seconds:g} s for the library's own timeout"
-            watch.linger(seconds, culprit.ranks)
-
-    def _conclude(self, evidence: Evidence) -> tuple[FailureRow, Culprit]:
-        first = first_cause(evidence)
-        culprit = blame(evidence, first)
-        if first.source == "watchdog" and culprit.kind is CulpritKind.RANK:
-            # The victims may be a call ahead or behind. The stall is where the culprit is.
-            place = evidence.schedule.place(
-                min(evidence.statuses[r].position for r in culprit.ranks)
-            )
-            index = self._record.observations.index(first)
-            first = dataclasses.replace(
-                first, phase=place.phase, step=place.step, layer=place.layer
-            )
-            self._record.observations[index] = first
-        self._first, self._culprit = first, culprit
-        return first, culprit
-
-    def _linger_s(self, first: FailureRow) -> float:
-        """If nobody asked for the stall, the library's own timeout lines are the evidence."""
-        scenario = self._scenario
-        if scenario.deadlines.linger is not None:
-            return scenario.deadlines.linger
-        stalls = (Freeze, Hang, Delay, SmContention)
-        fired = [scenario.faults[index] for index in self._record.fired]
-        asked_for = any(
-            isinstance(fault, stalls)
-            and (fault.duration is None or fault.duration >= self._shortest_s)
-            for fault in fired
-        )
-        return scenario.patience_s if first.kind == FailureKind.STALL and not asked_for else 0.0
-
-    @property
-    def _shortest_s(self) -> float:
-        deadlines = self._scenario.deadlines
-        return min(deadlines.step, deadlines.warmup, deadlines.startup)
 
     def _tick(self) -> None:
         self._interrupt.check()
@@ -190,9 +133,10 @@ class _Run:
             self._save(final=False)
         statuses = self._record.statuses
         place = Schedule.of(self._scenario).place(min(status.position for status in statuses))
+        activity = self._activity if self._inquest is None else self._inquest.activity
         self._on_progress(
             Progress(
-                activity=self._activity or ("running" if place.step is not None else place.phase),
+                activity=activity or (place.phase if place.phase in START_PHASES else "running"),
                 steps=min(status.steps for status in statuses),
                 elapsed_s=self._record.now_s(),
                 warnings=tuple(self._about.warnings),
@@ -200,17 +144,17 @@ class _Run:
         )
 
     def _finish(self) -> dict[str, Any]:
-        record, hurried = self._record, self._interrupt.reason is not None
-        if self._watch is not None and self._outcome is not Outcome.CLEAN:
+        record, inquest, hurried = self._record, self._inquest, self._interrupt.reason is not None
+        troubled = bool(record.observations) or self._outcome is Outcome.INTERRUPTED
+        if troubled:
             record.keep_last_calls()
-        before = self._watch.evidence() if self._watch else None
+        if inquest is not None:
+            inquest.before_stop()
         if self._fleet is not None:
-            dump_stacks = self._first is not None or hurried
-            for report in self._fleet.stop(dump_stacks, _HURRIED_STOP_S if hurried else _STOP_S):
+            for report in self._fleet.stop(troubled, _HURRIED_STOP_S if hurried else _STOP_S):
                 record.take(report, ending=True)
-        if self._first is None and before is not None and record.observations:
-            # The run was cut short before the evidence was complete, or wrong data came in last.
-            self._conclude(dataclasses.replace(before, observations=tuple(record.observations)))
+        if inquest is not None and self._outcome is not Outcome.NOT_STARTED:
+            inquest.after_stop()
         result = self._save(final=True)
         if not self._history.close():
             result["warnings"].append(f"the history is incomplete: {self._history.error}")
@@ -220,33 +164,38 @@ class _Run:
 
     def _save(self, final: bool) -> dict[str, Any]:
         self._saved_s = self._record.now_s()
-        self._record.save(self._first, final)
-        result = document(self._scenario, self._about, self._record, self._happened(final))
+        happened = self._happened(final)
+        self._record.save(happened.failure, final)
+        result = document(self._scenario, self._about, self._record, happened)
         self._history.replace(RunRow, [run_row(result, self._about)])
         self._history.put_verdict(result)
         return result
 
     def _happened(self, final: bool) -> Happened:
-        scenario, record, lost = self._scenario, self._record, self._about.lost
-        started = self._watch is not None and self._outcome is not Outcome.NOT_STARTED
-        hosts = self._fleet.hosts if self._fleet is not None and started else None
-        connected = started and all("versions" in facts for facts in record.facts)
-        gpus = record.gpus
-        problem = None
-        if lost is not None:
-            problem = survival_problem(scenario, lost, record.statuses, record.observations)
+        scenario, record, inquest = self._scenario, self._record, self._inquest
         # Until the ranks are gone, the run can still be killed.
         cut_short = self._cut_short if final else _UNFINISHED
         outcome = self._outcome if final else Outcome.INTERRUPTED
+        if self._fleet is None or inquest is None or outcome is Outcome.NOT_STARTED:
+            return Happened(outcome=outcome, cut_short=cut_short)
+        hosts, gpus = self._fleet.hosts, record.gpus
+        # Each rank says which GPU it has, if any, before it waits for the others.
+        on_gpus = scenario.backend_info.needs_gpu is not False
+        known = not on_gpus or all("versions" in facts for facts in record.facts)
+        problem = None
+        if inquest.lost is not None:
+            problem = survival_problem(scenario, inquest.lost, record.statuses, record.observations)
         return Happened(
-            outcome=Outcome.FAILED if self._first is not None else outcome,
+            outcome=outcome if inquest.first is None else Outcome.FAILED,
             cut_short=cut_short,
-            failure=self._first,
-            culprit=self._culprit,
+            failure=inquest.first,
+            culprit=inquest.culprit,
+            stragglers=inquest.stragglers,
+            lost=inquest.lost,
             survival_problem=problem,
             fired=frozenset(record.fired),
             statuses=tuple(record.statuses),
             hosts=hosts,
-            gpus=len(set(gpus.values())) if connected else None,
-            transport=transport_of(scenario, hosts, gpus) if hosts and connected else None,
+            gpus=len(set(gpus.values())) if known else None,
+            transport=transport_of(scenario, hosts, gpus) if known else None,
         )

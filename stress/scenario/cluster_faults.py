@@ -66,7 +66,8 @@ class ClusterFault(Section):
     def _named_nodes(self) -> dict[tuple[str | int, ...], int]:
         node = getattr(self, "node", None)
         named: dict[tuple[str | int, ...], int] = {} if node is None else {("node",): node}
-        return named | {("link", at): end for at, end in enumerate(getattr(self, "link", 0) or [])}
+        link: list[int] = getattr(self, "link", None) or []
+        return named | {("link", at): end for at, end in enumerate(link)}
 
     @model_validator(mode="after")
     def _fits_its_phase(self) -> "ClusterFault":

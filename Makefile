@@ -1,0 +1,25 @@
+# Each target sets up .venv first. To use an environment that has it all: make PYTHON=python test-gpu
+PYTHON ?= .venv/bin/python
+ENVIRONMENT := $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
+
+.PHONY: demo test test-gpu lint
+
+demo: $(ENVIRONMENT)
+	$(PYTHON) -m stress run frozen-rank
+
+test: $(ENVIRONMENT)
+	$(PYTHON) -m pytest $(ARGS)
+
+test-gpu: $(ENVIRONMENT)
+	$(PYTHON) -m pytest -m gpu $(ARGS)
+
+lint: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(dir $(PYTHON))lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
