@@ -19,6 +19,8 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m mypy
 	$(dir $(PYTHON))lint-imports
 
+-include cluster/accept.mk
+
 .venv/installed: pyproject.toml constraints.txt
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'

@@ -6,7 +6,7 @@ T tokens, H hidden, K top-k, R ranks, L experts per rank, N received rows.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -45,6 +45,9 @@ class Setup:
     join: Callable[[str], torch.distributed.ProcessGroup]
     # Int64 [R] counters in memory that the agent reads even while this rank is blocked.
     peer_counters: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
+    # The `drop` faults on what this rank sends: its own rank, the receiver's, and whether the
+    # fault is in force now. Asking counts as firing it.
+    drops: Sequence[tuple[int, int, Callable[[], bool]]] = ()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,6 +14,7 @@ from stress.markers.board import Board, FaultEvent, Slot
 from stress.scenario import rank_faults as kinds
 from stress.scenario.cluster_faults import ClusterFault
 from stress.scenario.rank_faults import ROUND_PHASES, RankFault
+from stress.scenario.route_faults import Drop
 from stress.scenario.schema import Scenario
 
 if TYPE_CHECKING:
@@ -62,6 +64,22 @@ class Injector:
             from stress.faults.gpu import GpuFaults
 
             self._gpu = GpuFaults(self._scenario, self._board, device, oversend)
+
+    def drops(self) -> list[tuple[int, int, Callable[[], bool]]]:
+        """For the route, which alone knows when a message is about to leave."""
+
+        def in_force(index: int, fault: Drop) -> bool:
+            due = self._board.slots[Slot.STARTED_STEPS] > fault.step
+            if due:
+                self._note(index, FaultEvent.FIRED)
+            return due
+
+        drops = []
+        for index, fault in enumerate(self._scenario.faults):
+            if isinstance(fault, Drop) and fault.from_rank == self._rank:
+                self._note(index, FaultEvent.ARMED)
+                drops.append((self._rank, fault.to_rank, partial(in_force, index, fault)))
+        return drops
 
     def due_in(self, step: int) -> Due:
         steps = self._steps

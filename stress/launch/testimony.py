@@ -1,6 +1,7 @@
 """Turns what a rank printed, raised and died of into observations of the contract's kinds."""
 
 import collections
+import re
 import signal
 from typing import Any
 
@@ -17,6 +18,7 @@ _FATAL_WHEN_PRINTED = (
     FailureKind.DEVICE_ASSERT,
     FailureKind.COLLECTIVE_TIMEOUT,
 )
+_RAIL_TIMEOUT, _RAIL_AWAITS = "epstress rail timeout:", re.compile(r"awaited rank (\d+)")
 _MAX_LINES_KEPT = 32
 _MAX_MESSAGE_CHARACTERS = 1000
 _LAST_WORDS_LINES, _LAST_WORDS_S = 200, 10.0
@@ -54,7 +56,10 @@ class Testimony:
         kind = classify_line(summary) or classify_text(text) or FailureKind.UNKNOWN
         if kind is FailureKind.UNKNOWN:
             kind = classify_text(text) or kind
-        self.add("exception", place, time_s, kind=kind, message=summary)
+        awaited = [int(rank) for rank in _RAIL_AWAITS.findall(summary)]
+        if _RAIL_TIMEOUT in summary:
+            kind = FailureKind.COLLECTIVE_TIMEOUT
+        self.add("exception", place, time_s, kind=kind, message=summary, awaited=awaited)
 
     def exited(self, code: int, place: Place, time_s: float) -> None:
         how = f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"

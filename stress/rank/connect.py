@@ -2,7 +2,7 @@
 
 import importlib.util
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +24,7 @@ def connect(
     rank: int,
     board: Board,
     listener_fd: int | None,
+    drops: Sequence[tuple[int, int, Callable[[], bool]]],
     note: Callable[[dict[str, Any]], None],
 ) -> Exchange:
     """`note` is told what is known before the rendezvous, which may never end."""
@@ -49,6 +50,7 @@ def connect(
         timeout_s=scenario.library_timeout_s or _longer_than_any_deadline_s(scenario),
         join=lambda library: _join(job, rank, device, library, listener_fd),
         peer_counters=board.peers,
+        drops=drops,
     )
     return backend(setup)
 

@@ -56,6 +56,7 @@ class Loop:
             self._rank,
             self._board,
             listener_fd,
+            self._injector.drops(),
             lambda facts: self._send("facts", facts),
         )
         self._send("facts", facts_of(exchange))
