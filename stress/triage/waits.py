@@ -117,7 +117,7 @@ def suspects(graph: WaitGraph) -> list[Suspect]:
     for rank in ranked:
         state = "timed out too, on a rank that it did not name"
         state = state if rank in graph.reporters else "has no timeout line here"
-        path = "; its network path is as suspect" if rank in remote else ""
+        path = "; or its network path" if rank in remote else ""
         reason = f"awaited by {listed('rank', reach[rank])}, and {state}{path}"
         found.append(Suspect("rank", [rank], reason, [rank // size]))
     for origin, forwarder in sorted(behind.items()):
