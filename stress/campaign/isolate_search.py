@@ -75,7 +75,7 @@ def slowdowns(trials: Sequence[Trial]) -> dict[Trial, float]:
     for trial in trials:
         if trial.passed and trial.step_s:
             peers[len(trial.hosts), trial.link, trial.attempt].append(trial)
-    ratios = {}
+    ratios: dict[Trial, float] = {}
     for (_, _, attempt), timed in peers.items():
         times_s = sorted(trial.step_s or 0.0 for trial in timed)
         # One bad node among four spoils half of the pairs, so the median is no yardstick. Later

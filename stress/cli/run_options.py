@@ -1,13 +1,17 @@
 """The options of `run`, which the commands that run many scenarios take too."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from stress.errors import BadInput
 
+if TYPE_CHECKING:
+    from stress.runner.run import Options
+
 Command = TypeVar("Command", bound=Callable[..., Any])
+_ALLOW_COMMANDS = "epstress.allow_commands"
 
 set_option = click.option(
     "--set",
@@ -32,6 +36,13 @@ _OPTIONS = (
     ),
     click.option("--run-id", metavar="ID", help="The folder's name. Default: time and scenario."),
     click.option("--label", "labels", multiple=True, metavar="K=V", help="Stored with the run."),
+    click.option(
+        "--allow-commands",
+        is_flag=True,
+        expose_value=False,
+        callback=lambda context, _, value: context.meta.update({_ALLOW_COMMANDS: value}),
+        help="Let the scenario's `command` faults run the programs that they name.",
+    ),
 )
 
 
@@ -39,6 +50,14 @@ def run_options(command: Command) -> Command:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
+
+
+def options_from(out: str, run_id: str | None, labels: Iterable[str]) -> "Options":
+    """What the current command's `run_options` ask of the runner."""
+    from stress.runner.run import Options
+
+    allowed = click.get_current_context().meta[_ALLOW_COMMANDS]
+    return Options(out=out, run_id=run_id, labels=parse_labels(labels), allow_commands=allowed)
 
 
 def parse_labels(labels: Iterable[str]) -> dict[str, str]:

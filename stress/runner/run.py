@@ -36,6 +36,8 @@ class Options:
     out: str = "results"
     run_id: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
+    # A scenario file may come from anyone, so its `command` faults run only with this.
+    allow_commands: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,7 @@ class _Run:
         on_progress: Callable[[Progress], None],
     ) -> None:
         self._scenario = scenario
+        self._options = options
         self._cluster = cluster
         self._interrupt = interrupt
         self._on_progress = on_progress

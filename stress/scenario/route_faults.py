@@ -22,3 +22,14 @@ class Drop(Section):
             raise FieldError(("kind",), "drop acts on the hops of route: rail")
         for field in ("from_rank", "to_rank"):
             require_below((field,), getattr(self, field), scenario.topology.ranks, "rank")
+        if self.from_rank == self.to_rank:
+            raise FieldError(("to_rank",), "a rank sends no message to itself")
+        topology = scenario.topology
+        first = topology.ranks_of(topology.node_of(self.to_rank)).start
+        forwarder = first + self.from_rank % topology.ranks_per_node
+        if forwarder not in (self.from_rank, self.to_rank):
+            raise FieldError(
+                ("to_rank",),
+                f"rank {self.from_rank} reaches rank {self.to_rank} only through rank {forwarder}. "
+                f"Drop {self.from_rank} to {forwarder}, or {forwarder} to {self.to_rank}.",
+            )

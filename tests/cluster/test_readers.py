@@ -144,7 +144,9 @@ def test_driver_statistics_of_a_real_veth():
     read = (
         "from stress.machine.ethtool import statistics as s; print(s('a')['peer_ifindex'], s('lo'))"
     )
-    script = f'ip link add a index 8 type veth peer b index 7 && {sys.executable} -c "{read}"'
+    script = (
+        f'ip link add name a index 8 type veth peer name b index 7 && {sys.executable} -c "{read}"'
+    )
     done = subprocess.run(["unshare", "-Urn", "sh", "-c", script], capture_output=True, text=True)
     assert done.stdout == "7 {}\n", done.stderr
 
