@@ -18,6 +18,7 @@ from stress.rank.work import Work, blank_batch
 
 _PORTABLE_AND_MAPPED = 3
 _MAX_BLOCK_PAIRS = 4096
+_LAUNCH = {"num_warps": 8}
 # Enough to fill the GPU several times over when the experts' loads are uneven.
 _ROW_PROGRAMS = 2048
 # How far the host may run ahead: enough to hide a late wake-up, and little to drain.
@@ -218,8 +219,7 @@ class DeviceWork(Work):
         """One more program writes the pending markers as the kernel starts."""
         if self._unsettled:
             self.flush()
-        warps = 8 if self._shared["BLOCK"] >= 2048 else 4
-        arguments |= {"layer": layer, "microbatch": batch, "num_warps": warps}
+        arguments |= {"layer": layer, "microbatch": batch, **_LAUNCH}
         self._launch(kernel, 1 + programs, **self._take_markers(), **arguments)
 
     def _mark(self, checked_batches: int) -> None:

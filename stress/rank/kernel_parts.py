@@ -24,6 +24,10 @@ TOKEN_BITS = tl.constexpr(recipe.TOKEN_BITS)
 LAYER_SHIFT = tl.constexpr(at.LAYER_SHIFT)
 STEP_SHIFT = tl.constexpr(at.STEP_SHIFT)
 FIRST_STEP = tl.constexpr(at.pack(at.Stage.STEPS))
+TOKEN_MASK = tl.constexpr(2**recipe.TOKEN_BITS - 1)
+POINT_MASK = tl.constexpr(at.POINT_MASK)
+ONE_STEP = tl.constexpr(1 << at.STEP_SHIFT)
+_WINDOW_MASK = tl.constexpr(2**recipe.WINDOW_BITS - 1)
 _STEP_MASK = tl.constexpr(at.STEP_MASK)
 _WARMUP_STEPS = tl.constexpr(at.WARMUP_STEPS)
 _POINTS = tl.constexpr(len(at.Point))
@@ -33,7 +37,8 @@ _WINDOW_PAIRS = tl.constexpr(recipe.WINDOW_STEP // 2)
 _ROUND_FACTOR = tl.constexpr(recipe.ROUND_FACTOR)
 _MIX_FIRST = tl.constexpr(recipe.MIX_FIRST)
 _MIX_SECOND = tl.constexpr(recipe.MIX_SECOND)
-_EXPERTS_EXITS = tl.constexpr(1 << at.Point.EXPERTS_EXIT | 1 << at.Point.EXPERTS_EXIT_B)
+_EXPERTS_EXIT = tl.constexpr(int(at.Point.EXPERTS_EXIT))
+_EXPERTS_EXIT_B = tl.constexpr(int(at.Point.EXPERTS_EXIT_B))
 
 
 @triton.jit
@@ -61,7 +66,9 @@ def write_markers(state, ring, layer, points, rows, RING: tl.constexpr):
     time = now_ns()
     for point in range(_POINTS):
         if (points >> point) & 1:
-            value = tl.where((_EXPERTS_EXITS >> point) & 1 != 0, rows, -1).to(tl.int64)
+            value = tl.where((point == _EXPERTS_EXIT) | (point == _EXPERTS_EXIT_B), rows, -1).to(
+                tl.int64
+            )
             write_marker(ring, count, position + point, time, value, RING)
             count += 1
     tl.store(state + MARKERS, count)
@@ -134,7 +141,7 @@ def load_pairs(pointers, mask, FP8: tl.constexpr):
 @triton.jit
 def body_of(table, key, pairs, mask, FP8: tl.constexpr):
     """`pairs` count from the start of the row."""
-    window = (key & ((1 << _WINDOW_BITS) - 1)).to(tl.int32) * _WINDOW_PAIRS
+    window = (key & _WINDOW_MASK).to(tl.int32) * _WINDOW_PAIRS
     return load_pairs(table + tl.multiple_of(window, _WINDOW_PAIRS) + pairs, mask, FP8)
 
 
@@ -192,12 +199,13 @@ def output_of(values, magnitude, FP8: tl.constexpr):
 @triton.jit
 def claim(state, notes, CHECK: tl.constexpr, layer, microbatch, row, expert):
     """True for the first mismatch of a check, whose caller then copies the row out."""
-    first = (tl.atomic_or(state + MISMATCHES, 1 << CHECK) >> CHECK) & 1 == 0
+    bit = tl.full([], 1, tl.int64) << CHECK
+    first = tl.atomic_or(state + MISMATCHES, bit) & bit == 0
     if first:
         note = notes + CHECK * NOTE_WORDS
         tl.store(note + NOTE_POSITION, tl.load(state + STEP) + (layer.to(tl.int64) << LAYER_SHIFT))
         tl.store(note + NOTE_MICROBATCH, microbatch.to(tl.int64))
-        tl.store(note + NOTE_ROW, row.to(tl.int64))
+        tl.store(note + NOTE_ROW, tl.cast(row, tl.int64))
         tl.store(note + NOTE_EXPERT, expert.to(tl.int64))
     return first
 

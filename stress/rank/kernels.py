@@ -16,6 +16,7 @@ from stress.rank.diagnosis import Check
 from stress.rank.kernel_parts import STAMP_PAIRS
 
 RECEIVED, LOST, SENT, EXPERT_OUTPUT, COMBINED = (tl.constexpr(int(check)) for check in Check)
+ON_ARRIVAL = tl.constexpr(1 << Check.RECEIVED | 1 << Check.LOST)
 TOKENS_AT_ONCE = tl.constexpr(128)
 # Values that change from call to call, or from rank to rank, must not each cost a compilation.
 _VARYING = ["marked_layer", "points", "layer", "microbatch", "rank"]
@@ -26,7 +27,7 @@ def mark_stage(state, ring, progress, position: tl.int64, value: tl.int64, RING:
     count = tl.load(state + parts.MARKERS)
     parts.write_marker(ring, count, position, parts.now_ns(), value, RING)
     tl.store(state + parts.MARKERS, count + 1)
-    if position & ((1 << parts.LAYER_SHIFT) - 1) == 0:
+    if position & parts.POINT_MASK == 0:
         tl.store(state + parts.STEP, position)
         tl.store(progress, position | tl.load(state + parts.MISMATCHES))
 
@@ -39,6 +40,7 @@ def read_clock(out):
 @triton.jit
 def _due_here(pool, tokens, mask, start, shift, rank, block, MAX_T, POOL, K, KP, E, L, SHRINKS):
     """For one block of all ranks' tokens: their sender, indices, and which slots come here."""
+    block = tl.cast(block, tl.int32)
     sender = block // tl.cdiv(MAX_T, TOKENS_AT_ONCE)
     token = block % tl.cdiv(MAX_T, TOKENS_AT_ONCE) * TOKENS_AT_ONCE + tl.arange(0, TOKENS_AT_ONCE)
     keys = parts.key_of(start, parts.token_id(sender, token))
@@ -64,6 +66,8 @@ def mark(
     `checked_batches` is -1, it then ends the step.
     """
     rows = tl.full([], -1, tl.int64)
+    # A flag that this launch raises is left for the next, when its exhibit is sure to be out.
+    mismatches = tl.load(state + parts.MISMATCHES)
     if layer >= 0:
         rows = tl.load(state + parts.ROWS)
         balance = tl.load(state + parts.BALANCE)
@@ -71,7 +75,7 @@ def mark(
         tl.store(state + parts.ROWS, 0)
         tl.store(state + parts.BALANCE, 0)
         # No row was doubled or foreign, or `experts` said so. So too few rows means a lost one.
-        if (balance > 0) & (tl.load(state + parts.MISMATCHES) & (1 << RECEIVED | 1 << LOST) == 0):
+        if (balance > 0) & (mismatches & ON_ARRIVAL == 0):
             round_id, start, shift = parts.this_round(state, plan, layer, microbatch)
             for block in range(R * tl.cdiv(MAX_T, TOKENS_AT_ONCE)):
                 sender, token, local, here = _due_here(
@@ -86,18 +90,17 @@ def mark(
                     row = parts.token_id(sender, which // L)
                     parts.claim(state, notes, LOST, layer, microbatch, row, which % L)
     parts.write_markers(state, ring, marked_layer, points, rows, RING)
-    step, mismatches = tl.load(state + parts.STEP), tl.load(state + parts.MISMATCHES, volatile=True)
+    step = tl.load(state + parts.STEP)
     if checked_batches >= 0:
         total = tl.load(state + parts.CHECKED) + tl.where(
             step >= parts.FIRST_STEP, checked_batches, 0
         )
-        step += 1 << parts.STEP_SHIFT
+        step += parts.ONE_STEP
         tl.debug_barrier()
         tl.store(state + parts.STEP, step)
         tl.store(state + parts.CHECKED, total)
         tl.store(progress + 1, total)
-    # An exhibit that this very launch noted must be out before the flag is, so that one waits.
-    if (checked_batches >= 0) | ((mismatches != 0) & (layer < 0)):
+    if (checked_batches >= 0) | (mismatches != 0):
         tl.store(progress, step | mismatches)
 
 
@@ -252,7 +255,7 @@ def _expert_row(
             bits = parts.scale_exponents(key, blocks) << 23
             wrong += _put(scales + blocks * scale_stride, bits, blocks < H2 // 64, False)
         sender = (token_id >> parts.TOKEN_BITS).to(tl.int32)
-        token = (token_id & ((1 << parts.TOKEN_BITS) - 1)).to(tl.int32)
+        token = (token_id & parts.TOKEN_MASK).to(tl.int32)
         exists = token < tl.load(tokens + sender, mask=sender < R, other=0)
         due = parts.experts_of(pool, key, shift, slots, POOL, K, E) - rank * L
         due = tl.where((due >= 0) & (due < L), due, -1)
