@@ -5,8 +5,21 @@ from dataclasses import dataclass, field
 
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind
+from stress.machine.probe import Probe
 from stress.markers.position import Schedule
-from stress.markers.status import RankStatus
+from stress.markers.status import RankAccount, RankStatus
+
+
+@dataclass(frozen=True, kw_only=True)
+class Path:
+    """A way by which the ranks of one node reach another, or their own."""
+
+    source: int
+    target: int
+    addresses: tuple[str, str]
+    # The most retransmissions in a row that a rank's connection has had no answer to.
+    unanswered: int = 0
+    probes: tuple[Probe, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +35,9 @@ class Evidence:
     silent_nodes: frozenset[int] = frozenset()
     # Each rank's GPU.
     gpus: Mapping[int, str] = field(default_factory=dict)
+    # Gathered only when no rank is to blame: each rank's counters, and the probed paths.
+    accounts: Mapping[int, RankAccount] = field(default_factory=dict)
+    paths: tuple[Path, ...] = ()
 
     @property
     def nodes(self) -> int:

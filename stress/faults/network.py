@@ -5,6 +5,7 @@ lasts only as long as the connection that asked for it. So it heals when its hol
 that happens, and if the supervisor dies the whole network goes with it.
 """
 
+import contextlib
 import json
 import os
 import select
@@ -69,7 +70,7 @@ class Lease:
                 f"fault '{request.kind}' changes the network, so it runs only inside "
                 "`epstress lab`. On a real fabric, use fault 'command'."
             )
-        # Packets that the fault acted on, once it has ended. None for a fault on processes.
+        # Packets that the fault had acted on when last counted. None for a fault on processes.
         self.packets: int | None = None
         self._ended = False
         # Packet boundaries keep the two replies apart without any framing.
@@ -86,14 +87,23 @@ class Lease:
     def ended(self) -> bool:
         """Whether the fault has healed. Never waits."""
         if not self._ended and select.select([self._socket], [], [], 0)[0]:
-            self._finish()
+            self._take_count()
         return self._ended
+
+    def count(self) -> int | None:
+        """The packets that it has acted on so far."""
+        if not self.ended():
+            # If it has just ended, its last reply is waiting to be read.
+            with contextlib.suppress(ConnectionError):
+                self._socket.send(b"?")
+            self._take_count()
+        return self.packets
 
     def end(self) -> None:
         """Heal the fault, and return once it has healed."""
         if not self.ended():
             self._socket.shutdown(socket.SHUT_WR)
-            self._finish()
+            self._take_count()
 
     def __enter__(self) -> "Lease":
         return self
@@ -101,10 +111,14 @@ class Lease:
     def __exit__(self, *error: object) -> None:
         self.end()
 
-    def _finish(self) -> None:
+    def _take_count(self) -> None:
         self._ended = True
-        with self._socket:
-            self.packets = self._reply()["packets"]
+        try:
+            reply = self._reply()
+            self.packets, self._ended = reply["packets"], not reply.get("in_force")
+        finally:
+            if self._ended:
+                self._socket.close()
 
     def _reply(self) -> dict[str, Any]:
         reply: dict[str, Any] = json.loads(

@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 
 from stress.errors import CannotStart
 from stress.faults.network import LAB_SOCKET, MAX_MESSAGE_BYTES, REPLY_DEADLINE_S, Request
@@ -35,6 +36,7 @@ class _Holder:
         self._nodes = nodes
         self._duration_s = math.inf
         self._end_s = math.inf
+        self._count: Callable[[], int | None] = lambda: None
 
     def serve(self) -> None:
         with self._connection:
@@ -44,6 +46,11 @@ class _Holder:
                 self._say(packets=self._apply(request))
             except (CannotStart, OSError, TypeError, ValueError) as error:
                 self._say(error=str(error))
+            # Closing on a question that is unread would reset the connection, and lose the reply.
+            with contextlib.suppress(OSError):
+                self._connection.settimeout(None)
+                while self._connection.recv(MAX_MESSAGE_BYTES):
+                    pass
 
     def _apply(self, request: Request) -> int | None:
         for node in (request.node, *(end for path in request.paths for end in path)):
@@ -67,14 +74,19 @@ class _Holder:
             signal_all(request.node, signal.SIGCONT)
         return None
 
-    def _applied(self) -> None:
+    def _applied(self, count: Callable[[], int | None] = lambda: None) -> None:
+        self._count = count
         self._end_s = time.monotonic() + self._duration_s
         self._say(applied=True)
 
     def _hold(self, wait_s: float) -> bool:
-        wait_s = max(0.0, min(wait_s, self._end_s - time.monotonic()))
-        hung_up = select.select([self._connection], [], [], None if math.isinf(wait_s) else wait_s)
-        return not hung_up[0] and time.monotonic() < self._end_s
+        until_s = min(time.monotonic() + wait_s, self._end_s)
+        while (left_s := until_s - time.monotonic()) > 0:
+            if select.select([self._connection], [], [], None if math.isinf(left_s) else left_s)[0]:
+                if not self._connection.recv(MAX_MESSAGE_BYTES):
+                    return False
+                self._say(packets=self._count(), in_force=True)
+        return time.monotonic() < self._end_s
 
     def _say(self, **reply: object) -> None:
         # A holder that has died needs no answer.

@@ -28,9 +28,12 @@ def _number() -> int:
     return next(_numbers) % 0xFFFE + 1
 
 
-def impair(request: Request, applied: Callable[[], None], hold: Callable[[float], bool]) -> int:
+def impair(
+    request: Request, applied: Callable[[Callable[[], int]], None], hold: Callable[[float], bool]
+) -> int:
     """Apply a fault until its lease ends, and return the number of packets that it acted on.
 
+    `applied` is given a way to count them meanwhile.
     `hold(seconds)` waits that long, and says whether the lease is still good.
     """
     table = f"bridge fault{_number()}"
@@ -52,7 +55,7 @@ def impair(request: Request, applied: Callable[[], None], hold: Callable[[float]
             f"add chain {table} paths {{ type filter hook forward priority 0; }}\n{down}"
         )
         undo.callback(_nft, f"delete table {table}")
-        applied()
+        applied(lambda: _hits(table))
         if request.kind != "flap":
             hold(float("inf"))
         while request.kind == "flap" and hold(request.down_s):
@@ -60,8 +63,12 @@ def impair(request: Request, applied: Callable[[], None], hold: Callable[[float]
             if not hold(request.up_s):
                 break
             _nft(down)
-        listing = json.loads(call("nft", "--json", "list", "counter", *table.split(), "hits"))
-        return int(listing["nftables"][-1]["counter"]["packets"])
+        return _hits(table)
+
+
+def _hits(table: str) -> int:
+    listing = json.loads(call("nft", "--json", "list", "counter", *table.split(), "hits"))
+    return int(listing["nftables"][-1]["counter"]["packets"])
 
 
 def _nft(script: str) -> None:

@@ -1,5 +1,6 @@
 """One for each node: forks its ranks, witnesses them and ends them. It never touches CUDA."""
 
+import contextlib
 import os
 import selectors
 import signal
@@ -15,7 +16,9 @@ from stress.launch.addresses import data_network
 from stress.launch.forks import ForkServer
 from stress.launch.reports import Launch, NodeInfo, NodeReport
 from stress.launch.witness import Witness
+from stress.machine.probe import Connections, Responder, connections_of
 from stress.markers.board import FaultEvent, Slot
+from stress.markers.status import RankAccount
 from stress.rank.job import Job
 from stress.rank.wire import DUMP_STACKS
 
@@ -39,6 +42,7 @@ class Agent:
         self._server: ForkServer | None = None
         self._listener: socket.socket | None = None
         self._witnesses: dict[int, Witness] = {}
+        self._responders: list[Responder] = []
         self._unforked: list[Witness] = []
         self._origin_ns = 0
         self._silence_s = self._looked_s = 0.0
@@ -123,6 +127,23 @@ class Agent:
             for witness in self._witnesses.values():
                 witness.board.faults[fault, FaultEvent.RELEASED] = 1
 
+    def accounts(self) -> dict[int, RankAccount]:
+        with self._changed:
+            return {rank: witness.account() for rank, witness in self._witnesses.items()}
+
+    def answer_probes(self, address: str) -> tuple[Connections, dict[str, int]]:
+        """Until the run ends. Returns the ranks' connections, and a port on each address in use.
+
+        `address` is listened on even if the ranks have no connection yet.
+        """
+        with self._changed:
+            connections = connections_of(w.pid for w in self._witnesses.values() if w.pid)
+            for host in {address, *(local for local, _ in connections)} if self._witnesses else ():
+                # An address can go down with its link, and is then not probed.
+                with contextlib.suppress(OSError):
+                    self._responders.append(Responder(host))
+            return connections, dict(responder.address for responder in self._responders)
+
     def stop(self, dump_stacks: bool, timeout_s: float) -> NodeReport:
         """Kill the ranks, and wait until they have let go of their memory."""
         with self._changed:
@@ -141,6 +162,8 @@ class Agent:
                 witness.close()
             self._witnesses = {}
             self._close_listener()
+            while self._responders:
+                self._responders.pop().close()
             self._changed.notify_all()
             return report
 
@@ -196,6 +219,7 @@ class Agent:
             self._abandoned = True
             self._kill_ranks()
         for witness in self._witnesses.values():
+            witness.note_starvation()
             if witness.faults.thaw_is_due(witness.now_ns()):
                 self._signal(witness, signal.SIGCONT)
         if time.monotonic() - self._looked_s > _LOOK_S:

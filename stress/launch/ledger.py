@@ -5,7 +5,9 @@ import numpy as np
 from stress.history.records import FaultRow, TrafficRow
 from stress.kinds import Phase
 from stress.markers.board import Board, FaultEvent
+from stress.scenario.cluster_faults import ClusterFault
 from stress.scenario.rank_faults import ROUND_PHASES, Freeze, RankFault
+from stress.scenario.route_faults import Drop
 from stress.scenario.schema import Scenario
 
 _RECORDED = (FaultEvent.ARMED, FaultEvent.FIRED, FaultEvent.UNDONE)
@@ -49,11 +51,13 @@ class FaultLedger:
     def __init__(self, scenario: Scenario, rank: int, board: Board, origin_ns: int) -> None:
         self._board = board
         self._origin_ns = origin_ns
+        self._rank = rank
         self._node = scenario.topology.node_of(rank)
-        self._faults = {
+        self._faults: dict[int, RankFault | Drop] = {
             index: fault
             for index, fault in enumerate(scenario.faults)
-            if isinstance(fault, RankFault) and fault.rank == rank
+            if (isinstance(fault, RankFault) and fault.rank == rank)
+            or (isinstance(fault, Drop) and fault.from_rank == rank)
         }
         self._told: set[tuple[int, FaultEvent]] = set()
 
@@ -84,19 +88,20 @@ class FaultLedger:
                     time_s = (
                         now_s if stamps[event] == 1 else (stamps[event] - self._origin_ns) / 1e9
                     )
-                    rows.append(fault_row(index, fault, event, time_s, [self._node], fault.rank))
+                    rows.append(fault_row(index, fault, event, time_s, [self._node], self._rank))
         return rows
 
 
 def fault_row(
     index: int,
-    fault: RankFault,
+    fault: RankFault | ClusterFault | Drop,
     event: FaultEvent,
     time_s: float,
     nodes: list[int],
     rank: int | None = None,
 ) -> FaultRow:
-    in_a_step = fault.phase in ROUND_PHASES
+    phase, layer = (Phase.DISPATCH, 0) if isinstance(fault, Drop) else (fault.phase, fault.layer)
+    in_a_step = phase in ROUND_PHASES
     return FaultRow(
         fault=index,
         kind=fault.kind,
@@ -105,6 +110,6 @@ def fault_row(
         rank=rank,
         nodes=nodes,
         step=fault.step if in_a_step else None,
-        layer=fault.layer if in_a_step else None,
-        phase=Phase(fault.phase),
+        layer=layer if in_a_step else None,
+        phase=Phase(phase),
     )

@@ -1,8 +1,10 @@
 """Watches one rank from outside: its board, its output, its events and its process."""
 
+import contextlib
 import json
 import os
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,10 @@ from stress.launch.timeline import Timeline
 from stress.machine.processes import look_up
 from stress.markers import position as at
 from stress.markers.board import Board, Slot
+from stress.markers.pace import PaceMeter
 from stress.markers.position import Place, Schedule, Stage
-from stress.markers.status import RankStatus
+from stress.markers.ring import TIME, RingReader
+from stress.markers.status import RankAccount, RankStatus
 from stress.rank.diagnosis import Check
 from stress.scenario.schema import MAX_STEPS, Scenario
 
@@ -39,6 +43,8 @@ class Witness:
         self._timeline = Timeline(rank, self.board, self._schedule, origin_ns)
         self._timeline.progress_ns = self.now_ns()
         self._traffic = TrafficLedger(scenario, rank, self.board)
+        self._pace = PaceMeter(self._schedule)
+        self._rings = RingReader(self.board.host_ring), RingReader(self.board.device_ring)
         self._testimony = Testimony(scenario, rank)
         self._lines: list[str] = []
         self._characters = self._dropped_lines = 0
@@ -98,6 +104,7 @@ class Witness:
         events, lines = self.events.read(), self.output.read(final)
         if events or lines:
             self._timeline.drain(self.now_ns())
+        self._time_steps()
         now_s = self.now_ns() / 1e9
         self._look_at_markers(now_s, final)
         for line in lines:
@@ -129,10 +136,32 @@ class Witness:
         self._characters = self._dropped_lines = 0
         return report
 
+    def account(self) -> RankAccount:
+        self.look()
+        return RankAccount(
+            peers={name: counts.copy() for name, counts in self.board.peers.items()},
+            pace=self._pace.pace(),
+            idle_s=max(0, self.now_ns() - self._timeline.progress_ns) / 1e9,
+        )
+
+    def note_starvation(self) -> None:
+        """The kernel counts the time for which the rank was ready to run and had no core."""
+        if self.pid and not self.gone:
+            with contextlib.suppress(OSError, IndexError):
+                total_ns = int(Path(f"/proc/{self.pid}/schedstat").read_bytes().split()[1])
+                self._pace.note_starvation(time.monotonic_ns(), total_ns)
+
     def close(self) -> None:
         self.output.close()
         self.events.close()
         os.close(self.board.fd)
+
+    def _time_steps(self) -> None:
+        offset_ns = self.board.slots[Slot.DEVICE_CLOCK_OFFSET_NS]
+        markers = self._rings[bool(offset_ns)].drain()
+        markers[:, TIME] += offset_ns
+        self.note_starvation()
+        self._pace.add(markers)
 
     def _place(self) -> Place:
         return self._schedule.place(self._timeline.spans.last_position)

@@ -11,7 +11,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,11 +24,13 @@ BURSTS = 8
 PARALLEL_TRANSFERS = 4
 MAX_CONNECTIONS = 1024
 _NO_PATH = {errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN, errno.EADDRNOTAVAIL}
-# From struct tcp_info: total_retrans, bytes_acked, data_segs_out, rwnd_limited (microseconds).
-_TCP_INFO = struct.Struct("=100xI16xQ28xI16xQ")
+# From struct tcp_info: unacked, total_retrans, bytes_acked, data_segs_out.
+_TCP_INFO = struct.Struct("=24xI72xI16xQ28xI")
 _ESTABLISHED = "01"
 
 Address = tuple[str, int]
+# By local and remote address: the most timeouts in a row that a connection between them is in.
+Connections = dict[tuple[str, str], int]
 
 
 @dataclass(frozen=True)
@@ -76,13 +78,11 @@ class Responder:
         self._room.release()
 
 
-def probe_all(host: str, peers: Mapping[int, Address]) -> dict[int, Probe]:
-    """Probe each peer from the address `host`, in the order given, within `BUDGET_S` in all."""
+def probe_all(paths: Sequence[tuple[str, Address]]) -> list[Probe]:
+    """Probe from each local address to its peer's responder, within `BUDGET_S` in all."""
     turns = threading.Semaphore(PARALLEL_TRANSFERS)
-    with ThreadPoolExecutor(max(1, len(peers))) as pool:
-        return dict(
-            zip(peers, pool.map(lambda at: _probe(host, at, turns), peers.values()), strict=True)
-        )
+    with ThreadPoolExecutor(max(1, len(paths))) as pool:
+        return list(pool.map(lambda path: _probe(path[0], path[1], turns), paths))
 
 
 def _probe(host: str, peer: Address, turns: threading.Semaphore) -> Probe:
@@ -119,37 +119,33 @@ def _transfer(connection: socket.socket, end_s: float) -> Probe:
                 break
             times_s.append(time.monotonic() - started_s)
     raw = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    retransmitted, acked_bytes, segments, unread_us = _TCP_INFO.unpack(
+    in_flight, retransmitted, acked_bytes, segments = _TCP_INFO.unpack(
         raw.ljust(_TCP_INFO.size, b"\0")
     )
     took_s = time.monotonic() - first_s
     rate = BURST_BYTES / min(times_s) if times_s else None
-    # Not one burst got through. That is the link's doing only if the peer had room for it.
-    peer_was_reading = 0 < acked_bytes < BURST_BYTES and unread_us / 1e6 < took_s / 4
-    if rate is None and peer_was_reading and took_s > BUDGET_S / 2:
+    # Not one burst got through. A peer that does not read would still have acknowledged it all.
+    if rate is None and in_flight and took_s > BUDGET_S / 2:
         rate = acked_bytes / took_s
     return Probe(True, rate, segments, retransmitted)
 
 
-def unanswered_retransmissions(pids: Iterable[int], proc: Path = Path("/proc")) -> dict[str, int]:
-    """By peer address: the most timeouts in a row that a connection of these processes is in.
-
-    A peer that is stopped or does not read still acknowledges, so only the path can cause them.
-    """
+def connections_of(pids: Iterable[int], proc: Path = Path("/proc")) -> Connections:
+    """A peer that is stopped or does not read still acknowledges: only a path causes timeouts."""
     sockets = set()
     for pid in pids:
         with contextlib.suppress(OSError):
             for descriptor in (proc / str(pid) / "fd").iterdir():
                 with contextlib.suppress(OSError):
                     sockets.add(str(descriptor.readlink()))
-    worst: dict[str, int] = {}
+    worst: Connections = {}
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError):
             for line in (proc / "net" / table).read_text().splitlines()[1:]:
-                _, _, remote, state, _, _, timeouts, _, _, inode, *_ = line.split()
-                if state == _ESTABLISHED and int(timeouts, 16) and f"socket:[{inode}]" in sockets:
-                    peer = _kernel_address(remote)
-                    worst[peer] = max(worst.get(peer, 0), int(timeouts, 16))
+                _, local, remote, state, _, _, timeouts, _, _, inode, *_ = line.split()
+                if state == _ESTABLISHED and f"socket:[{inode}]" in sockets:
+                    ends = _kernel_address(local), _kernel_address(remote)
+                    worst[ends] = max(worst.get(ends, 0), int(timeouts, 16))
     return worst
 
 

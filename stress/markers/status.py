@@ -1,7 +1,12 @@
 """What an agent can say of one of its ranks at a moment, without the rank's help."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
+from stress.markers.pace import Pace
 from stress.markers.position import NOWHERE, Stage, stage_exit
 
 
@@ -53,3 +58,13 @@ class RankStatus:
     @property
     def stopped(self) -> bool:
         return self.process_state in ("T", "t")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankAccount:
+    """What is too large to send with every status, and is asked for when the steps are over."""
+
+    # The board's counters, each with an entry for every peer.
+    peers: Mapping[str, NDArray[np.int64]]
+    pace: Pace
+    idle_s: float

@@ -1,47 +1,92 @@
 """Follows a run from its first step to a first cause and a culprit, if it has any."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stress.analysis.blame import blame
 from stress.analysis.evidence import Culprit, Evidence
 from stress.analysis.first_cause import first_cause
+from stress.analysis.links import NETWORK_KINDS, bad_paths, blame_links
+from stress.analysis.stragglers import find_stragglers
+from stress.analysis.waits import rates_in_use, slow_in_wait_matrix
+from stress.errors import CannotStart
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind, FailureKind
+from stress.runner.conductor import Conductor
 from stress.runner.record import Recorder
+from stress.runner.survey import Survey
 from stress.runner.watch import Watch
+from stress.scenario.cluster_faults import FreezeNode
 from stress.scenario.rank_faults import Delay, Freeze, Hang, SmContention
 from stress.scenario.schema import Scenario
 
 if TYPE_CHECKING:
     from stress.launch.fleet import Fleet
 
+_THAWED_STOP_S = 2.0
+
 
 class Inquest:
     def __init__(
-        self, scenario: Scenario, fleet: "Fleet", record: Recorder, on_tick: Callable[[], None]
+        self,
+        scenario: Scenario,
+        fleet: "Fleet",
+        record: Recorder,
+        on_tick: Callable[[], None],
+        allow_commands: bool = False,
     ) -> None:
         self._scenario = scenario
+        self._fleet = fleet
         self._record = record
-        self._watch = Watch(scenario, fleet, record, on_tick)
+        self._allow_commands = allow_commands
+        self._conductor = Conductor(scenario, fleet, record)
+        self._watch = Watch(scenario, fleet, record, self._conductor, on_tick)
+        self._survey = Survey(scenario, fleet, record, on_tick)
+        self._followed = False
         self._before_stop: Evidence | None = None
         self.first: FailureRow | None = None
         self.culprit: Culprit | None = None
         self.stragglers: tuple[int, ...] = ()
+        self.slow_links: tuple[tuple[int, int], ...] = ()
+        self.slow_evidence: tuple[str, ...] = ()
         # In shrink mode, the ranks that the others were to go on without.
         self.lost: tuple[int, ...] | None = None
         # What it is waiting for, if not for the next step.
         self.activity: str | None = None
 
+    @property
+    def warnings(self) -> list[str]:
+        return self._conductor.problems
+
+    @property
+    def doubt(self) -> str | None:
+        """Why the run cannot pass, whatever its ranks did."""
+        return next(iter(self._conductor.problems), None)
+
     def follow(self) -> None:
+        try:
+            self._conductor.arm(self._allow_commands)
+            self._watch.until_the_end_or_a_failure()
+            if self._record.observations:
+                self._investigate()
+            else:
+                self._look_for_slowness()
+        except CannotStart:
+            self._conductor.end()
+            raise
+        self._followed = True
+
+    def _investigate(self) -> None:
         watch = self._watch
-        watch.until_the_end_or_a_failure()
-        if not self._record.observations:
-            return
         self.activity = "gathering evidence"
         watch.settle()
-        first, culprit = self._conclude(watch.evidence())
+        evidence = watch.evidence()
+        first, culprit = self._conclude(evidence)
+        is_open = culprit.kind is CulpritKind.UNKNOWN and not evidence.silent_nodes
+        if is_open and first.kind in NETWORK_KINDS:
+            evidence = self._examine_links(evidence, first)
         is_a_loss = first.kind in (FailureKind.PROCESS_DIED, FailureKind.STALL)
         if self._scenario.survives and is_a_loss and culprit.ranks:
             self.activity = f"{first.kind}: waiting for the others to go on"
@@ -50,6 +95,45 @@ class Inquest:
         elif seconds := self._linger_s(first):
             self.activity = f"{first.kind}: up to {seconds:g} s for the library's own timeout"
             watch.linger(seconds, culprit.ranks)
+            if is_open and self.culprit is not None and self.culprit.kind is CulpritKind.UNKNOWN:
+                # Only now has the library said whom each rank awaited.
+                said = tuple(self._record.observations)
+                late = blame_links(dataclasses.replace(evidence, observations=said), first, {})
+                self.culprit = late or self.culprit
+
+    def _examine_links(self, evidence: Evidence, first: FailureRow) -> Evidence:
+        """The faults are still in force, and the ranks still wait."""
+        scenario = self._scenario
+        self.activity = "probing the links"
+        self._conductor.count_packets()
+        # The most that one call can send from node to node, over the time that it was given.
+        rows = max(scenario.tokens) * scenario.topology.ranks_per_node**2
+        waited_s = max(1.0, *(status.idle_s for status in evidence.first_statuses))
+        links = itertools.permutations(range(evidence.nodes), 2)
+        needed = dict.fromkeys(links, rows * max(scenario.row_bytes) / waited_s)
+        accounts = self._survey.accounts()
+        evidence = dataclasses.replace(
+            evidence, accounts=accounts, paths=self._survey.paths(needed)
+        )
+        self.culprit = blame_links(evidence, first, needed) or self.culprit
+        return evidence
+
+    def _look_for_slowness(self) -> None:
+        scenario, gpus = self._scenario, self._record.gpus
+        nodes, steps = scenario.topology.nodes, self._record.statuses[0].steps
+        self._conductor.count_packets()
+        accounts = [account for _, account in sorted(self._survey.accounts().items())]
+        # Ranks that take turns on a GPU are all late, each in its turn.
+        if len(accounts) < scenario.topology.ranks or len(set(gpus.values())) < len(gpus):
+            return
+        late = find_stragglers([account.pace for account in accounts], scenario.tokens)
+        checked_steps = -(-steps // scenario.workload.check_every)
+        needed = rates_in_use(accounts, nodes, scenario.row_bytes, checked_steps)
+        slow = [*bad_paths(self._survey.paths(needed), needed).values()]
+        slow += slow_in_wait_matrix(accounts, nodes, steps)
+        self.stragglers = tuple(late)
+        self.slow_links = tuple(sorted({finding.link for finding in slow}))
+        self.slow_evidence = (*late.values(), *(finding.reason for finding in slow))
 
     def before_stop(self) -> None:
         """Called however `follow` ended, while the ranks are still there."""
@@ -57,9 +141,22 @@ class Inquest:
 
     def after_stop(self) -> None:
         """The run may have been cut short before the evidence was in, or wrong data came last."""
+        # Not before: ranks that a healed fault let go on would add steps to a run that has failed.
+        self._conductor.end(hurried=not self._followed)
+        if self._followed:
+            self._stop_thawed_nodes()
         observations = tuple(self._record.observations)
         if self.first is None and observations and self._before_stop is not None:
             self._conclude(dataclasses.replace(self._before_stop, observations=observations))
+
+    def _stop_thawed_nodes(self) -> None:
+        """They could not be stopped with the others, and hold the last of their ranks' logs."""
+        faults = (self._scenario.faults[index] for index in self._record.fired)
+        frozen = {fault.node for fault in faults if isinstance(fault, FreezeNode)}
+        silent = frozen & (self._before_stop.silent_nodes if self._before_stop else set())
+        stopping = dict.fromkeys(silent, (True, _THAWED_STOP_S))
+        for report in self._fleet.call("stop", stopping, _THAWED_STOP_S).values():
+            self._record.take(report, ending=True)
 
     def _conclude(self, evidence: Evidence) -> tuple[FailureRow, Culprit]:
         first = first_cause(evidence)
@@ -83,7 +180,7 @@ class Inquest:
             return deadlines.linger
         shortest_s = min(deadlines.step, deadlines.warmup, deadlines.startup)
         asked_for = any(
-            isinstance(fault, Freeze | Hang | Delay | SmContention)
+            isinstance(fault, Freeze | Hang | Delay | SmContention | FreezeNode)
             and (fault.duration is None or fault.duration >= shortest_s)
             for fault in (scenario.faults[index] for index in self._record.fired)
         )

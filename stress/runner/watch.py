@@ -13,6 +13,7 @@ from stress.kinds import FailureKind
 from stress.markers import position as at
 from stress.markers.position import Schedule, Stage
 from stress.markers.status import RankStatus
+from stress.runner.conductor import Conductor
 from stress.runner.record import Recorder
 from stress.scenario.schema import Scenario
 
@@ -22,19 +23,25 @@ if TYPE_CHECKING:
 # After a first observation: how long every other agent needs to report, and the longest wait
 # for the ranks to come to rest, in the steps and before them.
 _REPORTS_S, _SETTLE_S, _SETTLE_AT_START_S = 0.35, 2.5, 15.0
-# An agent answers four times a second.
-_SILENT_S = 2.0
+# An agent answers four times a second. Between these two, it may be busy or gone.
+_OVERDUE_S, _SILENT_S = 0.6, 2.0
 _CALL_S = 2.0
 
 
 class Watch:
     def __init__(
-        self, scenario: Scenario, fleet: "Fleet", record: Recorder, on_tick: Callable[[], None]
+        self,
+        scenario: Scenario,
+        fleet: "Fleet",
+        record: Recorder,
+        conductor: Conductor,
+        on_tick: Callable[[], None],
     ) -> None:
         """`on_tick` is called many times a second, and raises to end the watch."""
         self._scenario = scenario
         self._fleet = fleet
         self._record = record
+        self._conductor = conductor
         self._on_tick = on_tick
         self._schedule = Schedule.of(scenario)
         self._first_statuses: tuple[RankStatus, ...] = ()
@@ -65,14 +72,13 @@ class Watch:
     def until_survivors_end(self, lost: Collection[int]) -> None:
         """They stand still until the library has timed out and masked the ranks that are `lost`."""
         while not all(status.ended for status in self._others(lost)):
-            self._tick()
+            self._tick(surviving=True)
             if self._note_a_stall(self._others(lost), self._scenario.patience_s):
                 return
 
     def evidence(self) -> Evidence:
         fleet, record = self._fleet, self._record
-        silent_s = min(_SILENT_S, max(1.0, self._scenario.deadlines.step * 0.8))
-        silent = {node for node, seconds in fleet.silence_s.items() if seconds > silent_s}
+        silent = {node for node, seconds in fleet.silence_s.items() if seconds > _SILENT_S}
         return Evidence(
             schedule=self._schedule,
             ranks_per_node=self._scenario.topology.ranks_per_node,
@@ -86,7 +92,7 @@ class Watch:
     def _others(self, lost: Collection[int]) -> list[RankStatus]:
         return [status for status in self._record.statuses if status.rank not in lost]
 
-    def _tick(self) -> None:
+    def _tick(self, surviving: bool = False) -> None:
         record = self._record
         reports = self._fleet.poll()
         # A signal to the whole process group also takes Ray down. That is no lost node.
@@ -100,6 +106,8 @@ class Watch:
             message = f"the agent of node {node} died: {self._fleet.lost[node]}"
             ranks = [record.statuses[rank] for rank in self._scenario.topology.ranks_of(node)]
             self._observe(FailureKind.PROCESS_DIED, "heartbeat", message, ranks, node)
+        # A fault that fired after a failure would only muddle its evidence.
+        self._conductor.tick(may_fire=surviving or not record.observations)
         self._end_on_time()
 
     def _note_a_stall(self, statuses: list[RankStatus], extra_s: float = 0.0) -> bool:
@@ -111,6 +119,7 @@ class Watch:
         # A report that is merely on its way says nothing yet.
         unheard_s = {node: s if s > 1.0 else 0.0 for node, s in silence_s.items()}
         idle_s = min(status.idle_s + unheard_s[node_of(status.rank)] for status in unfinished)
+        idle_s = min(idle_s, self._record.now_s() - self._conductor.held_until_s)
         name, deadline_s = self._deadline(min(status.position for status in unfinished))
         if idle_s < deadline_s + extra_s:
             return False
@@ -148,6 +157,9 @@ class Watch:
 
     def _is_settled(self, evidence: Evidence, waited_s: float) -> bool:
         first, statuses = first_cause(evidence), evidence.statuses
+        unheard_s = [s for n, s in self._fleet.silence_s.items() if n not in self._fleet.lost]
+        if waited_s < _SETTLE_S and any(_OVERDUE_S < s <= _SILENT_S for s in unheard_s):
+            return False
         if evidence.observations[0].source == "watchdog":
             return True
         if waited_s < _REPORTS_S:

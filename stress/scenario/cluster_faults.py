@@ -63,6 +63,10 @@ class ClusterFault(Section):
         for path, node in self._named_nodes().items():
             require_below(path, node, scenario.topology.nodes, "node")
 
+    @property
+    def nodes(self) -> list[int]:
+        return sorted(self._named_nodes().values())
+
     def _named_nodes(self) -> dict[tuple[str | int, ...], int]:
         node = getattr(self, "node", None)
         named: dict[tuple[str | int, ...], int] = {} if node is None else {("node",): node}

@@ -92,7 +92,7 @@ def in_probes():
     responder = Responder(wiring.data_address(0))
     script = (
         "import dataclasses, json, sys; from stress.machine.probe import probe_all\n"
-        "probe = probe_all(sys.argv[1], {0: (sys.argv[2], int(sys.argv[3]))})[0]\n"
+        "probe = probe_all([(sys.argv[1], (sys.argv[2], int(sys.argv[3])))])[0]\n"
         "print(json.dumps(dataclasses.asdict(probe)))"
     )
     with (
@@ -106,7 +106,7 @@ def in_probes():
         start(1, script, wiring.data_address(1), *responder.address).communicate()[0]
     )
     responder.close()
-    closed = probe_all(wiring.data_address(0), {0: responder.address})[0]
+    closed = probe_all([(wiring.data_address(0), responder.address)])[0]
     return [*broken, healed, asdict(closed)]
 
 

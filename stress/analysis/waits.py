@@ -1,0 +1,64 @@
+"""What the ranks' loads and waits say of the links in a run that did not fail."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stress.analysis.links import Finding, Pair
+from stress.markers.status import RankAccount
+
+# A slow link is waited for this many times as long as the usual one, load for load.
+FACTOR = 4.0
+# About a millisecond of a GPU's clock, for each pair of ranks and each step.
+MARGIN_CYCLES = 2e6
+_LAST_BINS = 5
+
+
+def by_node(accounts: Sequence[RankAccount], counter: str, nodes: int) -> NDArray[np.float64]:
+    """A peer counter as [receiving node, its ranks, sending node, its ranks]."""
+    counts = np.stack([account.peers[counter] for account in accounts]).astype(np.float64)
+    return counts.reshape(nodes, len(accounts) // nodes, nodes, -1)
+
+
+def rates_in_use(
+    accounts: Sequence[RankAccount], nodes: int, row_bytes: tuple[int, int], checked_steps: int
+) -> dict[Pair, float]:
+    """From node to node: a step's bytes over the time that the last steps spent in their calls."""
+    lasts = [account.pace.calls_s[-_LAST_BINS:] for account in accounts]
+    calls_s = max((float(np.median(last)) for last in lasts if len(last)), default=0.0)
+    if not calls_s or not checked_steps:
+        return {}
+    rows = by_node(accounts, "rows", nodes).sum(axis=(1, 3)) / checked_steps
+    # Rows go out in dispatch, and come back the other way in combine.
+    step_bytes = rows.T * row_bytes[0] + rows * row_bytes[1]
+    return {(a, b): step_bytes[a, b] / calls_s for a, b in itertools.permutations(range(nodes), 2)}
+
+
+def slow_in_wait_matrix(accounts: Sequence[RankAccount], nodes: int, steps: int) -> list[Finding]:
+    """For a library that counts how long each rank waited for each sender's rows."""
+    rows = by_node(accounts, "rows", nodes)
+    found = []
+    for phase, load in (("dispatch", rows), ("combine", rows.transpose(2, 3, 0, 1))):
+        waits = by_node(accounts, f"{phase}_wait_cycles", nodes) / max(1, steps)
+        if nodes < 3 or not waits.any():
+            continue
+        # A late sender is awaited by its own node too, and an early receiver awaits its own node
+        # too. Neither of those waits crosses a link.
+        inside = np.einsum("arab->arb", waits)
+        for_sender = inside.max(axis=1)[None, None]
+        by_receiver = np.median(inside, axis=2)[:, :, None, None]
+        excess = (waits - for_sender - by_receiver).clip(min=0).mean(axis=(1, 3))
+        loads, between = load.sum(axis=(1, 3)) + 1, ~np.eye(nodes, dtype=bool)
+        plain = waits.mean(axis=(1, 3))
+        for target, source in itertools.permutations(range(nodes), 2):
+            scaled = plain * np.maximum(1, loads[target, source] / loads)
+            usual = np.quantile(scaled[between], 0.25)
+            if excess[target, source] > FACTOR * usual + MARGIN_CYCLES:
+                reason = (
+                    f"node {source} to node {target}: in {phase}, ranks wait "
+                    f"{plain[target, source]:,.0f} cycles a step for it, against {usual:,.0f}"
+                )
+                found.append(Finding(source, target, reason))
+    return found

@@ -1,0 +1,79 @@
+"""Holds a fault on another host. Ray ends it with the driver, and that undoes the fault.
+
+The node's agent cannot do this, since it may be the very thing that is frozen.
+"""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from stress.faults.guardian import Guard, News, Order
+from stress.faults.network import lab_node
+from stress.machine.processes import look_up
+
+
+@dataclass(frozen=True, kw_only=True)
+class Whereabouts:
+    pid: int
+    start_ticks: int
+    ray_node: str
+    lab_node: int | None
+    # Processes for which this is the same see the same processes and network.
+    surroundings: tuple[str, ...]
+
+
+def whereabouts() -> Whereabouts:
+    process = look_up(os.getpid())
+    assert process is not None
+    namespaces = (str(Path("/proc/self/ns", name).readlink()) for name in ("pid", "net"))
+    return Whereabouts(
+        pid=process.pid,
+        start_ticks=process.start_ticks,
+        ray_node=ray.get_runtime_context().get_node_id(),
+        lab_node=lab_node(),
+        surroundings=(Path("/proc/sys/kernel/random/boot_id").read_text(), *namespaces),
+    )
+
+
+class Deputy:
+    """A `Guard` on another Ray node. No method waits."""
+
+    def __init__(self, order: Order, ray_node: str, patience_s: float) -> None:
+        remote: Any = ray.remote
+        strategy = NodeAffinitySchedulingStrategy(ray_node, soft=False)
+        self._guard = remote(num_cpus=0, scheduling_strategy=strategy)(_Guard).remote(order)
+        self._patience_s = patience_s
+        self._asked: Any = None
+        self._start_by_s: float | None = None
+
+    def start(self) -> None:
+        self._guard.start.remote()
+        self._asked = self._guard.news.remote()
+        self._start_by_s = time.monotonic() + self._patience_s
+
+    def news(self) -> list[News]:
+        if self._asked is None:
+            return []
+        if not ray.wait([self._asked], timeout=0)[0]:
+            if self._start_by_s is None or time.monotonic() < self._start_by_s:
+                return []
+            ray.kill(self._guard)
+            return [News("stuck", f"Ray ran nothing on that node in {self._patience_s:g} s")]
+        try:
+            news: list[News] = ray.get(self._asked)
+        except ray.exceptions.RayError:
+            return [News("stuck", "contact with that node was lost")]
+        self._asked, self._start_by_s = self._guard.news.remote(), None
+        return news
+
+    def end(self) -> None:
+        self._guard.end.remote()
+
+
+class _Guard(Guard):
+    """Ray writes to the class that it makes an actor of."""

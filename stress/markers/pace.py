@@ -1,0 +1,113 @@
+"""How long a rank takes between its calls, step by step. That is how late it comes to the next.
+
+Each time is a difference on one clock, so ranks on different hosts can be compared.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stress.markers import position as at
+from stress.markers.position import Point, Schedule, Stage
+from stress.markers.ring import POSITION, TIME, VALUE
+
+MAX_BINS = 256
+_STEP, _OWN, _CALLS, _ROWS, _STARVED, _COUNT = range(6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pace:
+    """One entry for each bin of steps. Bins start as single steps, and widen as a run goes on."""
+
+    first_steps: NDArray[np.int64]
+    # The least time that one of its steps spent outside dispatch and combine, and inside them.
+    own_s: NDArray[np.float64]
+    calls_s: NDArray[np.float64]
+    # The most rows that its experts received in one step.
+    rows: NDArray[np.float64]
+    # The mean time in a step for which the rank was ready to run and had no core.
+    starved_s: NDArray[np.float64]
+
+
+class PaceMeter:
+    """Only checked steps count, since only they say how many rows they had."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._waits = np.array([schedule.waits(at.pack(Stage.STEPS, point=p)) for p in Point])
+        self._experts_exits = (Point.EXPERTS_EXIT, Point.EXPERTS_EXIT_B)
+        self._points = len(schedule.round_points) * schedule.layers
+        self._unfinished = np.empty((0, 3), np.int64)
+        self._bins = np.empty((0, 6))
+        self._width = 1
+        self._starvation: list[tuple[int, int]] = []
+
+    def note_starvation(self, now_ns: int, total_ns: int) -> None:
+        """A reading of the kernel's count, on the markers' clock."""
+        # While the count stands still, only the first and the latest reading say anything.
+        if [total for _, total in self._starvation[-2:]] == [total_ns] * 2:
+            self._starvation.pop()
+        self._starvation.append((now_ns, total_ns))
+
+    def add(self, markers: NDArray[np.int64]) -> None:
+        """[n, 3], in order. A step is complete once the next has begun."""
+        markers = markers[markers[:, POSITION] > at.pack(Stage.STEPS)]
+        if not len(markers):
+            return
+        markers = np.concatenate([self._unfinished, markers])
+        steps = markers[:, POSITION] >> at.STEP_SHIFT & at.STEP_MASK
+        starts = np.flatnonzero(np.diff(steps, prepend=-1))
+        self._unfinished = markers[starts[-1] :]
+        if len(starts) > 1:
+            self._keep(self._steps_of(markers[: starts[-1] + 1], steps, starts))
+
+    def pace(self) -> Pace:
+        bins = self._bins
+        return Pace(
+            first_steps=bins[:, _STEP].astype(np.int64),
+            own_s=bins[:, _OWN] / 1e9,
+            calls_s=bins[:, _CALLS] / 1e9,
+            rows=bins[:, _ROWS],
+            starved_s=bins[:, _STARVED] / bins[:, _COUNT] / 1e9,
+        )
+
+    def _steps_of(
+        self, markers: NDArray[np.int64], steps: NDArray[np.int64], starts: NDArray[np.intp]
+    ) -> NDArray[np.float64]:
+        """A row for each whole step. The last marker is the first of the next."""
+        first, points = starts[:-1], markers[:-1, POSITION] & at.POINT_MASK
+        gaps_ns, waits = np.diff(markers[:, TIME]), self._waits[points]
+        counted = np.isin(points, self._experts_exits) & (markers[:-1, VALUE] >= 0)
+        sums = [gaps_ns * ~waits, gaps_ns * waits, markers[:-1, VALUE] * counted]
+        rows = np.column_stack(
+            [
+                steps[first],
+                *(np.add.reduceat(values, first) for values in sums),
+                np.diff(self._starved_ns(markers[starts, TIME])),
+                np.ones(len(first)),
+            ]
+        )
+        # Markers can be overwritten before they are read.
+        whole = (np.diff(starts) >= self._points) & (np.diff(starts) <= self._points + 2)
+        whole &= (np.diff(steps[starts]) == 1) | (steps[starts[1:]] == at.STEP_MASK)
+        return np.compress(whole & np.logical_or.reduceat(counted, first), rows, axis=0)
+
+    def _starved_ns(self, times_ns: NDArray[np.int64]) -> NDArray[np.float64]:
+        readings = self._starvation or [(0, 0)]
+        totals: NDArray[np.float64] = np.interp(times_ns, *np.array(readings, np.float64).T)
+        earlier = sum(now_ns <= times_ns[-1] for now_ns, _ in readings)
+        del self._starvation[: max(0, earlier - 1)]
+        return totals
+
+    def _keep(self, steps: NDArray[np.float64]) -> None:
+        rows = np.concatenate([self._bins, steps])
+        if not len(rows):
+            return
+        while rows[-1, _STEP] // self._width >= MAX_BINS:
+            self._width *= 2
+        rows[:, _STEP] -= rows[:, _STEP] % self._width
+        first = np.flatnonzero(np.diff(rows[:, _STEP], prepend=-1))
+        folds = (np.minimum, np.minimum, np.minimum, np.maximum, np.add, np.add)
+        self._bins = np.column_stack(
+            [fold.reduceat(column, first) for fold, column in zip(folds, rows.T, strict=True)]
+        )
