@@ -6,7 +6,7 @@ import sys
 import click
 
 from stress.cli.output import json_option, print_json
-from stress.cli.run_options import parse_labels, run_options
+from stress.cli.run_options import options_from, run_options
 from stress.kinds import ExitCode, Verdict
 from stress.runner.interrupt import Interrupt
 
@@ -31,11 +31,11 @@ def command(
         from stress.launch.cluster import Cluster
         from stress.report.progress import ProgressView
         from stress.report.summary import print_summary
-        from stress.runner.run import Options, run_scenario
+        from stress.runner.run import run_scenario
         from stress.scenario.loading import load_scenario
 
         scenario = load_scenario(source, overrides)
-        options = Options(out=out, run_id=run_id, labels=parse_labels(labels))
+        options = options_from(out, run_id, labels)
         stderr = Console(file=sys.stderr)
         # Ray prints some of its warnings on stdout.
         with (

@@ -34,7 +34,7 @@ class Loop:
         scenario, injector = self._job.scenario, self._injector
         exchange, work = self._init(listener_fd)
         rounds = Rounds(exchange, work, injector, scenario.workload.microbatches == 2)
-        self._stage(work, Stage.WARMUP, lambda: _warm_up(rounds))
+        self._stage(work, Stage.WARMUP, lambda: _warm_up(rounds, scenario.workload.check_every))
         # Only now has every library that loads lazily been loaded.
         self._send("facts", facts_of(exchange))
         if scenario.workload.cuda_graph:
@@ -106,9 +106,10 @@ class Loop:
         return True
 
 
-def _warm_up(rounds: Rounds) -> None:
-    for _ in range(at.WARMUP_STEPS):
-        rounds.step(layers=1, checked=True)
+def _warm_up(rounds: Rounds, check_every: int) -> None:
+    """Compiles every kernel that the steps will use, those of an unchecked step too."""
+    for step in range(at.WARMUP_STEPS):
+        rounds.step(layers=1, checked=step % check_every == 0)
 
 
 def _oversend(exchange: Exchange) -> Callable[[int], object]:

@@ -5,6 +5,7 @@ import ctypes
 import faulthandler
 import json
 import os
+import re
 import signal
 import sys
 import traceback
@@ -20,6 +21,7 @@ from stress.rank.recipe import Recipe
 from stress.rank.wire import DUMP_STACKS
 
 _LINE_BUFFERED = 1
+_HOST_TIMEOUT = re.compile(r"DeepEP error: .*timeout|CPU wait exception")
 
 
 def main(job: Job, recipe: Recipe, rank: int, fds: list[int]) -> NoReturn:
@@ -39,10 +41,17 @@ def main(job: Job, recipe: Recipe, rank: int, fds: list[int]) -> NoReturn:
         send("cannot_start", {"message": str(error)})
         _park()
     except BaseException as error:
-        _flush_device_output(libc, board)
-        send("exception", {"text": traceback.format_exc(), "summary": _summary(error)})
+        last = _hear_the_gpu_out(error, board) if torch.cuda.is_initialized() else error
+        libc.fflush(None)
+        text = "".join(traceback.format_exception(last))
+        if last is not error:
+            text = "".join(traceback.format_exception(error)) + text
+        send("exception", {"text": text, "summary": _summary(last)})
         _park()
-    _flush_device_output(libc, board)
+    if torch.cuda.is_initialized():
+        # In shrink mode a kernel prints which peer it gave up on, and goes on.
+        torch.cuda.synchronize()
+    libc.fflush(None)
     _park()
 
 
@@ -59,17 +68,24 @@ def _capture_output(fd: int) -> ctypes.CDLL:
     return libc
 
 
-def _flush_device_output(libc: ctypes.CDLL, board: Board) -> None:
-    """A kernel's `printf` comes out only at a sync, and says why the kernel trapped."""
-    if torch.cuda.is_initialized():
-        board.slots[Slot.GPU_BYTES] = torch.cuda.memory_reserved()
-        with contextlib.suppress(RuntimeError):
-            # If the stream is healthy but blocked on a peer, a sync would hold the error back.
-            if not torch.cuda.current_stream().query():
-                return
+def _hear_the_gpu_out(error: BaseException, board: Board) -> BaseException:
+    """A kernel's `printf` comes out only at a sync. Returns the error to report."""
+    board.slots[Slot.GPU_BYTES] = torch.cuda.memory_reserved()
+    if _HOST_TIMEOUT.search(str(error)):
+        # The kernel that the host gave up on is about to time out too, and says for whom.
+        print(str(error).strip())
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as later:
+            later.__suppress_context__ = True
+            return later
+    try:
+        # A healthy stream may be blocked on a peer, and a sync would then hold the error back.
+        torch.cuda.current_stream().query()
+    except RuntimeError:
         with contextlib.suppress(RuntimeError):
             torch.cuda.synchronize()
-    libc.fflush(None)
+    return error
 
 
 def _summary(error: BaseException) -> str:

@@ -12,6 +12,7 @@ from stress.errors import BadInput, suggest
 from stress.scenario.document import Document, dotted, parse, printable, read_text
 from stress.scenario.explain import explain
 from stress.scenario.overrides import apply_override
+from stress.scenario.remote import read_scenario_text
 from stress.scenario.schema import Scenario
 
 RESOLVED_NAME = "scenario.yaml"
@@ -27,6 +28,8 @@ def builtin_scenarios() -> dict[str, Path]:
 
 def load_scenario(source: str | Path, overrides: Iterable[str] = ()) -> Scenario:
     """Load a file, a built-in name or an earlier run's folder. Raises `BadInput`."""
+    if "://" in str(source):
+        return parse_scenario(read_scenario_text(str(source)), str(source), overrides)
     path = _locate(str(source))
     return parse_scenario(read_text(path), str(path), overrides)
 
