@@ -3,6 +3,7 @@
 Each time is a difference on one clock, so ranks on different hosts can be compared.
 """
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,8 @@ class Pace:
     calls_s: NDArray[np.float64]
     # The most rows that its experts received in one step.
     rows: NDArray[np.float64]
-    # The mean time in a step for which the rank was ready to run and had no core.
+    # The mean time in a step for which the rank was ready to run and had no core, inside its
+    # calls too. 0 if its markers said when that was, and it has been taken out of `own_s`.
     starved_s: NDArray[np.float64]
 
 
@@ -43,7 +45,7 @@ class PaceMeter:
         self._starvation: list[tuple[int, int]] = []
 
     def note_starvation(self, now_ns: int, total_ns: int) -> None:
-        """A reading of the kernel's count, on the markers' clock."""
+        """A reading of the kernel's count, for markers that a GPU writes and that lack it."""
         # While the count stands still, only the first and the latest reading say anything.
         if [total for _, total in self._starvation[-2:]] == [total_ns] * 2:
             self._starvation.pop()
@@ -65,7 +67,7 @@ class PaceMeter:
         bins = self._bins
         return Pace(
             first_steps=bins[:, _STEP].astype(np.int64),
-            own_s=bins[:, _OWN] / 1e9,
+            own_s=bins[:, _OWN].clip(min=0) / 1e9,
             calls_s=bins[:, _CALLS] / 1e9,
             rows=bins[:, _ROWS],
             starved_s=bins[:, _STARVED] / bins[:, _COUNT] / 1e9,
@@ -78,12 +80,17 @@ class PaceMeter:
         first, points = starts[:-1], markers[:-1, POSITION] & at.POINT_MASK
         gaps_ns, waits = np.diff(markers[:, TIME]), self._waits[points]
         counted = np.isin(points, self._experts_exits) & (markers[:-1, VALUE] >= 0)
-        sums = [gaps_ns * ~waits, gaps_ns * waits, markers[:-1, VALUE] * counted]
+        starved_ns = np.diff(self._starved_ns(markers[starts, TIME]))
+        own_ns = gaps_ns
+        if markers[0, VALUE] < -1:
+            own_ns = gaps_ns - np.diff(np.maximum.accumulate(-2 - markers[:, VALUE]))
+            starved_ns[:] = 0
+        sums = [own_ns * ~waits, gaps_ns * waits, markers[:-1, VALUE] * counted]
         rows = np.column_stack(
             [
                 steps[first],
                 *(np.add.reduceat(values, first) for values in sums),
-                np.diff(self._starved_ns(markers[starts, TIME])),
+                starved_ns,
                 np.ones(len(first)),
             ]
         )
@@ -111,3 +118,17 @@ class PaceMeter:
         self._bins = np.column_stack(
             [fold.reduceat(column, first) for fold, column in zip(folds, rows.T, strict=True)]
         )
+
+
+class Starvation:
+    """The kernel's count of the time for which this thread was ready to run and had no core."""
+
+    def __init__(self) -> None:
+        try:
+            self._fd: int | None = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        except OSError:
+            self._fd = None
+
+    def value(self) -> int:
+        """For a marker that has no rows to tell. It is negative, so nobody takes it for rows."""
+        return -1 if self._fd is None else -2 - int(os.pread(self._fd, 64, 0).split()[1])
