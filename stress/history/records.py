@@ -58,8 +58,11 @@ class RankRow(Record):
     table = "ranks"
     rank: int = column("The global rank")
     node: int = column("Its node")
-    local_rank: int = column("Its index within the node")
+    local_rank: int = column("Its index within the node, which is its rail")
     host: str | None = optional("The host's name")
+    kubernetes_node: str | None = optional("The Kubernetes node under that host")
+    nvlink_domain: str | None = optional("Its NVLink domain: as NVML names it, or else a number")
+    nic: str | None = optional("The RDMA port nearest to its GPU, or else the data interface")
     pid: int | None = optional("Its process id on that host")
     gpu_uuid: str | None = optional("Its GPU's UUID")
     gpu_name: str | None = optional("Its GPU's model")
@@ -105,6 +108,7 @@ class TrafficRow(Record):
     time_s: float = column("The end of the window, in seconds")
     src_rank: int = column("The rank that dispatched the rows")
     dst_rank: int = column("The rank whose experts they chose")
+    link: str | None = optional("Where the two are: self, node, domain, rail or cross_rail")
     rows: int = column("Rows received and checked")
     dispatch_bytes: int = column("Their logical size from src_rank to dst_rank, in bytes")
     combine_bytes: int = column("Their logical size on the way back, in bytes")
@@ -156,4 +160,45 @@ class FailureRow(Record):
     line: int | None = optional("Of a log line: its number, from 1")
 
 
-TABLES: tuple[type[Record], ...] = (RunRow, RankRow, PhaseRow, TrafficRow, FaultRow, FailureRow)
+@dataclass(frozen=True, kw_only=True)
+class NicRow(Record):
+    """One NIC's totals since its driver loaded. A counter that it lacks is null."""
+
+    table = "nics"
+    time_s: float = column("When, in seconds")
+    moment: str = column("before, during, failure or after")
+    node: int = column("The node; of several on one host, the first")
+    host: str = column("The host's name")
+    nic: str = column("The port or interface; for nvlink, the GPU")
+    kind: str = column("rdma, socket, ipoib, nvlink, or tcp for the host's TCP stack")
+    sent_bytes: int | None = optional("Sent, in bytes")
+    received_bytes: int | None = optional("Received, in bytes")
+    retransmits: int | None = optional("Packets sent again")
+    sequence_errors: int | None = optional("Packets out of order")
+    congestion_notices: int | None = optional("CNPs sent and handled")
+    pauses: int | None = optional("Pause frames; on InfiniBand, ticks spent waiting for credit")
+    drops: int | None = optional("Packets discarded")
+    link_errors: int | None = optional("Bad symbols and packets, and link resets")
+    raw: dict[str, int] = column("The driver's own; empty during the run", default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class XidRow(Record):
+    """One error report of the NVIDIA driver."""
+
+    table = "xids"
+    time_s: float = column("When, in seconds; negative before the run")
+    moment: str = column("When it was read: before, during, failure or after")
+    node: int = column("The node; of several on one host, the first")
+    host: str = column("The host's name")
+    code: int = column("The Xid")
+    gpu_uuid: str | None = optional("The GPU's UUID")
+    pci: str | None = optional("The GPU's PCI address")
+    source: str = column("kernel or nvml")
+    message: str | None = optional("The kernel's line")
+
+
+TABLES: tuple[type[Record], ...] = (
+    *(RunRow, RankRow, PhaseRow, TrafficRow, FaultRow, FailureRow),
+    *(NicRow, XidRow),
+)

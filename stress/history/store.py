@@ -2,35 +2,96 @@
 
 import os
 from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
+from pyarrow.fs import FileType
 
 from stress.errors import BadInput
+from stress.scenario.remote import Uri, is_uri
+
+# These show an object only once it is complete, and have no folders to make.
+_OBJECT_STORES = ("s3", "gcs")
 
 
 class Store:
-    """The folder of one run. Making it proves that it can be written."""
+    """The folder of one run, new and empty, on a disk or at a URI."""
 
     def __init__(self, out: str, run_id: str) -> None:
-        self._root = Path(out).expanduser().absolute() / run_id
-        self.location = str(self._root)
+        uri = Uri.parse(out) if is_uri(out) else None
+        if uri is not None and uri.parts.scheme == "file":
+            if uri.parts.netloc not in ("", "localhost"):
+                raise BadInput(f"--out {uri}: a file URI has three slashes: file:///path")
+            out, uri = unquote(uri.parts.path) or "/", None
+        self.is_remote = uri is not None
         try:
-            self._root.parent.mkdir(parents=True, exist_ok=True)
+            self._folder = _Disk(out, run_id) if uri is None else _Remote(uri / run_id)
         except OSError as error:
-            raise BadInput(f"--out {out}: cannot be written: {error.strerror}") from None
-        try:
-            self._root.mkdir()
-        except FileExistsError:
-            raise BadInput(f"{self._root} exists already: choose another --run-id") from None
-        except OSError as error:
-            raise BadInput(f"--out {out}: cannot be written: {error.strerror}") from None
+            why = error.strerror or error
+            raise BadInput(f"--out {uri or out}: cannot be written: {why}") from None
+        # For people and records, and with any credentials, as the `out` of runs inside it.
+        self.location, self.as_out = self._folder.location, self._folder.as_out
 
     def put(self, name: str, data: bytes) -> None:
         """Create or replace a file. Raises `OSError`."""
+        self._folder.put(name, data)
+
+
+def _taken(location: str) -> BadInput:
+    return BadInput(f"{location} exists already: choose another --run-id")
+
+
+def _partial(name: str) -> str:
+    """Readers of a Parquet folder pass over names that start with a dot."""
+    return f".{name}.{os.getpid()}.tmp"
+
+
+class _Disk:
+    def __init__(self, out: str, run_id: str) -> None:
+        self._root = Path(os.path.expanduser(out)).absolute() / run_id  # noqa: PTH111
+        self.location = self.as_out = str(self._root)
+        self._root.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._root.mkdir()
+        except FileExistsError:
+            raise _taken(self.location) from None
+
+    def put(self, name: str, data: bytes) -> None:
         path = self._root / name
         path.parent.mkdir(exist_ok=True)
-        # Readers of a Parquet folder pass over names that start with a dot.
-        partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+        partial = path.with_name(_partial(path.name))
         try:
             partial.write_bytes(data)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+class _Remote:
+    def __init__(self, uri: Uri) -> None:
+        self._uri = uri
+        self.location, self.as_out = str(uri), uri.whole
+        self._system, self._root = uri.open()
+        try:
+            found = self._system.get_file_info(self._root).type
+        except (OSError, pa.ArrowException) as error:
+            raise OSError(uri.scrubbed(error)) from None
+        if found != FileType.NotFound:
+            raise _taken(self.location)
+
+    def put(self, name: str, data: bytes) -> None:
+        path = f"{self._root}/{name}"
+        try:
+            if self._system.type_name in _OBJECT_STORES:
+                self._write(path, data)
+            else:
+                folder, _, leaf = path.rpartition("/")
+                self._system.create_dir(folder)
+                self._write(f"{folder}/{_partial(leaf)}", data)
+                self._system.move(f"{folder}/{_partial(leaf)}", path)
+        except (OSError, pa.ArrowException) as error:
+            raise OSError(self._uri.scrubbed(error)) from None
+
+    def _write(self, path: str, data: bytes) -> None:
+        with self._system.open_output_stream(path, compression=None) as file:
+            file.write(data)

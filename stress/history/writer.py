@@ -1,10 +1,15 @@
-"""Writes a run's folder from a thread, so that a slow disk never holds up the watchdog."""
+"""Writes a run's folder from a thread, so that a slow store never holds up the watchdog."""
 
+import contextlib
 import json
+import tempfile
 import threading
+import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from stress.errors import BadInput
 from stress.history.parquet import encode
 from stress.history.records import TABLES, Record
 from stress.history.store import Store
@@ -12,6 +17,8 @@ from stress.history.store import Store
 FLUSH_INTERVAL_S = 1.0
 CLOSE_TIMEOUT_S = 60.0
 VERDICT_NAME = "verdict.json"
+_RETRY_S = 0.5
+_PARALLEL_PUTS = 16
 
 
 class HistoryWriter:
@@ -31,12 +38,14 @@ class HistoryWriter:
         self._parts: dict[type[Record], int] = {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="history", daemon=True)
+        self._give_up_s = 0.0
+        self._abandoned = False
         self.error: str | None = None
 
     def start(self) -> None:
-        """Write what is queued before returning, and from then on once a second."""
-        self.flush()
-        self._thread.start()
+        """Write what is queued before returning, and if that works, from then on once a second."""
+        if self.flush():
+            self._thread.start()
 
     def append(self, rows: Iterable[Record]) -> None:
         with self._lock:
@@ -60,32 +69,71 @@ class HistoryWriter:
         with self._flush_lock:
             self._encode()
             # The verdict goes last: whoever sees a final one finds the history complete.
-            for name in sorted(self._unwritten, key=lambda name: name == VERDICT_NAME):
-                try:
-                    self._store.put(name, self._unwritten[name])
-                except OSError as error:
-                    self.error = f"{name}: {error.strerror or error}"
-                    return False
-                del self._unwritten[name]
-            self.error = None
-            return True
+            others = [name for name in self._unwritten if name != VERDICT_NAME]
+            self.error = self._write(others) or self._write(list(self._unwritten))
+            return self.error is None
 
     def close(self, timeout_s: float = CLOSE_TIMEOUT_S) -> bool:
-        """Whether everything is written."""
+        """Whether everything is written. What is not goes to a local folder that `error` names."""
+        self._give_up_s = time.monotonic() + (timeout_s if self._store.is_remote else 0)
         self._closing.set()
         self._thread.join(timeout_s)
-        if self._thread.is_alive():
-            self.error = self.error or f"the store did not answer for {timeout_s:g} s"
-        return self.error is None
+        if not self._thread.is_alive() and self.error is None:
+            return True
+        self._abandoned = True
+        self.error = (self.error or f"the store did not answer for {timeout_s:g} s") + self._spill()
+        return False
 
     def _run(self) -> None:
         try:
             while not self._closing.wait(FLUSH_INTERVAL_S):
                 self.flush()
-            self.flush()
+            while not self.flush() and time.monotonic() + _RETRY_S < self._give_up_s:
+                time.sleep(_RETRY_S)
         except Exception as error:
             self.error = repr(error)
             raise
+
+    def _write(self, names: list[str]) -> str | None:
+        """The first error, if any. An object store takes its time over each file, not over many."""
+        errors: list[str] = []
+        queue = deque(names)
+
+        def work() -> None:
+            with contextlib.suppress(IndexError):
+                while not errors:
+                    name = queue.popleft()
+                    errors.extend(self._write_one(name))
+
+        count = min(len(names), _PARALLEL_PUTS) if self._store.is_remote else 1
+        # A pool's threads would keep the process alive for as long as the store is silent.
+        threads = [threading.Thread(target=work, daemon=True) for _ in range(count - 1)]
+        for thread in threads:
+            thread.start()
+        work()
+        for thread in threads:
+            thread.join()
+        return errors[0] if errors else None
+
+    def _write_one(self, name: str) -> list[str]:
+        if self._abandoned:
+            return [self.error or "given up"]
+        try:
+            self._store.put(name, self._unwritten[name])
+        except OSError as error:
+            return [f"{name}: {error.strerror or error}"]
+        del self._unwritten[name]
+        return []
+
+    def _spill(self) -> str:
+        self._encode()
+        try:
+            rescue = Store(tempfile.mkdtemp(prefix="epstress-unsent-"), self._run_id)
+            for name, data in dict(self._unwritten).items():
+                rescue.put(name, data)
+        except (OSError, BadInput):
+            return ""
+        return f". The rest is in {rescue.location}: copy it over the run's folder"
 
     def _encode(self) -> None:
         with self._lock:

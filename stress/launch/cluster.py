@@ -2,18 +2,22 @@
 
 import logging
 import os
+import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
-from stress.errors import CannotStart
+from stress.errors import BadInput, CannotStart
 from stress.launch.embedded import NO_REPORTS, EmbeddedRay, temporary_environment
 from stress.launch.reports import Launch
 from stress.scenario.schema import Scenario
 
 if TYPE_CHECKING:
     from stress.launch.fleet import Fleet
+
+_CONNECT_S = 5.0
 
 
 class Cluster:
@@ -26,6 +30,8 @@ class Cluster:
         self._connected = self._borrowed
         self._fleet: Fleet | None = None
         self._shape: object = None
+        needs_no_port = self.embedded or self._borrowed or self.address == "auto"
+        self._endpoint = None if needs_no_port else _endpoint(self.address or "")
 
     def connect(self) -> None:
         if self._connected:
@@ -35,6 +41,9 @@ class Cluster:
                 self._own_ray = EmbeddedRay()
                 self._own_ray.start()
             else:
+                if self._endpoint is not None:
+                    # Ray itself would go on trying for minutes.
+                    socket.create_connection(self._endpoint, _CONNECT_S).close()
                 with temporary_environment(NO_REPORTS):
                     import ray
 
@@ -48,9 +57,11 @@ class Cluster:
     def fleet_for(self, scenario: Scenario, check: Callable[[], None]) -> "Fleet":
         """The last run's agents, if they are all well and placed as this scenario needs."""
         from stress.launch.fleet import Fleet
-        from stress.launch.placement import place
+        from stress.launch.placement import place, require_no_cluster
 
         topology, needs_gpu = scenario.topology, scenario.backend_info.needs_gpu
+        if self.embedded:
+            require_no_cluster(topology)
         shape = topology.nodes if self.embedded else (topology, needs_gpu)
         if self._fleet is not None and not (self._fleet.reusable and shape == self._shape):
             self._release()
@@ -90,3 +101,20 @@ class Cluster:
         return Launch(
             env={}, defaults={}, base_env=dict(os.environ), path=[*path, folder], folder=folder
         )
+
+
+def _endpoint(address: str) -> tuple[str, int]:
+    expected = f"the Ray address {address!r:.80} should be HOST:PORT, auto or local"
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        raise BadInput(expected) from None
+    if parts.scheme in ("http", "https"):
+        raise BadInput(
+            f"{address} is the address of Ray's Jobs API. Use `ray job submit --address {address} "
+            "--working-dir . -- python -m stress ...`, or give the head's HOST:6379."
+        )
+    if not host or not port or parts.scheme not in ("", "ray"):
+        raise BadInput(expected)
+    return host, port

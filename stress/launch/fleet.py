@@ -1,13 +1,17 @@
 """The driver's hold on its agents. No call waits without a deadline, or on a silent agent."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import ray
 
 from stress import __version__
 from stress.errors import CannotStart
+from stress.launch.addresses import data_network_for
+from stress.launch.hosts import why_lost
 from stress.launch.placement import Placement
 from stress.launch.reports import Launch, NodeInfo, NodeReport
 from stress.rank.job import Job
@@ -71,23 +75,33 @@ class Fleet:
     def call_all(self, method: str, *values: Any, timeout_s: float) -> dict[int, Any]:
         return self.call(method, dict.fromkeys(self.nodes, values), timeout_s)
 
-    def start(self, scenario: Scenario, origin_ns: int, check: Callable[[], None]) -> None:
-        """Fork every rank. `origin_ns` is when the run began."""
+    def submit(self, node: int, function: Callable[..., Any], *values: Any) -> Any:
+        """Start a function on a node. `collect` takes what this returns, mapped to the node."""
+        return self._placement.agents[node].execute.remote(function, *values)
 
-        def everywhere(method: str, arguments: Iterable[Sequence[Any]]) -> list[Any]:
-            asked, timeout_s = dict(enumerate(arguments)), scenario.deadlines.placement
-            answers = self.call(method, asked, timeout_s, check)
-            for node in asked.keys() - answers.keys():
-                why = self.lost.get(node, f"it did not answer within {timeout_s:g} s")
-                raise CannotStart(f"the agent of node {node} did not start: {why}")
-            return [answers[node] for node in asked]
+    def collect(self, pending: dict[Any, int], wait: bool = False) -> dict[int, Any]:
+        """Take the calls that have ended out of `pending`. It can `wait` a moment for one."""
+        return self._gather(pending, _SLICE_S if wait else 0.0)
 
+    def meet(self, scenario: Scenario, check: Callable[[], None]) -> None:
+        """Fill `infos`. Comes before `start`."""
         self.reusable = False
+        everywhere = partial(self._everywhere, scenario, check)
         if not self.infos:
             self.infos = everywhere("describe", [[self._local is not None]] * len(self.nodes))
         for node, info in enumerate(self.infos):
             if info.version != __version__:
                 raise CannotStart(f"node {node} has epstress {info.version}, not {__version__}")
+        if self._local is None:
+            found = everywhere("execute", [[data_network_for, scenario]] * len(self.nodes))
+            self.infos = [
+                dataclasses.replace(info, address=address, interface=interface)
+                for info, (address, interface) in zip(self.infos, found, strict=True)
+            ]
+
+    def start(self, scenario: Scenario, origin_ns: int, check: Callable[[], None]) -> None:
+        """Fork every rank. `origin_ns` is when the run began."""
+        everywhere = partial(self._everywhere, scenario, check)
         everywhere("prepare", ([self._launch(scenario, node)] for node in self.nodes))
         (port,) = everywhere("listen", [[self.infos[0].address]])
         self._measure_clocks(lambda node: self.call("clock_ns", {node: ()}, 5, check).get(node))
@@ -125,11 +139,26 @@ class Fleet:
     def release(self) -> None:
         self._placement.release()
 
-    def _gather(self, pending: dict[Any, int]) -> dict[int, Any]:
+    def _everywhere(
+        self,
+        scenario: Scenario,
+        check: Callable[[], None],
+        method: str,
+        arguments: Iterable[Sequence[Any]],
+    ) -> list[Any]:
+        asked, timeout_s = dict(enumerate(arguments)), scenario.deadlines.placement
+        answers = self.call(method, asked, timeout_s, check)
+        for node in asked.keys() - answers.keys():
+            why = self.lost.get(node, f"it did not answer within {timeout_s:g} s")
+            raise CannotStart(f"the agent of node {node} did not start: {why}")
+        return [answers[node] for node in asked]
+
+    def _gather(self, pending: dict[Any, int], wait_s: float = _SLICE_S) -> dict[int, Any]:
         if not pending:
-            time.sleep(_SLICE_S)
+            time.sleep(wait_s)
             return {}
-        ray.wait(list(pending), timeout=_SLICE_S)
+        if wait_s:
+            ray.wait(list(pending), timeout=wait_s)
         answers = {}
         for ref in ray.wait(list(pending), num_returns=len(pending), timeout=0)[0]:
             node = pending.pop(ref)
@@ -140,7 +169,7 @@ class Fleet:
                     raise CannotStart(f"node {node}: {error.cause}") from None
                 raise
             except ray.exceptions.RayError as error:
-                self.lost[node] = str(error).strip().splitlines()[-1][:300]
+                self.lost[node] = why_lost(error)
         return answers
 
     def _measure_clocks(self, read: Callable[[int], int | None]) -> None:

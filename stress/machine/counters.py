@@ -47,7 +47,8 @@ class NicSample:
 
     nic: str
     kind: str
-    """`rdma` for a port; `socket` or `ipoib` for an interface; `tcp` for the node's TCP stack."""
+    """`rdma` for a port; `socket` or `ipoib` for an interface; `tcp` for the node's TCP stack;
+    `nvlink` for a GPU."""
     counters: dict[str, int]
     raw: dict[str, int]
     """The driver's own counters behind `counters`."""

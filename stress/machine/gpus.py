@@ -18,6 +18,9 @@ _SLOWDOWNS = {
     0x80: "power brake",
 }
 _FABRIC_STATES = {1: "not started", 2: "in progress", 3: "ready"}
+# NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX and _RX, which count KiB, and the scope that sums them.
+_NVLINK_FIELDS = {"sent_bytes": 138, "received_bytes": 139}
+_ALL_LINKS = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,21 @@ def pci_address(handle: Any) -> str | None:
     """As sysfs spells it. NVML's own string has eight digits of domain, in upper case."""
     info = ask("nvmlDeviceGetPciInfo", handle)
     return None if info is None else f"{info.domain:04x}:{info.bus:02x}:{info.device:02x}.0"
+
+
+def nvlink_bytes(handle: Any) -> dict[str, int]:
+    """The payload that all of a GPU's NVLinks have carried. Empty if NVML does not count it."""
+    fields = [(field, _ALL_LINKS) for field in _NVLINK_FIELDS.values()]
+    try:
+        values = ask("nvmlDeviceGetFieldValues", handle, fields) or ()
+    except TypeError:
+        # Old bindings take no scope, and would count the first link alone.
+        return {}
+    return {
+        name: value.value.ullVal * 1024
+        for name, value in zip(_NVLINK_FIELDS, values, strict=False)
+        if value.nvmlReturn == pynvml.NVML_SUCCESS
+    }
 
 
 def _gpu(index: int) -> Gpu:

@@ -11,6 +11,7 @@ from stress.scenario.document import printable
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 _MAX_EVIDENCE_LINES, _MAX_WARNINGS, _MAX_CHARACTERS = 5, 3, 300
+_MAX_HARDWARE_LINES = 3
 
 
 def print_summary(result: dict[str, Any], console: Console) -> None:
@@ -49,13 +50,19 @@ def _sections(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
         sections.append(("speed", [_speed(result["speed"])]))
     if result["failure"]:
         sections += [("failure", _failure(result)), ("culprit", _culprit(result["culprit"]))]
+        sections.append(("seen", _hardware(result)))
+    if "require.transport" in result["reason"] and result["transport_evidence"]:
+        sections.append(("traffic", [result["transport_evidence"]]))
     if result["survival"]:
         survival = result["survival"]
         steps = counted(survival["steps_completed"], "step")
         went_on = f"{steps}, going on without {numbered('rank', survival['lost'])}"
         sections.append(("shrink", [f"{went_on}; masked: {survival['masked']}"]))
-    if result["stragglers"]:
-        sections.append(("slow", [numbered("rank", result["stragglers"])]))
+    slow = [numbered("rank", result["stragglers"])] if result["stragglers"] else []
+    slow += [f"the link between {numbered('node', pair)}" for pair in result["slow_links"]]
+    if slow:
+        reasons = [f"- {line}" for line in result["slow_evidence"][:_MAX_EVIDENCE_LINES]]
+        sections.append(("slow", ["; ".join(slow), *reasons]))
     return [*sections, ("warning", result["warnings"][:_MAX_WARNINGS])]
 
 
@@ -110,6 +117,25 @@ def _culprit(culprit: dict[str, Any]) -> list[str]:
             name = f"{numbered('rank', culprit['ranks'])} on {name}"
         elif culprit["kind"] == "link":
             name = f"the link between {name}"
-        machines = ", ".join([*culprit["hosts"][:2], *culprit["gpu_uuids"][:2]])
+        machines = "; ".join(filter(None, map(_machine, culprit["machines"][:2])))
         name += f" ({machines})" if machines else ""
     return [name, *(f"- {line}" for line in culprit["evidence"][:_MAX_EVIDENCE_LINES])]
+
+
+def _machine(machine: dict[str, Any]) -> str:
+    """A whole node's GPUs and NICs would not fit, and its name says it all."""
+    host = " on ".join(filter(None, (machine["host"], machine["kubernetes_node"])))
+    devices = [names[0] for names in (machine["gpu_uuids"], machine["nics"]) if len(names) == 1]
+    return ", ".join(filter(None, (host, *devices)))
+
+
+def _hardware(result: dict[str, Any]) -> list[str]:
+    """A rank's own failure makes its peers' NICs retransmit, so then they are left out."""
+    hardware, on_a_path = result["hardware"], result["culprit"]["kind"] != "rank"
+    lines = [
+        f"{x['host']}: Xid {x['code']} on {x['gpu_uuid'] or x['pci']}" for x in hardware["xids"]
+    ]
+    for nic in hardware["nics"] if on_a_path else ():
+        gains = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in nic["gained"].items())
+        lines.append(f"{nic['host']} {nic['nic']}: {gains}")
+    return lines[:_MAX_HARDWARE_LINES]

@@ -3,17 +3,21 @@
 import dataclasses
 import math
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
 from stress import __version__
 from stress.analysis.evidence import Culprit
+from stress.analysis.transport import Carrier
 from stress.analysis.verdict import Happened, judge
 from stress.history.records import FORMAT, FailureRow, RunRow
 from stress.kinds import CulpritKind, FailureKind
+from stress.runner.hardware import Hardware
 from stress.runner.record import Recorder
 from stress.scenario.schema import Scenario
+from stress.scenario.topology import LinkKind
 
 _ALWAYS = ("kind", "step", "phase")
 _NEVER = ("first", "time_s", "node")
@@ -21,7 +25,7 @@ _NEVER = ("first", "time_s", "node")
 
 @dataclass(kw_only=True)
 class About:
-    """What is known of a run apart from what happened in it."""
+    """What is known of a run apart from what its verdict rests on."""
 
     run_id: str
     path: str
@@ -30,10 +34,13 @@ class About:
     warnings: list[str]
     started_at: datetime = field(default_factory=lambda: datetime.now(timezone.utc))
     ray_up_s: float | None = None
+    # Pairs of nodes, and the sentences behind them and the stragglers.
+    slow_links: list[list[int]] = field(default_factory=list)
+    slow_evidence: list[str] = field(default_factory=list)
 
 
 def document(
-    scenario: Scenario, about: About, record: Recorder, happened: Happened
+    scenario: Scenario, about: About, record: Recorder, happened: Happened, hardware: Hardware
 ) -> dict[str, Any]:
     verdict, reason = judge(scenario, happened)
     failure, gpus = happened.failure, record.gpus
@@ -46,6 +53,7 @@ def document(
         # The ranks go on after these, but no step from there on is a good one.
         steps = min(steps, failure.step or 0)
     address = [] if about.address is None else ["--address", about.address]
+    transport, culprit = happened.transport, happened.culprit
     first_step_s = record.speed.first_step_s
     return {
         "format": FORMAT,
@@ -56,7 +64,8 @@ def document(
         "reason": reason,
         "outcome": happened.outcome.value,
         "backend": scenario.backend,
-        "transport": happened.transport.name if happened.transport else "none",
+        "transport": transport.name if transport else "none",
+        "transport_evidence": transport.evidence if isinstance(transport, Carrier) else None,
         "nodes": scenario.topology.nodes,
         "ranks": scenario.topology.ranks,
         "hosts": happened.hosts or 0,
@@ -64,9 +73,11 @@ def document(
         "shared_gpus": shared,
         "steps_completed": steps,
         "failure": None if failure is None else _failure(failure, record),
-        "culprit": None if happened.culprit is None else _culprit(happened.culprit, record),
+        "culprit": None if culprit is None else _culprit(scenario, culprit, record),
         "consequences": _consequences(failure, record),
         "stragglers": sorted(happened.stragglers),
+        "slow_links": about.slow_links,
+        "slow_evidence": about.slow_evidence,
         "survival": _survival(happened),
         "checks": {
             "every": scenario.workload.check_every,
@@ -78,6 +89,8 @@ def document(
             for index, fault in enumerate(scenario.faults)
         ],
         "speed": speed,
+        "placement": hardware.placement(),
+        "hardware": hardware.findings(),
         "warnings": about.warnings,
         "seed": scenario.seed,
         "labels": about.labels,
@@ -112,18 +125,48 @@ def _failure(row: FailureRow, record: Recorder) -> dict[str, Any]:
     return {**fields, "detected_after_s": round(record.detected_after_s[index], 3)}
 
 
-def _culprit(culprit: Culprit, record: Recorder) -> dict[str, Any]:
-    facts = [record.facts[rank] for rank in culprit.ranks]
-    suspects = {"suspects": list(culprit.suspects)} if culprit.kind is CulpritKind.UNKNOWN else {}
+def _culprit(scenario: Scenario, culprit: Culprit, record: Recorder) -> dict[str, Any]:
+    topology = scenario.topology
+    # A link may come with the ranks at its ends, or only with its nodes.
+    by_node = {
+        node: [r for r in culprit.ranks if topology.node_of(r) == node] or topology.ranks_of(node)
+        for node in culprit.nodes
+    }
+    machines: list[dict[str, Any]] = [
+        {
+            "node": node,
+            "host": record.facts[ranks[0]].get("host"),
+            "kubernetes_node": record.facts[ranks[0]].get("kubernetes_node"),
+            "gpu_uuids": _distinct(record.facts[rank].get("gpu_uuid") for rank in ranks),
+            "nics": _distinct(record.facts[rank].get("nic") for rank in ranks),
+        }
+        for node, ranks in by_node.items()
+    ]
+    extra: dict[str, Any] = {}
+    if culprit.kind is CulpritKind.UNKNOWN:
+        extra["suspects"] = list(culprit.suspects)
+    elif culprit.kind is CulpritKind.LINK and by_node:
+        ends = [rank for ranks in by_node.values() for rank in ranks]
+        kinds = {topology.link_kind(ends[0], rank, record.domains) for rank in ends[1:]}
+        if len(by_node) > 1:
+            kinds.discard(LinkKind.NODE)
+        extra["link_kinds"] = sorted(map(str, kinds))
     return {
         "kind": culprit.kind.value,
         "ranks": list(culprit.ranks),
         "nodes": list(culprit.nodes),
-        **suspects,
-        "hosts": sorted({fact["host"] for fact in facts if fact.get("host")}),
-        "gpu_uuids": sorted({fact["gpu_uuid"] for fact in facts if fact.get("gpu_uuid")}),
+        **extra,
+        "hosts": _distinct(machine["host"] for machine in machines),
+        "kubernetes_nodes": _distinct(machine["kubernetes_node"] for machine in machines),
+        "gpu_uuids": _distinct(uuid for machine in machines for uuid in machine["gpu_uuids"]),
+        "nics": _distinct(nic for machine in machines for nic in machine["nics"]),
+        "machines": machines,
         "evidence": list(culprit.evidence),
     }
+
+
+def _distinct(values: Iterable[str | None]) -> list[str]:
+    return sorted(set(filter(None, values)))
 
 
 def _consequences(first: FailureRow | None, record: Recorder) -> list[str]:

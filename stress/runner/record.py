@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,10 @@ class Recorder:
         self.detected_after_s: list[float] = []
         self.fired: set[int] = set()
         self.rows_checked = 0
+        # Checked dispatch bytes, by source and destination rank.
+        self.dispatched_bytes: Counter[tuple[int, int]] = Counter()
+        # Each node's NVLink domain.
+        self.domains = [str(domain) for domain in scenario.topology.domains]
         self.speed = Speed(scenario)
         self.cannot_start: str | None = None
         self.abandoned = False
@@ -71,12 +75,14 @@ class Recorder:
         self.detected_after_s.append(max(0.0, detected_after_s))
 
     def append(self, rows: list[Record]) -> None:
+        rows = [self._with_link(row) if isinstance(row, TrafficRow) else row for row in rows]
         self._history.append(rows)
         for row in rows:
             if isinstance(row, PhaseRow):
                 self.speed.add(row)
             elif isinstance(row, TrafficRow):
                 self.rows_checked += row.rows
+                self.dispatched_bytes[row.src_rank, row.dst_rank] += row.dispatch_bytes
             elif isinstance(row, FaultRow) and row.event == "fired":
                 self.fired.add(row.fault)
 
@@ -99,6 +105,10 @@ class Recorder:
         if final or self.now_s() - self._ranks_saved_s >= len(self.statuses) / _RANKS_PER_SECOND:
             self._ranks_saved_s = self.now_s()
             self._history.replace(RankRow, [self._rank_row(status) for status in self.statuses])
+
+    def _with_link(self, row: TrafficRow) -> TrafficRow:
+        kind = self._scenario.topology.link_kind(row.src_rank, row.dst_rank, self.domains)
+        return dataclasses.replace(row, link=kind)
 
     def _update(self, part: RankReport, time_s: float) -> None:
         rank = part.status.rank
@@ -125,6 +135,7 @@ class Recorder:
             rank=status.rank,
             node=node,
             local_rank=local_rank,
+            nvlink_domain=self.domains[node],
             steps_completed=status.steps,
             checked_batches=status.checked_batches,
             marker_overruns=status.overruns,

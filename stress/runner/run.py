@@ -9,13 +9,16 @@ from stress.analysis.survival import survival_problem
 from stress.analysis.transport import transport_of
 from stress.analysis.verdict import Happened
 from stress.errors import BadInput, CannotStart
+from stress.history.lasting import why_it_vanishes
 from stress.history.records import RunRow
 from stress.kinds import Outcome, Verdict
 from stress.launch.cluster import Cluster
 from stress.limits import predict
 from stress.markers.position import Schedule
+from stress.runner.conductor import refuse_faults
 from stress.runner.document import About, document, run_row
 from stress.runner.folder import new_run_id, open_history
+from stress.runner.hardware import Hardware
 from stress.runner.inquest import Inquest
 from stress.runner.interrupt import Interrupt, Interrupted
 from stress.runner.record import Recorder
@@ -28,6 +31,9 @@ if TYPE_CHECKING:
 _SAVE_EVERY_S = 0.25
 # For ranks to die and free their GPUs. `ray job stop` sends SIGKILL 3 s after its SIGTERM.
 _STOP_S, _HURRIED_STOP_S = 20.0, 0.8
+# For the last counters, and for a store that is away when the run ends.
+_READ_S, _HURRIED_READ_S = 5.0, 0.2
+_CLOSE_S, _HURRIED_CLOSE_S = 60.0, 10.0
 _UNFINISHED = "the driver was killed, or is still running"
 
 
@@ -57,6 +63,7 @@ def run_scenario(
     on_progress: Callable[[Progress], None] = lambda progress: None,
 ) -> dict[str, Any]:
     """Returns what `verdict.json` holds. One `cluster` serves any number of runs in turn."""
+    refuse_faults(scenario, options.allow_commands, cluster.embedded)
     return _Run(scenario, options, cluster, interrupt, on_progress).run()
 
 
@@ -84,6 +91,9 @@ class _Run:
             address=cluster.address,
             warnings=[str(violation) for violation in predict(scenario)],
         )
+        if vanishes := why_it_vanishes(self._about.path):
+            self._about.warnings.insert(0, vanishes)
+        self._hardware = Hardware(scenario, self._record, self._about.warnings)
         self._fleet: Fleet | None = None
         self._inquest: Inquest | None = None
         self._outcome = Outcome.INTERRUPTED
@@ -96,7 +106,6 @@ class _Run:
         self._save(final=False)
         self._history.start()
         if self._history.error:
-            self._history.close()
             raise BadInput(f"{self._about.path} cannot be written: {self._history.error}")
         try:
             self._go()
@@ -118,13 +127,15 @@ class _Run:
             self._cluster.connect()
         self._about.ray_up_s, self._activity = round(record.now_s(), 3), "placing agents"
         self._fleet = fleet = self._cluster.fleet_for(scenario, self._tick)
+        fleet.meet(scenario, self._tick)
+        self._hardware.begin(fleet, self._tick)
         fleet.start(scenario, record.origin_ns, self._tick)
-        for status in record.statuses:
-            node = scenario.topology.node_of(status.rank)
-            offset_s, error_s = (ns / 1e9 for ns in fleet.offsets_ns[node])
-            clock = {"clock_offset_s": offset_s, "clock_error_s": error_s}
-            record.facts[status.rank] |= {"host": fleet.infos[node].host, **clock}
-        self._inquest = Inquest(scenario, fleet, record, self._tick)
+        for rank, facts in enumerate(record.facts):
+            offset_ns, error_ns = fleet.offsets_ns[scenario.topology.node_of(rank)]
+            facts |= {"clock_offset_s": offset_ns / 1e9, "clock_error_s": error_ns / 1e9}
+        self._inquest = Inquest(
+            scenario, fleet, record, self._tick, allow_commands=self._options.allow_commands
+        )
         self._inquest.follow()
         self._outcome, self._cut_short = Outcome.CLEAN, None
 
@@ -132,6 +143,7 @@ class _Run:
         self._interrupt.check()
         if self._record.abandoned:
             raise Interrupted
+        self._hardware.tick()
         if self._record.now_s() - self._saved_s >= _SAVE_EVERY_S:
             self._save(final=False)
         statuses = self._record.statuses
@@ -156,10 +168,16 @@ class _Run:
         if self._fleet is not None:
             for report in self._fleet.stop(troubled, _HURRIED_STOP_S if hurried else _STOP_S):
                 record.take(report, ending=True)
+        self._hardware.end(_HURRIED_READ_S if hurried else _READ_S)
         if inquest is not None and self._outcome is not Outcome.NOT_STARTED:
             inquest.after_stop()
+            self._about.slow_links = [list(pair) for pair in inquest.slow_links]
+            self._about.slow_evidence = list(inquest.slow_evidence)
+        if inquest is not None:
+            self._about.warnings += inquest.warnings
+            self._cut_short = self._cut_short or inquest.doubt
         result = self._save(final=True)
-        if not self._history.close():
+        if not self._history.close(_HURRIED_CLOSE_S if hurried else _CLOSE_S):
             result["warnings"].append(f"the history is incomplete: {self._history.error}")
             if result["verdict"] == Verdict.PASS:
                 result |= {"verdict": Verdict.INCONCLUSIVE.value, "reason": result["warnings"][-1]}
@@ -169,7 +187,7 @@ class _Run:
         self._saved_s = self._record.now_s()
         happened = self._happened(final)
         self._record.save(happened.failure, final)
-        result = document(self._scenario, self._about, self._record, happened)
+        result = document(self._scenario, self._about, self._record, happened, self._hardware)
         self._history.replace(RunRow, [run_row(result, self._about)])
         self._history.put_verdict(result)
         return result
@@ -200,5 +218,5 @@ class _Run:
             statuses=tuple(record.statuses),
             hosts=hosts,
             gpus=len(set(gpus.values())) if known else None,
-            transport=transport_of(scenario, hosts, gpus) if known else None,
+            transport=transport_of(scenario, gpus, self._hardware.observed()) if known else None,
         )
