@@ -18,7 +18,7 @@ from stress.rank.work import Work, blank_batch
 
 _PORTABLE_AND_MAPPED = 3
 _MAX_BLOCK_PAIRS = 4096
-_LAUNCH = {"num_warps": 8}
+_WARPS = 4
 # Enough to fill the GPU several times over when the experts' loads are uneven.
 _ROW_PROGRAMS = 2048
 # How far the host may run ahead: enough to hide a late wake-up, and little to drain.
@@ -219,7 +219,7 @@ class DeviceWork(Work):
         """One more program writes the pending markers as the kernel starts."""
         if self._unsettled:
             self.flush()
-        arguments |= {"layer": layer, "microbatch": batch, **_LAUNCH}
+        arguments |= {"layer": layer, "microbatch": batch, "num_warps": _WARPS}
         self._launch(kernel, 1 + programs, **self._take_markers(), **arguments)
 
     def _mark(self, checked_batches: int) -> None:
