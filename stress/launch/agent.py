@@ -88,6 +88,8 @@ class Agent:
         """`origin_ns` is when the run began, on this host's clock."""
         with self._changed:
             assert self._server is not None and not self._witnesses
+            # One agent can be a different node in each run.
+            self._node = job.node
             self._origin_ns, self._silence_s = origin_ns, 0.0
             self._stopping = self._abandoned = False
             self._cannot_start = None

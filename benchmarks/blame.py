@@ -1,0 +1,113 @@
+"""Scores blame on seeded, injected faults in a lab of four nodes, and on healthy runs.
+
+These are faults that epstress injects itself, so the figures are not production figures.
+Exits 1 unless 98% are exact, at most one is wrong, and no healthy trial has an accusation.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from typing import Any
+
+from blame_trials import SHAPES, Accusation, Trial, base, faulty, healthy
+
+from stress.faults.network import lab_node
+from stress.launch.cluster import Cluster
+from stress.runner.interrupt import Interrupt
+from stress.runner.run import Options, run_scenario
+from stress.scenario.loading import parse_scenario
+
+SCORES = ("exact", "unknown", "missed", "wrong", "void")
+
+
+def accusations(result: dict[str, Any]) -> set[Accusation]:
+    found: set[Accusation] = {("straggler", (rank,)) for rank in result["stragglers"]}
+    found |= {("slow link", tuple(link)) for link in result["slow_links"]}
+    culprit = result["culprit"]
+    if culprit and culprit["kind"] != "unknown":
+        named = culprit["ranks" if culprit["kind"] == "rank" else "nodes"]
+        found.add((culprit["kind"], tuple(named)))
+    return found
+
+
+def score(trial: Trial, result: dict[str, Any]) -> str:
+    """`missed`: the run was clean and named nobody. `void`: it did not run as it was meant to."""
+    found = accusations(result)
+    if found - trial.answer:
+        return "wrong"
+    if result["verdict"] == "inconclusive" or not all(f["fired"] for f in result["faults"]):
+        return "void"
+    if found == trial.answer and (found or result["outcome"] == "clean"):
+        return "exact"
+    return "unknown" if result["failure"] else "missed"
+
+
+def run_trials(trials: list[Trial], out: str) -> dict[str, Counter[str]]:
+    scores: dict[str, Counter[str]] = defaultdict(Counter)
+    options = Options(out=out, allow_commands=True)
+
+    def run(scenario: dict[str, Any]) -> dict[str, Any]:
+        parsed = parse_scenario(json.dumps(scenario), "trial")
+        return run_scenario(parsed, options, cluster, Interrupt())
+
+    def shape_of(trial: Trial) -> tuple[int, int]:
+        return trial.scenario["topology"]["nodes"], trial.scenario["topology"]["ranks_per_node"]
+
+    with Cluster() as cluster:
+        warm = None
+        for trial in sorted(trials, key=shape_of):
+            if warm != shape_of(trial):
+                # New agents import torch, which must not count against a trial's short deadline.
+                run(base(shape_of(trial)))
+            result = run(trial.scenario)
+            warm = None if trial.kind.endswith("_node") else shape_of(trial)
+            scored = score(trial, result)
+            scores[trial.kind][scored] += 1
+            line = f"{trial.number:4} {trial.kind:36} {result['duration_s']:5.1f} s  {scored}"
+            if scored != "exact":
+                line += f": {sorted(accusations(result))}, {result['reason']}, {result['path']}"
+            print(line, file=sys.stderr)
+    return scores
+
+
+def report(scores: dict[str, Counter[str]]) -> bool:
+    def row(name: str, counts: Counter[str]) -> None:
+        print(f"{name:36}{counts.total():8}", *(f"{counts[key]:8}" for key in SCORES), sep="")
+
+    print(f"{'':36}", *(f"{key:>8}" for key in ("trials", *SCORES)), sep="")
+    faults, calm = Counter[str](), Counter[str]()
+    for kind, counts in sorted(scores.items(), key=lambda item: ("healthy" in item[0], item[0])):
+        row(kind, counts)
+        (calm if "healthy" in kind else faults).update(counts)
+    row("all injected faults", faults)
+    row("all healthy trials", calm)
+    print("These are injected faults on one machine, not production figures.")
+    is_exact = faults["exact"] >= 0.98 * faults.total() and faults["wrong"] <= 1
+    return is_exact and calm["exact"] == calm.total()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=204, help="with a fault (default: 204)")
+    parser.add_argument("--healthy", type=int, default=104, help="with none (default: 104)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="only the kinds whose names hold this")
+    parser.add_argument("--out", help="keep the runs in this folder")
+    arguments = parser.parse_args()
+    if lab_node() is None:
+        lab = ["-m", "stress", "lab", "--nodes", str(max(nodes for nodes, _ in SHAPES))]
+        os.execv(sys.executable, [sys.executable, *lab, "--", sys.executable, *sys.argv])
+    trials = [faulty(arguments.seed, number) for number in range(arguments.trials)]
+    trials += [healthy(arguments.seed, number) for number in range(arguments.healthy)]
+    trials = [trial for trial in trials if arguments.only in trial.kind]
+    if not trials:
+        parser.error("no trial is left to run")
+    with tempfile.TemporaryDirectory() as scratch:
+        return 0 if report(run_trials(trials, arguments.out or scratch)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
