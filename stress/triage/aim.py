@@ -14,6 +14,7 @@ from stress.errors import BadInput
 from stress.kinds import FailureKind as Kind
 from stress.kinds import Phase
 from stress.scenario.loading import parse_scenario
+from stress.scenario.presets import PRESETS
 from stress.triage import notes, shape
 from stress.triage.diagnosis import Case
 from stress.triage.findings import Observation
@@ -98,6 +99,7 @@ def scenario_text(case: Case, failure: Observation) -> str:
     if backend.value.startswith("deepep"):
         draft.values["model.dtype"] = assumed("fp8", "engines dispatch in FP8")
     ranks = nodes.value * size.value
+    _even_out_experts(draft, ranks)
     target = _target(case, failure, ranks)
     _add_load(draft, case, failure, target, ranks)
     _add_fault(draft, case, failure, target)
@@ -107,6 +109,14 @@ def scenario_text(case: Case, failure: Observation) -> str:
     except BadInput as error:
         raise AssertionError(f"triage wrote a scenario that does not load: {error}") from error
     return text
+
+
+def _even_out_experts(draft: _Draft, ranks: int) -> None:
+    """A job whose ranks do not divide its experts ran with redundant ones."""
+    spare = -PRESETS[draft.values["model.preset"].value]["num_experts"] % ranks
+    if spare and "model.redundant_experts" not in draft.values:
+        why = f"the fewest that divide the experts among {ranks} ranks"
+        draft.values["model.redundant_experts"] = assumed(spare, why)
 
 
 def _target(case: Case, failure: Observation, ranks: int) -> Value[int]:

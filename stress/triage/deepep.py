@@ -65,8 +65,9 @@ class Timeout:
 
 
 _HEAD = re.compile(
-    r"deepep\s{0,9}((?:[a-z()\s-]{0,60}?)timeout"
+    r"deepep\s{0,9}(?:zcopy )?((?:[a-z()\s_-]{0,60}?)timeout"
     r"(?:\s{0,9}(?:\([a-z\s]{1,20}\)|check\s{0,9}failed|for[a-z\s]{1,30}(?=,)))?)"
+    r"(?:: -?\d{1,10} (?=\(rank))?"  # an early barrier put a nameless value before its fields
 )
 _NUMBER = r"-?\d{1,20}"
 _FIELD = re.compile(
@@ -79,7 +80,7 @@ _FIELD = re.compile(
 
 def parse(line: str) -> Iterator[Timeout]:
     """Every timeout message in a line. Ranks that share a pipe put several on one."""
-    for piece in line.lower().split("deepep")[1:]:
+    for piece in line.lower().replace("nixl-ep", "deepep").split("deepep")[1:]:
         text = "deepep" + piece
         if head := _HEAD.match(text):
             fields: Fields = {}
@@ -126,7 +127,8 @@ def _v1_internode(head: str, fields: _Fields, _: Layout) -> Wait:
             peer = "srcnvl" if head.startswith("combineforwarder") else "dstnvl"
             return Wait(printer, node * size + fields.below(peer, size))
         sends = "sender" in head or head.startswith("combineforwarder")
-        lane = fields["dstrdmalane dstrdma dstib" if sends else "srcrdmalane srcrdma srcib"]
+        sender = "srcrdmalane srcrdma srcib srcrdmarank sourcerdma"
+        lane = fields["dstrdmalane dstrdma dstib" if sends else sender]
         return Wait(printer, lane * size + gpu)
     return Wait(printer)
 
@@ -134,7 +136,7 @@ def _v1_internode(head: str, fields: _Fields, _: Layout) -> Wait:
 def _v1_line_is_a_wait(head: str, fields: _Fields) -> bool:
     """These three are printed by every lane of a warp, also by those that have nothing to do."""
     if "coordinator" in head:
-        return fields["remaining"] > 0
+        return fields["remaining tokenstosend numtokenstosend"] > 0
     if head.startswith("dispatchforwarder") and "rdmacheck" in head:
         return fields["expected expect"] > 0
     if head.startswith("combinenvlsender"):

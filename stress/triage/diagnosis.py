@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from stress.kinds import FailureKind, Phase
-from stress.triage import notes, order, waits, watchdog
+from stress.triage import notes, order, outcome, waits, watchdog
 from stress.triage.causes import likely_causes
 from stress.triage.evidence import Event, Evidence
 from stress.triage.findings import Diagnosis, Observation, Suspect
@@ -45,6 +45,7 @@ def examine(*logs: Log) -> Case:
     ):
         for event in events:
             event.rank = event.engine if event.rank is None else event.rank
+    outcome.set_aside(events)
     graph = waits.wait_graph(evidence)
     first = order.first_cause(events, graph)
     observations = _observations(first, events)
@@ -79,6 +80,8 @@ def _observations(first: Event | None, events: list[Event]) -> list[Observation]
             relation = "mention"
         elif first and event.kind is first.kind:
             relation = "same"
+        elif first and (order.lead_s(event, first) or 0) > order.CLEAR_LEAD_S:
+            relation = "hint"  # the job outlived it, and it follows from nothing later
         return Observation(
             kind=event.kind,
             phase=event.phase,
@@ -106,24 +109,40 @@ def _suspects(
     first: Event, events: list[Event], evidence: Evidence, graph: WaitGraph, by_nccl: list[Suspect]
 ) -> list[Suspect]:
     found = []
-    if first.role in _OWN_FAULT:
+    if first.role in _OWN_FAULT and not _may_be_a_victim(first, events, evidence, graph):
         alike = [e for e in events if e.kind is first.kind and e.role in _OWN_FAULT]
         ranks = {event.rank for event in alike if not event.mentioned}
         others = {event.rank for event in events if event.role is not Role.HINT} | graph.reporters
         # An error that several ranks hit is in the program, and an excerpt of one rank's lines
         # does not show that the others were spared.
         alone = len(ranks - {None}) == 1 and others - ranks - {None} and evidence.complete
+        # A line with no rank is the same process's only if it comes from the same place.
+        alone = alone and len({(e.file, e.place) for e in alike if not e.mentioned}) == 1
         if alone and first.rank is not None and not first.mentioned:
             reason = "it alone printed the first cause, and other ranks only its consequences"
             found.append(Suspect.rank(first.rank, reason))
     # With lines left out, a rank that seems to end a chain may be in the middle of one.
-    if not evidence.overflowed:
+    if not (evidence.overflowed or graph.several_groups):
         # Those that a collective misses may be the ones that are stuck in DeepEP.
-        found += waits.suspects(graph) or [s for s in by_nccl if s.ranks[0] not in graph.reporters]
+        by_nccl = [suspect for suspect in by_nccl if suspect.ranks[0] not in graph.reporters]
+        found += waits.suspects(graph, evidence.folded_by_ray) or by_nccl
     unique: dict[tuple[object, ...], Suspect] = {}
     for suspect in found:
         unique.setdefault((suspect.kind, *suspect.ranks), suspect)
     return list(unique.values())[: waits.MAX_SUSPECTS]
+
+
+def _may_be_a_victim(
+    first: Event, events: list[Event], evidence: Evidence, graph: WaitGraph
+) -> bool:
+    """A rank gets these errors by waiting for another in DeepEP, or by reading a dead one."""
+    if first.role is not Role.RELAY or first.rank in graph.awaited:
+        return False
+    job = evidence.job
+    in_use = job.text("deepep") or "deepep" in job.text("exchange")
+    exchanges = (Phase.DISPATCH, Phase.COMBINE)
+    seen = any(e.kind is FailureKind.EP_TIMEOUT or e.phase in exchanges for e in events)
+    return bool(in_use or seen) or first.signature.name == "peer_memory"
 
 
 def _caveats(
@@ -137,6 +156,8 @@ def _caveats(
             yield "The input is empty."
         else:
             yield "No known failure message is here. A hang prints none until a timeout expires."
+        if any(event.signature.name == "asked_to_stop" for event in events):
+            yield "The job was told to stop. The log does not say by whom: see the pod's events."
         return
     if evidence.folded_by_ray:
         yield (
@@ -174,6 +195,11 @@ def _about_waits(first: Event, graph: WaitGraph) -> Iterator[str]:
         yield (
             "Some lines number ranks within a node and do not say which node, so they are left "
             "out of the reporters, the awaited ranks and the suspects."
+        )
+    if graph.several_groups:
+        yield (
+            "One rank number appears on several hosts, so these are several groups or runs and "
+            "no chain was followed. Triage each server's logs by themselves."
         )
     if graph.guessed:
         yield f"The lines do not give the ranks per node. {graph.ranks_per_node} is assumed."

@@ -25,9 +25,11 @@ class Event:
     rank: int | None = None
     engine: int | None = None
     writer: str = ""
+    place: str = ""
     stamp: Stamp | None = None
     mentioned: bool = False  # in prose or source code, rather than printed
     bare: bool = False  # with no prefix and no traceback, as a report's title quotes it
+    quiet: bool = False  # logged below the level of an error
     count: int = 1
     dump: tuple[str, ...] = ()  # the lines around it, for the messages that come with a dump
 
@@ -65,6 +67,8 @@ class Collective:
     operation: str = ""
     sizes: tuple[int, int] | None = None
     enqueued: int | None = None
+    is_global: bool = True  # False if `rank` only counts within a part of the job
+    unique_group: bool = False  # `group` is the same name on all of its ranks, and on no others
 
 
 @dataclass

@@ -33,6 +33,7 @@ _ENDS_A_WORKER = re.compile(
     re.MULTILINE,
 )
 _ONE_REQUEST = re.compile(r"starlette|fastapi|serving_\w{1,30}\.py|openai_api/adapter")
+_HARMLESS = re.compile(r"resource_tracker\.py:main|logging/__init__\.py:emit")
 _DP_CODE = re.compile(
     r"dp_attention\.py|dp_utils\.py|dp_attn_mixin\.py|:\w*(?:_dp_|across_dp|mlp_sync)"
     r"|:(?:all_gatherv|reduce_scatterv|naive_multicast)|forward_context\.py:make"
@@ -42,10 +43,13 @@ _COMPARES_RESULTS = re.compile(r"calc_diff|\bdiff <|allclose|torch\.equal|isnan|
 _MAKES_A_GROUP = re.compile(
     r"ncclCommInitRank|init_process_group|new_group|init_distributed_environment|NCCLUtils"
     r"|init_model_parallel_group|initialize_model_parallel|pynccl\.py:__init__|eager_connect"
-    r"|deep_ep/\S{1,30}\.py:__init__"
+    r"|deep_ep/\S{1,30}\.py:__init__|_create_c10d_store"
 )
 _AFTER_A_PREFIX = re.compile(r"[\]|:>\d] {1,4}(?=[\w.]{1,100}(?:Error|Exception): )")
-_AMBIGUOUS = ("nccl_system", "nccl_error", "nccl_cuda_error", "unreachable")
+_AMBIGUOUS = (
+    *("nccl_system", "nccl_error", "nccl_cuda_error"),
+    *("unreachable", "peer_reset", "store_lost"),
+)
 
 
 def is_exception(line: Line) -> bool:
@@ -62,6 +66,8 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
     """An exception that no signature knows. None if the process carried on."""
     name = found[1] if (found := EXCEPTION.match(line.body)) else ""
     stack = "\n".join(traceback.frames)
+    if _HARMLESS.search(stack):
+        return None
     if line.quiet or traceback.ignored or (traceback.header and traceback.header.quiet):
         return None
     if not name:
@@ -86,7 +92,7 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
 
 
 def in_context(signature: Signature, line: Line, traceback: Traceback) -> Signature:
-    """NCCL words a failure to make a communicator as it words a failure of one that worked."""
+    """A failure to make a group is worded like the failure of one that worked."""
     if signature.name in _AMBIGUOUS and any(
         _MAKES_A_GROUP.search(text) for text in (line.body, *traceback.frames)
     ):

@@ -22,7 +22,7 @@ class Observation:
     line: int
     message: str
     count: int
-    # `mention`: only talked about. `hint`: healthy runs print it too.
+    # `mention`: only talked about. `hint`: healthy runs print it too, or the job outlived it.
     relation: Literal["first", "same", "consequence", "mention", "hint"]
 
 

@@ -3,11 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
+from stress.triage.commands import command_at
 from stress.triage.lines import Line
 from stress.triage.pages import Page
-
-MAX_COMMAND_LINES = 100
-MAX_COMMAND_CHARS = 40_000
 
 _SGLANG = ("launch_server", "sglang serve", "sglang.bench_", "server_args=ServerArgs")
 _VLLM = ("vllm serve", "vllm.entrypoints.openai.api_server", "non-default args", "LLM engine (v")
@@ -15,7 +13,14 @@ _OTHER = (
     *("vllm bench", "benchmark_serving", "VLLM_ALL2ALL_BACKEND", "Chunked prefill is enabled"),
     *("DISPATCH_TOKENS_PER_RANK", "in world size", "[config] num_tokens", "- Init COMPLETE"),
 )
-CUES = (*_SGLANG, *_VLLM, *_OTHER)
+# A manifest spells a command as a list.
+_LISTED = tuple(
+    f"{engine}{between}serve"
+    for engine in ("vllm", "sglang")
+    for between in ('", "', "', '", " - ")
+)
+CUES = (*_SGLANG, *_VLLM, *_OTHER, *_LISTED)
+_BETWEEN_ITEMS = re.compile(r"""(vllm|sglang)(?:["'], ?["']|\s{0,200}- )serve""")
 
 _SPELLINGS = {
     "model": "model model_path",
@@ -61,16 +66,16 @@ class Job:
     ambiguous: bool = False
 
     def read(self, page: Page, index: int, line: Line, file: str) -> None:
-        text = line.text
+        text = _BETWEEN_ITEMS.sub(r"\1 serve", line.text)
         if not any(cue in text for cue in CUES):
             return
         origin = f"{file}:{page.numbers[index]}"
         for engine, cues in (("sglang", _SGLANG), ("vllm", _VLLM)):
             if any(cue in text for cue in cues):
                 self.settings.setdefault("engine", Setting(engine, origin))
-        words = _WORD.findall(_command(page, index))
+        words = [w for w in _WORD.findall(command_at(page, index)) if w not in ("-", "args")]
         for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
-            if before == "vllm" and word == "serve" and after and after[0] not in "-$":
+            if before in ("vllm", "sglang") and word == "serve" and after and after[0] not in "-$":
                 # In a sentence, the word after `vllm serve` is not a model.
                 if re.search(r"[/\d]", after):
                     self.settings.setdefault("model", Setting(after, origin))
@@ -131,19 +136,3 @@ class Job:
         # A process has communicators of several sizes, and the largest is the world.
         if key not in self.settings or (key == "world" and int(value) > int(self.text(key))):
             self.settings[key] = Setting(value, origin, per_rank)
-
-
-def _command(page: Page, index: int) -> str:
-    """A line with those that continue it: after a backslash, or starting with an option."""
-    text = page.raw[index]
-    for at in range(index + 1, min(index + MAX_COMMAND_LINES, len(page))):
-        following = page.raw[at]
-        if page.is_piece(at):
-            text += following
-        elif text.rstrip().endswith(b"\\") or re.match(rb"""\s*(?:- )?["']?--?\w""", following):
-            text += b" " + following
-        else:
-            break
-        if len(text) > MAX_COMMAND_CHARS:
-            break
-    return text.decode(errors="replace")

@@ -56,10 +56,8 @@ class Stamp:
     # A time with a zone and one without may be hours apart for the same moment.
     zoned: bool
 
-    def lead_over(self, other: "Stamp") -> int | None:
-        """By how many seconds this is earlier than `other`, if the two can be compared."""
-        if self.zoned != other.zoned:
-            return None
+    def lead_over(self, other: "Stamp") -> int:
+        """By how many seconds this reads earlier than `other`."""
         return (other.seconds - self.seconds + _YEAR_S // 2) % _YEAR_S - _YEAR_S // 2
 
 

@@ -1,6 +1,7 @@
 """What can be decoded from the messages themselves."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from stress.kinds import FailureKind as Kind
@@ -57,6 +58,7 @@ def decode(first: Event, events: list[Event], evidence: Evidence) -> list[str]:
     notes = [*_about_first(first, events, evidence), *_about_echoes(first, events)]
     for event in events[:200]:
         notes += _about_numbers(event)
+    notes += _about_the_network(first, events)
     if first.kind is Kind.EP_TIMEOUT:
         notes += _about_timeouts(evidence)
     return list(dict.fromkeys(notes))[:12]
@@ -117,8 +119,22 @@ def _about_numbers(event: Event) -> Iterator[str]:
         status = re.search(r"(?:status=(?:\w+\()?|with error )(\d{1,2})\b", event.message)
         if status and int(status[1]) in _COMPLETIONS:
             yield f"RDMA completion status {status[1]} is {_COMPLETIONS[int(status[1])]}."
-    elif event.signature.name == "tma_descriptor" and re.search(r" (70\d|71\d)$", event.message):
+    elif event.signature.name.startswith("tma") and re.search(r" (70\d|71\d)$", event.message):
         yield "A code from 700 up is not about the descriptor: an earlier kernel had faulted."
+
+
+def _about_the_network(first: Event, events: list[Event]) -> Iterator[str]:
+    skipped = (e for e in events if e.signature.name == "transport_skipped")
+    if first.kind is not Kind.OUT_OF_MEMORY and any("IBGDA" in e.message for e in skipped):
+        yield (
+            "IBGDA did not start. One node can do without it, but across nodes DeepEP V1 then "
+            "asserts, faults or hangs in its first dispatch."
+        )
+    failed = (e.message for e in events if e.signature.name == "ib_completion")
+    peers = Counter(peer for text in failed for peer in re.findall(r"from peer ([\w.:]+)<", text))
+    if peers.total() > 1:
+        named = ", ".join(f"{peer} ({count})" for peer, count in peers.most_common(4))
+        yield f"The failed RDMA completions name these peers, by reporting processes: {named}."
 
 
 def _about_timeouts(evidence: Evidence) -> Iterator[str]:

@@ -4,6 +4,7 @@ A log's order is weak evidence: people paste one node after another, and a kerne
 flushed late. So roles decide, and times or positions overrule them only where noted.
 """
 
+import re
 from collections.abc import Iterable
 
 from stress.kinds import FailureKind as Kind
@@ -15,8 +16,11 @@ from stress.triage.waits import WaitGraph
 CLEAR_LEAD_S = 30
 STALE_S = 1800
 NEARBY_LINES = 100
+# Two hosts whose clocks are a whole number of hours apart, give or take the longest timeout.
+_HOUR_S, _MAX_ZONE_HOURS, _LONGEST_TIMEOUT_S = 3600, 24, 720
 GIST_CHARS = 40
 
+_KERNEL = re.compile(r"NVRM|Xid|oom-kill|Out of memory: Kill|segfault at")
 _STRENGTH = {role: 2 * at for at, role in enumerate(Role)}
 _MENTIONED = _STRENGTH[Role.AFTERMATH] - 1
 # The roles that are the cause of a stronger one when they are printed before it.
@@ -40,14 +44,36 @@ def first_cause(events: Iterable[Event], graph: WaitGraph) -> Event | None:
     in_context = {_gist(event) for event in failures if not (event.bare or event.mentioned)}
     failures = [event for event in failures if not (event.bare and _gist(event) in in_context)]
     first = failures[0]
+    traps = [e for e in failures if e.kind is Kind.LAUNCH_FAILURE and e.rank in graph.reporters]
     for event in failures[1:]:
-        if _overtakes(event, first, graph):
+        if _overtakes(event, first, graph, traps[:8]):
             first = event
     return first
 
 
-def lead_s(event: Event, other: Event) -> int | None:
-    return event.stamp.lead_over(other.stamp) if event.stamp and other.stamp else None
+def lead_s(event: Event, other: Event, roughly: bool = False) -> int | None:
+    """By how many seconds `event` is earlier, if the times show it.
+
+    With `roughly`, a time with a zone and one without are compared too, if they are days apart.
+    """
+    if event.stamp is None or other.stamp is None:
+        return None
+    lead = event.stamp.lead_over(other.stamp)
+    hours = round(lead / _HOUR_S)
+    if event.stamp.zoned != other.stamp.zoned:
+        return lead if roughly and abs(hours) > _MAX_ZONE_HOURS else None
+    one_clock = event.stamp.zoned or _clock(event) == _clock(other)
+    zones = 0 < abs(hours) <= _MAX_ZONE_HOURS and abs(lead - hours * _HOUR_S) < _LONGEST_TIMEOUT_S
+    return None if zones and not one_clock else lead
+
+
+def is_of_the_kernel(event: Event) -> bool:
+    """Whether the line is from `dmesg`, and so from outside the job's container."""
+    return bool(_KERNEL.search(event.message))
+
+
+def _clock(event: Event) -> tuple[str, str, bool]:
+    return event.file, event.place, is_of_the_kernel(event)
 
 
 def _gist(event: Event) -> tuple[str, str, str]:
@@ -65,7 +91,7 @@ def _strength(event: Event) -> tuple[int, int]:
     return _STRENGTH[event.role], 0
 
 
-def _overtakes(event: Event, first: Event, graph: WaitGraph) -> bool:
+def _overtakes(event: Event, first: Event, graph: WaitGraph, traps: list[Event]) -> bool:
     """Whether `event`, which is no stronger than `first`, is its cause all the same."""
     if event.mentioned or event.role is Role.AFTERMATH:
         return False
@@ -80,7 +106,12 @@ def _overtakes(event: Event, first: Event, graph: WaitGraph) -> bool:
     if lead is not None and abs(lead) > CLEAR_LEAD_S:
         return lead > 0
     if event.signature.name == "ep_kernel_timeout" and first.kind is not Kind.EP_TIMEOUT:
+        if first.role is Role.RELAY and _is_awaited(first, graph):
+            return _trapped_too(first, traps, earlier)
         return _explains(first, graph, earlier)
+    if event.signature.name == "ep_host_timeout" and first.signature.name == "launch_failure":
+        # The host had been waiting for 100 s by then, and so had the kernel that trapped.
+        return lead is not None or earlier
     if first.signature.name == "ep_kernel_timeout" and event.role is not Role.DEATH:
         return False
     if event.role is first.role:
@@ -92,6 +123,15 @@ def _overtakes(event: Event, first: Event, graph: WaitGraph) -> bool:
     if first.role is Role.CRASH and event.writer and event.writer == first.writer:
         return earlier
     return earlier and event.role in _WINS_BY_POSITION.get(first.role, ())
+
+
+def _trapped_too(first: Event, traps: list[Event], timeout_is_earlier: bool) -> bool:
+    """Whether an awaited rank's error is a `trap` whose timeout line is not in the log.
+
+    Had that rank failed first, it would have done so a whole timeout before those who waited.
+    """
+    leads = [lead for trap in traps if (lead := lead_s(first, trap)) is not None]
+    return min(leads) <= CLEAR_LEAD_S if leads else timeout_is_earlier
 
 
 def _explains(first: Event, graph: WaitGraph, timeout_is_earlier: bool) -> bool:

@@ -15,6 +15,7 @@ class Voice(Enum):
 _REQUEST = re.compile(
     r"Received request|Receive: obj=|Finish: obj=|Generated response|\bprompt(?:: |=)['\"]"
     r"|['\"]role['\"]: ?['\"](?:user|assistant)|server_args=|non-default args"
+    r"|Generated text:|\"choices\": ?\[|\.py::test_\w{1,100}\[[^\]]{0,200}$"
 )
 _CODE = re.compile(
     r"(?:except|if|elif|class|def|with) .{1,300}:$|(?:from \S{1,80} )?import \w|catch ?\(|//"
@@ -49,6 +50,7 @@ _ADVICE = re.compile(
     r"[^.:]{0,60}$",
     re.IGNORECASE,
 )
+_PLAN = re.compile(r"\b(?:will|would|setting|watching for)\b[^.:]{0,40}$", re.IGNORECASE)
 
 
 def voice(line: Line, cue_at: int) -> Voice:
@@ -61,6 +63,8 @@ def voice(line: Line, cue_at: int) -> Voice:
     if _RAISES.match(line.body) or "UserWarning:" in before:
         return Voice.MENTIONED
     if _ADVICE.search(before) and (line.logged or not _PERSONAL.search(line.body)):
+        return Voice.IRRELEVANT
+    if line.quiet and _PLAN.search(before):
         return Voice.IRRELEVANT
     if line.logged:
         return Voice.PRINTED

@@ -29,7 +29,7 @@ def render(diagnosis: Diagnosis) -> str:
         "Suspects": _numbered([_suspect(suspect) for suspect in diagnosis.suspects]),
         "Decoded": _bullets(diagnosis.notes),
         "Likely causes": _numbered([f"{c.cause}\nTest: {c.experiment}" for c in diagnosis.causes]),
-        "Also in healthy runs": _quoted([seen for seen in evidence if seen.relation == "hint"]),
+        "Not counted as failures": _quoted([seen for seen in evidence if seen.relation == "hint"]),
         "What the log cannot tell": _bullets(diagnosis.caveats),
     }
     for title, section in sections.items():

@@ -14,7 +14,7 @@ _TELLING = re.compile(
     rb"(?:ank[s =]{0,2}|pid=|P|status[=: ]{1,2}|error |code:? -?|ignal "
     rb"|\[\d{1,5},|pod/\S{1,200}?)\d+"
 )
-_DECODED = re.compile(rb"DeepEP|Xid|xid|ECC|ecc|NCCL work|WorkNCCL|enqueued")
+_DECODED = re.compile(rb"DeepEP|NIXL-EP|Xid|xid|ECC|ecc|NCCL work|WorkNCCL|enqueued")
 # In the lines that are decoded, all numbers tell but these. V2's `scale` lines need their tails.
 _IDLE = re.compile(rb"(?:channel|head|tail|waiting|counter|expert_idx)[:= ]{1,3}\d+|:\d\d:[\d.]+")
 

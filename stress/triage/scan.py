@@ -17,6 +17,7 @@ from stress.triage.evidence import (
 )
 from stress.triage.frames import Traceback, exception_after, phase_of, traceback_before
 from stress.triage.lines import Line, printable
+from stress.triage.outcome import with_outcome
 from stress.triage.pages import Cues, Page, pages
 from stress.triage.prose import Voice, voice
 from stress.triage.repeats import Repeats, shape_of
@@ -136,6 +137,8 @@ class _Scanner:
         traceback = Traceback()
         if exceptions.is_exception(line):
             traceback = traceback_before(page, start, line.writer)
+        if traceback.ignored and signature.kind is FailureKind.UNKNOWN:
+            return None
         signature = exceptions.in_context(signature, line, traceback)
         return self._record(page, index, line, signature, traceback, heard is Voice.MENTIONED, at)
 
@@ -149,6 +152,7 @@ class _Scanner:
         mentioned: bool,
         cue_at: int,
     ) -> Event | None:
+        signature = with_outcome(signature, page, index, line, bool(traceback.frames))
         # SGLang puts its prefix on the first line of a traceback alone.
         author = traceback.header if traceback.header and line.rank is None else line
         rank = author.rank
@@ -157,14 +161,17 @@ class _Scanner:
         timeouts = deepep.parse(line.text) if signature is _KERNEL_TIMEOUT else iter(())
         timeout = next(timeouts, None)
         printed = timeout.phase if timeout else signature.phase
-        if timeout and rank is None:
+        if timeout:
+            # A kernel's `printf` has no prefix of its own: this one may be another rank's.
             wait = timeout.decode(deepep.Layout())
             known = not wait.node_local and "scaleup" not in dict(timeout.fields)
-            rank = wait.printer if known else None
+            if known and wait.printer is not None and (rank is None or (rank - wait.printer) % 8):
+                rank = wait.printer
         # Each mention is kept, since any of them may be the one that names the phase.
         sentence = page.numbers[index] if mentioned else None
         bare = not (line.logged or traceback.frames)
-        key = (self._file, signature.name, signature.kind, author.writer, rank, sentence, bare)
+        what = (signature.name, signature.kind, signature.role)
+        key = (self._file, *what, author.writer, rank, sentence, bare)
         if event := self._evidence.events.get(key):
             event.count += 1
             if event.dump or signature.kind is not FailureKind.TMA_DESCRIPTOR:
@@ -181,6 +188,7 @@ class _Scanner:
         )
         event.engine, event.writer, event.dump = author.engine, author.writer, dump
         event.stamp, event.mentioned, event.bare = line.stamp or author.stamp, mentioned, bare
+        event.quiet, event.place = line.quiet, author.place
         if signature.role is not Role.HINT:
             event.phase = phase_of(page, index, line, traceback.frames, printed)
         self._evidence.events[key] = event
@@ -196,7 +204,7 @@ class _Scanner:
         for timeout in timeouts:
             if timeout.fields:
                 wait = timeout.decode(_WIDEST)
-                where = (self._file, line.place, line.rank) if wait.node_local else ()
+                where = (line.place, line.rank, self._file if wait.node_local else "")
                 sighting = Sighting(timeout, self._file, page.numbers[index], line.place, line.rank)
                 self._keep(self._evidence.timeouts, (timeout.head, wait, *where), sighting)
 

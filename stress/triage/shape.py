@@ -26,7 +26,10 @@ _PRESETS = (
 )
 _BACKEND_WORDS = (
     ("deepep-v2", r"NVLink barrier|Gin barrier|DeepEP (notify|hybrid|PP)|\(scale-|exception \("),
-    ("deepep-ll", r"Warning: DeepEP|local_expert_idx|internode_ll|max_dispatch_tokens|low_latency"),
+    (
+        "deepep-ll",
+        r"Warning: DeepEP|NIXL-EP|local_expert_idx|internode_ll|max_dispatch_tokens|low_latency",
+    ),
     ("deepep", r"DeepEP|deep_ep|nvshmem|ibgda"),
 )
 
@@ -79,7 +82,9 @@ def topology(case: Case, backend_name: str) -> tuple[Value[int], Value[int]]:
     size = assumed(case.graph.ranks_per_node, "the usual number of GPUs in a node")
     if job.ranks_per_node == size.value:
         size = stated(size.value, job, "local_dp", "nodes")
-    ranks, across = job.ranks, 1
+    # Only V1's cross-node dispatch words its timeout so.
+    across = 1 + any("timeout (dispatch CPU)" in line.message for line in diagnosis.evidence)
+    ranks = job.ranks
     for sighting in case.evidence.timeouts.values():
         fields = dict(sighting.timeout.fields)
         if "rdma" in fields or "ib" in fields or len(fields.get("scaleup", ())) == 2:

@@ -100,7 +100,7 @@ def find_sources(logs: Iterable[Log]) -> list[Source]:
     found: dict[object, Source] = {}
     for log in logs:
         if not isinstance(log, str | os.PathLike):
-            found[id(log)] = Source("<stream>", log)
+            found.setdefault(id(log), Source(f"<stream {len(found) + 1}>", log))
         elif log == STDIN:
             if sys.stdin is None:
                 raise BadInput("-: standard input is closed")

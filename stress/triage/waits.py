@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from stress.triage.deepep import V1_RANKS_PER_NODE, Layout, Wait
+from stress.triage.deepep import V1_RANKS_PER_NODE, Layout
 from stress.triage.evidence import Evidence, Sighting
 from stress.triage.findings import Edge, Suspect, listed
+from stress.triage.placing import Placer
 
 MAX_SUSPECTS = 16
 _EXPERTS = (("kimi", 384), ("qwen3-235b", 128), ("deepseek-r1", 256), ("deepseek-v3", 256))
@@ -19,6 +20,8 @@ class WaitGraph:
     reporters: set[int] = field(default_factory=set)
     # Whether V2's lines left their scale-up size out, so that `ranks_per_node` is a guess.
     guessed: bool = False
+    # Whether one rank number was printed on two hosts, as by a prefill and a decode server.
+    several_groups: bool = False
 
     @property
     def global_edges(self) -> list[Edge]:
@@ -35,16 +38,20 @@ def wait_graph(evidence: Evidence) -> WaitGraph:
     graph = WaitGraph(layout.scale_up)
     ranks = evidence.job.certain_ranks
     one_node = ranks is not None and 1 < ranks <= layout.scale_up
+    decoded = [(sighting, sighting.timeout.decode(layout)) for sighting in sightings]
+    placer = Placer(decoded, evidence, layout.scale_up, one_node)
     edges: dict[tuple[object, ...], Edge] = {}
-    for sighting in sightings:
-        wait = sighting.timeout.decode(layout)
+    hosts: dict[int, str] = {}
+    for sighting, wait in decoded:
         if not stated and wait != sighting.timeout.decode(replace(layout, scale_up=64)):
             graph.guessed = True
-        wait = _placed(wait, sighting, layout.scale_up, one_node)
+        wait = placer.placed(sighting, wait)
         if wait.printer is None:
             continue
         if not wait.node_local:
             graph.reporters.add(wait.printer)
+            if sighting.place and hosts.setdefault(wait.printer, sighting.place) != sighting.place:
+                graph.several_groups = True
         # A receiver that waits for its own forwarder waits for whoever sends to that.
         awaited = wait.origin if wait.awaited == wait.printer else wait.awaited
         if awaited is not None and awaited != wait.printer:
@@ -83,20 +90,7 @@ def _layout(evidence: Evidence, sightings: list[Sighting]) -> tuple[Layout, bool
     return layout, scale_up is not None
 
 
-def _placed(wait: Wait, sighting: Sighting, size: int, one_node: bool) -> Wait:
-    """A node-local line in global ranks, if its prefix or the job's size says which node it is."""
-    if not wait.node_local or wait.printer is None:
-        return wait
-    if sighting.rank is not None and sighting.rank % size == wait.printer:
-        first = sighting.rank - wait.printer
-    elif one_node:
-        first = 0
-    else:
-        return wait
-    return Wait(wait.printer + first, None if wait.awaited is None else wait.awaited + first)
-
-
-def suspects(graph: WaitGraph) -> list[Suspect]:
+def suspects(graph: WaitGraph, folded: bool) -> list[Suspect]:
     """The ends of the chains, by how many ranks wait behind each, after any node or rail."""
     size, edges = graph.ranks_per_node, graph.global_edges
     waiters: dict[int, set[int]] = defaultdict(set)
@@ -113,10 +107,12 @@ def suspects(graph: WaitGraph) -> list[Suspect]:
     # One that timed out is a victim of someone unnamed, and a network path fails more often.
     ranked = sorted(reach, key=lambda r: (r in graph.reporters, -len(reach[r]), r not in remote, r))
     silent = [rank for rank in ends if rank not in graph.reporters]
-    found = [*_node(silent, size), *_rail(edges, silent, size)]
+    # Both rest on which ranks printed nothing, which Ray's folding hides.
+    found = [] if folded else [*_node(silent, size), *_rail(edges, silent, size)]
+    quiet = "its own line may be one that Ray folded" if folded else "has no timeout line here"
     for rank in ranked:
         state = "timed out too, on a rank that it did not name"
-        state = state if rank in graph.reporters else "has no timeout line here"
+        state = state if rank in graph.reporters else quiet
         path = "; or its network path" if rank in remote else ""
         reason = f"awaited by {listed('rank', reach[rank])}, and {state}{path}"
         found.append(Suspect("rank", [rank], reason, [rank // size]))

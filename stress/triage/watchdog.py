@@ -17,9 +17,11 @@ _RANK = re.compile(r"\[(?:pg(?:id)?(\d{1,6})(?:pgguid([^\]]{1,80}?))?)?rank(\d{1
 _WORK = re.compile(
     r"worknccl\(seqnum=(\d{1,18}),optype=(\w{1,40}),(?:numelin=(\d{1,20}),numelout=(\d{1,20}),)?"
 )
-_ENQUEUED = re.compile(r"lastenqueued(?:nccl)?work:(\d{1,18}),")
+_ENQUEUED = re.compile(r"lastenqueued(?:nccl)?work:(-1|\d{1,18}),")
+_ABSENT = re.compile(r"Ranks? ((?:\d{1,4}, ){0,64}\d{1,4}) failed to pass monitoredBarrier")
+_PAIRWISE = ("SEND", "RECV", "RECVANYSOURCE")
 # Sizes differ between ranks by design in these.
-_RAGGED = re.compile(r"alltoall|send|recv|coalesced|^gather|^scatter")
+_RAGGED = re.compile(r"alltoall|coalesced|^gather|^scatter")
 
 
 def parse(line: Line, file: str, number: int) -> Collective | None:
@@ -38,6 +40,9 @@ def parse(line: Line, file: str, number: int) -> Collective | None:
     if max(rank, group_rank) >= MAX_RANKS:
         return None
     found = Collective(rank, group_rank, group, file, number)
+    is_the_world = group is None or group == "0" or "default_pg" in group
+    unique = any(found[2] for found in ranks)
+    found = replace(found, is_global=line.rank is not None or is_the_world, unique_group=unique)
     if work:
         sizes = (int(work[3]), int(work[4])) if work[3] else None
         return replace(found, sequence=int(work[1]), operation=work[2].upper(), sizes=sizes)
@@ -54,27 +59,39 @@ def compare(evidence: Evidence) -> tuple[list[Suspect], list[str]]:
     notes: list[str] = []
     lines = list(evidence.collectives.values())
     for group, members in _groups(lines).items():
-        stuck = [member for member in members if member.sequence is not None]
+        # Point-to-point calls are numbered for each pair, and differ by design.
+        stuck = [m for m in members if m.sequence is not None and m.operation not in _PAIRWISE]
         if not stuck:
             continue
         found = list(_never_entered(members, stuck))
         found = found or list(_disagreeing(stuck, notes, certain=group[0] is not None))
         if not found and evidence.complete:
             found = list(_silent(members, stuck, evidence.job.certain_ranks, lines))
-        suspects += found
-    return suspects, notes[:5]
+        if all(member.is_global for member in members):
+            suspects += found
+        elif found:
+            ranks = listed("rank", (suspect.ranks[0] for suspect in found))
+            notes.append(f"Process group {group[0]} waits for its {ranks}, counted within it.")
+    for event in evidence.events.values():
+        if absent := _ABSENT.search(event.message):
+            notes.append(f"Gloo's barrier missed rank {absent[1]}, counted within its group.")
+    return suspects, list(dict.fromkeys(notes))[:5]
 
 
 def _groups(lines: list[Collective]) -> dict[tuple[str | None, int], list[Collective]]:
     """The timeout line names no group, but the line after it does."""
-    named: dict[tuple[int, int], str] = {}
+    named: dict[tuple[int, int], list[Collective]] = defaultdict(list)
     for line in lines:
         if line.group:
-            named.setdefault((line.rank, line.group_rank), line.group)
+            named[line.rank, line.group_rank].append(line)
     groups: dict[tuple[str | None, int], dict[tuple[int, bool], Collective]] = defaultdict(dict)
     for line in lines:
-        name = line.group or named.get((line.rank, line.group_rank))
-        members = groups[name, line.rank - line.group_rank]
+        # A rank reports on its other groups too. This one has enqueued the collective.
+        others = named[line.rank, line.group_rank][:16]
+        fitting = (other for other in others if (other.enqueued or 0) >= (line.sequence or 0))
+        naming = line if line.group else next(fitting, line)
+        # Without a GUID, groups of neighbouring ranks are told apart by their first rank.
+        members = groups[naming.group, 0 if naming.unique_group else line.rank - line.group_rank]
         members.setdefault((line.rank, line.sequence is None), line)
     return {group: list(members.values()) for group, members in groups.items()}
 

@@ -33,6 +33,34 @@ def test_every_failure_gives_a_scenario_of_its_kind(case_of, aim, signature, con
     assert bool(scenario.faults) == scenario.expect.a_failure
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        'command: ["vllm", "serve", "org/Kimi-K2", "--data-parallel-size", "32"]',
+        'command: ["vllm", "serve"]\nargs:\n  - org/Kimi-K2\n  - -dp\n  - "32"',
+        "command:\n  - vllm\n  - serve\n  - org/Kimi-K2\n  - -dp=32",
+        'command:\n- python3\n- -m\n- sglang.launch_server\n- --model\n- org/Kimi-K2\n- --tp\n- "32"',
+        'export TP=32\nM="org/Kimi-K2"\npython -m sglang.launch_server --model "$M" --tp ${TP}',
+        "sglang serve org/Kimi-K2 --tp ${TP:-32} --dp $UNSET",
+    ],
+)
+def test_commands_in_manifests_and_scripts(aim, command):
+    scenario, text = aim(command, ILLEGAL)
+    assert (scenario.topology.nodes, scenario.model.physical_experts) == (4, 384)
+    assert "preset" not in guesses(text)
+
+
+def test_experts_are_made_to_divide_among_the_ranks(aim):
+    scenario, text = aim("sglang serve org/DeepSeek-V3 --tp 24", ILLEGAL)
+    assert scenario.model.physical_experts == 264
+    assert "redundant_experts" in guesses(text)
+
+
+def test_a_cross_node_timeout_needs_two_nodes(aim):
+    assert aim("RuntimeError: DeepEP error: timeout (dispatch CPU)")[0].topology.nodes == 2
+    assert aim("RuntimeError: DeepEP error: CPU recv timeout")[0].topology.nodes == 1
+
+
 def test_an_sglang_command(aim):
     scenario, text = aim(
         "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK=256 python3 -m sglang.launch_server \\",

@@ -39,3 +39,16 @@ def test_a_large_stride_that_is_no_negative_int32_is_not_called_one(diagnose):
     assert diagnose(cutlass("64,8", 2**41)).notes == [
         f"The stride {2**41} is over TMA's limit of 2^40 bytes."
     ]
+
+
+def test_a_transport_that_did_not_start_is_recalled(diagnose):
+    found = diagnose(
+        "/src/host/transport/transport.cpp:nvshmemi_transport_init:282: init failed for transport: IBGDA",
+        "Segmentation fault (core dumped)",
+    )
+    assert "IBGDA did not start" in found.notes[0]
+
+
+def test_the_peer_that_failed_completions_share_is_named(diagnose):
+    line = "h:1:2 [{}] p2p.cc:9 NCCL WARN NET/IB: Got completion from peer 192.0.2.7<4000> with status=12 opcode=0"
+    assert "192.0.2.7 (3)" in diagnose(*map(line.format, range(3))).notes[-1]

@@ -5,6 +5,7 @@ from stress.triage.diagnosis import triage
 
 TIMEOUT = "Warning: DeepEP timeout for dispatch receive, rank 1, local_expert_idx 0, src_rank 6"
 TRAP = "RuntimeError: CUDA error: unspecified launch failure"
+HOST_TIMEOUT = "RuntimeError: DeepEP error: timeout (dispatch CPU)"
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.00 GiB."
 CLOSED = (
@@ -33,7 +34,6 @@ HANDLED = raised("ValueError: the prompt is too long", "serving_chat.py:create")
     [
         (TIMEOUT, TRAP, "ep_timeout"),
         (TIMEOUT, f"[rank1]: {TRAP}", "ep_timeout"),
-        (f"[rank6]: {TRAP}", TIMEOUT, "launch_failure"),
         (f"[rank6]: {ILLEGAL}", TIMEOUT, "illegal_address"),
         (TIMEOUT, STALL, "ep_timeout"),
         (TIMEOUT, CLOSED, "ep_timeout"),
@@ -73,6 +73,45 @@ def test_times_outrank_roles_and_the_order_of_files(tmp_path, early, late):
     (tmp_path / "b.log").write_text(f"{early} {STALL}\n")
     found = triage(tmp_path)
     assert (found.failure.kind, found.failure.file) == ("stall", str(tmp_path / "b.log"))
+
+
+def at(time, rank, text):
+    return f"[2026-02-03 {time} TP{rank}] {text}"
+
+
+@pytest.mark.parametrize(
+    ("lines", "kind"),
+    [
+        ([f"[rank6]: {TRAP}", TIMEOUT], "launch_failure"),
+        ([TIMEOUT, f"[rank6]: {TRAP}"], "ep_timeout"),
+        ([at("04:05:06", 6, TRAP), TIMEOUT, at("04:05:07", 1, TRAP)], "ep_timeout"),
+        ([TIMEOUT, at("04:05:07", 1, TRAP), at("04:03:26", 6, TRAP)], "launch_failure"),
+        ([at("04:05:06", 6, TRAP), at("04:05:09", 1, HOST_TIMEOUT)], "ep_timeout"),
+        ([at("04:03:26", 6, TRAP), at("04:05:09", 1, HOST_TIMEOUT)], "launch_failure"),
+        ([TIMEOUT, "Error: Failed to initialize the TMA descriptor 719"], "ep_timeout"),
+    ],
+)
+def test_a_launch_failure_is_the_cause_only_a_whole_timeout_before(diagnose, lines, kind):
+    assert diagnose(*lines).failure.kind == kind
+
+
+def test_hosts_in_different_time_zones(case_of):
+    assert case_of(at("12:05:06", 9, OOM), at("04:05:08", 0, CLOSED)).diagnosis.failure.rank == 9
+
+
+@pytest.mark.parametrize(
+    ("time", "kind"),
+    [
+        ("Mon Jan 26 01:00:00", "stall"),
+        ("Fri Feb  6 01:00:00", "stall"),
+        ("Tue Feb  3 03:34:00", "hardware"),
+        ("Tue Feb  3 12:00:00", "hardware"),
+    ],
+)
+def test_dmesg_holds_the_errors_of_other_jobs(case_of, time, kind):
+    found = case_of(f"[{time} 2026] {XID}", at("04:05:06", 0, STALL)).diagnosis
+    assert found.failure.kind == kind
+    assert "hardware" not in found.consequences
 
 
 def test_an_order_that_nothing_shows_is_admitted(tmp_path):
@@ -117,6 +156,7 @@ def test_a_capture_that_ended_is_not_the_phase(diagnose):
     [
         ("RuntimeError: NCCL error: unhandled system error", "ncclCommInitRank", "transport_init"),
         ("RuntimeError: NCCL error: unhandled system error", "ncclAllReduce", "network_error"),
+        ("RuntimeError: [gloo/tcp/pair.cc:7] Connection refused", "new_group", "transport_init"),
         ("AssertionError", "deep_ep/buffer.py:dispatch", "ep_assertion"),
         ("RuntimeError: shape '[4, 8]' is invalid", "dp_attention.py:dp_scatter", "dp_batch_mismatch"),
         ("RuntimeError: shape '[4, 8]' is invalid", "linear.py:forward", "unknown"),

@@ -101,3 +101,95 @@ def test_a_printer_is_blamed_only_if_others_are_seen_to_be_spared(diagnose):
     assert named(diagnose(fault.format(3), watchdog(0))) == [("rank", 3)]
     assert named(diagnose(fault.format(3))) == []
     assert named(diagnose(fault.format(3), fault.format(4), watchdog(0))) == []
+
+
+def test_a_line_with_no_rank_from_another_host_is_another_printer(diagnose):
+    fault = "RuntimeError: CUDA error: an illegal memory access was encountered"
+    assert named(diagnose(f"[pod/a/m] [rank3]: {fault}", f"[pod/b/m] {fault}", watchdog(0))) == []
+
+
+def test_a_rank_that_may_only_have_waited_is_not_blamed(diagnose):
+    trap = "[rank3]: RuntimeError: CUDA error: unspecified launch failure"
+    peer = "[rank3]: RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink"
+    deepep = "python -m sglang.launch_server --moe-a2a-backend deepep"
+    assert named(diagnose(trap, watchdog(0))) == [("rank", 3)]
+    assert named(diagnose(deepep, trap, watchdog(0))) == []
+    assert named(diagnose(peer, watchdog(0))) == []
+
+
+def barrier(rank, prefix=""):
+    return f"{prefix}DeepEP timeout check failed: rank = {rank}, thread = 5, value = 1024)"
+
+
+def test_a_prefix_that_several_ranks_share_is_a_nodes(diagnose):
+    assert diagnose(*(barrier(rank, "[1,1]<stdout>:") for rank in range(4))).awaited == []
+
+
+def test_a_nodes_own_log_places_its_barrier_lines(diagnose):
+    def traps(*ranks):
+        return [f"[rank{r}]: RuntimeError: CUDA error: unspecified launch failure" for r in ranks]
+
+    lines = [barrier(0), barrier(1)]
+    assert named(diagnose(*lines, *traps(8, 9))) == [("rank", 13)]
+    assert named(diagnose(*lines, *traps(8, 9, 0))) == []
+    assert named(diagnose(*lines, *traps(8, 10))) == []
+
+
+def test_ranks_of_a_later_expert_group_become_global(diagnose):
+    found = diagnose(f"[1,19]<stdout>:{awaits(3, 5)}")
+    assert (found.reporters, found.awaited) == ([19], [21])
+
+
+def test_two_servers_waits_are_not_chained(diagnose):
+    found = diagnose(f"[pod/prefill-0/m] {awaits(0, 1)}", f"[pod/decode-0/m] {awaits(0, 2)}")
+    assert named(found) == []
+    assert any("several groups" in caveat for caveat in found.caveats)
+
+
+def test_no_node_is_blamed_for_lines_that_ray_folded(diagnose):
+    lines = [awaits(0, rank) for rank in range(8, 12)]
+    found = diagnose(*lines, lines[0] + " [repeated 99x across cluster]")
+    assert {suspect.kind for suspect in found.suspects} == {"rank"}
+    assert all("Ray folded" in suspect.reason for suspect in found.suspects)
+
+
+def test_sends_and_receives_are_no_disagreement(diagnose):
+    calls = [watchdog(0, operation="SEND"), *(watchdog(r, operation="RECV") for r in (1, 2))]
+    assert named(diagnose(*calls)) == []
+
+
+def test_a_subgroups_rank_is_not_taken_for_a_global_one(diagnose):
+    lines = (watchdog(r).partition(":")[2] for r in range(8) if r != 5)
+    found = diagnose(*(line.replace("[Rank", "[PG ID 2 PG GUID 7 Rank") for line in lines))
+    assert named(found) == []
+    assert "waits for its rank 5" in found.notes[-1]
+
+
+def counters(rank, group, group_rank, enqueued):
+    return f"[rank{rank}]: [PG ID 1 PG GUID {group} Rank {group_rank}] last enqueued work: {enqueued}, last completed work: 3"
+
+
+def test_another_groups_counters_blame_nobody(diagnose):
+    others = (counters(rank, "0(default_pg)", rank, 3) for rank in range(2))
+    assert named(diagnose(watchdog(0), *others)) == []
+
+
+def test_a_group_with_one_rank_on_each_node(diagnose):
+    lines = [counters(0, 9, 0, 40), counters(8, 9, 1, 39)]
+    assert named(diagnose(watchdog(0), *lines)) == [("rank", 8)]
+
+
+@pytest.mark.parametrize(
+    ("line", "awaited"),
+    [
+        ("DeepEP RDMA sender coordinator timeout, channel: 1, IB: 0, nvl 3, dst IB: 1, tail: 4, tokens to send: 5", [11]),
+        ("DeepEP RDMA sender coordinator timeout, channel: 1, IB: 0, nvl 3, dst IB: 1, tail 4, num_tokens_to_send 0", []),
+        ("DeepEP dispatch forwarder timeout (RDMA meta), channel: 1, RDMA: 0, NVL: 3, source RDMA: 1, meta: 0, 0, 0, 0", [11]),
+        ("DeepEP zcopy combine forwarder (RDMA check) timeout, channel: 1, RDMA: 0, nvl: 3, dst RDMA: 2, head: 0", [19]),
+        ("Warning: NIXL-EP timeout for dispatch receive, rank 3, local_expert_idx 0, src_rank 7", [7]),
+        ("[1,3]<stdout>:DeepEP timeout check failed: 1 (rank = 3, thread=2)", []),
+    ],
+)  # fmt: skip
+def test_formats_of_other_versions_and_forks(diagnose, line, awaited):
+    found = diagnose(line)
+    assert (found.reporters, found.awaited) == ([3], awaited)

@@ -4,6 +4,9 @@ Where a line fits several rows, the first wins. So a wrapper such as "watchdog t
 with exception: CUDA error: ..." takes the kind of the error that it carries.
 """
 
+import re
+
+from stress.kinds import FailureKind as Kind
 from stress.triage.signatures import engines, gpu, transport
 from stress.triage.signatures.model import Role, Signature, squeeze
 
@@ -24,6 +27,10 @@ SIGNATURES: tuple[Signature, ...] = (
 
 CUES = tuple((squeeze(cue), signature) for signature in SIGNATURES for cue in signature.cues)
 
+# A program can get over these. After a kernel's fault it cannot, whatever it says.
+_RECOVERABLE = (Kind.OUT_OF_MEMORY, Kind.TRANSPORT_INIT, Kind.GRAPH_CAPTURE, Kind.UNKNOWN)
+_RECOVERS = re.compile(r"[.,;](?:retrying|fall(?:ing)?backto|disabling|ignoring|continuing)")
+
 
 def match(line: str) -> Signature | None:
     found = match_cue(line)
@@ -37,6 +44,7 @@ def match_cue(line: str) -> tuple[Signature, str] | None:
     for cue, signature in CUES:
         if cue in squeezed and signature is not refused:
             if signature.accepts(squeezed):
-                return signature, cue
+                over = signature.kind in _RECOVERABLE and _RECOVERS.search(squeezed)
+                return signature.as_hint() if over else signature, cue
             refused = signature
     return None

@@ -4,10 +4,15 @@ from stress.kinds import FailureKind as Kind
 from stress.triage.signatures.model import Role, Signature
 
 _XID = ("NVRM: Xid", "Xid (PCI", "SXid")
+_TMA = ("Failed to initialize the TMA descriptor",)
 
 
 def _xid(*numbers: int) -> str:
     return rf"xid \( [^)]{{0,40}} \) :? (?:{'|'.join(map(str, numbers))}) (?!\d)"
+
+
+def _after(*codes: int) -> str:
+    return rf"(?:descriptor|status:) (?:{'|'.join(map(str, codes))}) (?!\d)"
 
 
 def _by_code(name: str, kind: Kind, role: Role, *codes: int) -> Signature:
@@ -37,7 +42,7 @@ DRIVER = (
     Signature("ecc", Kind.HARDWARE, Role.HARDWARE,
               ("uncorrectable ECC error", "ECC_UNCORRECTABLE", "cudaErrorECCUncorrectable",
                "uncorrectable double bit error"),
-              unless=r"errors? [:=] 0"),
+              unless=r"errors? [:=] 0 | \#help | number of uncorrectable"),
     Signature("nvlink", Kind.HARDWARE, Role.HARDWARE,
               ("uncorrectable NVLink error", "NVLINK_UNCORRECTABLE", "cudaErrorNvlinkUncorrectable",
                "NVLink: fatal error")),
@@ -89,6 +94,9 @@ CUDA = (
                "the launch timed out and was terminated",
                "PTX was compiled with an unsupported toolchain", "device kernel image is invalid",
                "OutOfResources: out of resource")),
+    # Encoding a descriptor runs no kernel, so these codes are an earlier kernel's.
+    Signature("tma_after_fault", Kind.ILLEGAL_ADDRESS, Role.RELAY, _TMA, needs=_after(700, 716)),
+    Signature("tma_after_trap", Kind.LAUNCH_FAILURE, Role.RELAY, _TMA, needs=_after(715, 719)),
     Signature("tma_descriptor", Kind.TMA_DESCRIPTOR, Role.FAULT,
               ("Failed to initialize the TMA descriptor", "Failed to create TMA descriptor",
                "Error in function 'buildNdTmaDescriptor'", "Failed to create tensor map",
@@ -117,13 +125,19 @@ CUDA = (
     Signature("cublas", Kind.CUBLAS_FAILURE, Role.RELAY,
               ("CUBLAS_STATUS_EXECUTION_FAILED", "CUBLAS_STATUS_INTERNAL_ERROR",
                "CUBLAS_STATUS_NOT_INITIALIZED", "CUBLAS_STATUS_MAPPING_ERROR",
-               "cuBLAS error", "cuBLASLt error"),
+               "cuBLAS error", "cuBLASLt error", "cublaslt failed:"),
               unless=r"will attempt to recover"),
+    # NVSHMEM passes on CUDA's code from whichever of its calls came next.
+    Signature("nvshmem_after_fault", Kind.ILLEGAL_ADDRESS, Role.RELAY, ("non-zero status:",),
+              needs=_after(700, 716)),
+    Signature("nvshmem_after_trap", Kind.LAUNCH_FAILURE, Role.RELAY, ("non-zero status:",),
+              needs=_after(715, 719)),
 )
 
 # These carry another error on the same line more often than not, so they are tried late.
 LAST_RESORT = (
     _by_code("illegal_address_code", Kind.ILLEGAL_ADDRESS, Role.FAULT, 700, 716, 717),
+    _by_code("hardware_code", Kind.HARDWARE, Role.HARDWARE, 214, 220),
     _by_code("device_assert_code", Kind.DEVICE_ASSERT, Role.FAULT, 710),
     _by_code("launch_failure_code", Kind.LAUNCH_FAILURE, Role.RELAY, 714, 715, 718, 719),
     _by_code("launch_refused", Kind.LAUNCH_FAILURE, Role.FAULT, 98, 209, 701, 720),

@@ -5,7 +5,7 @@ version's `NET/IB :` against another's `NET/IB:`, makes no difference.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache
 
@@ -49,6 +49,10 @@ class Signature:
         if self.needs and not _compiled(self.needs).search(squeezed):
             return False
         return not (self.unless and _compiled(self.unless).search(squeezed))
+
+    def as_hint(self) -> "Signature":
+        """The same message, where the job is seen to have got over it."""
+        return replace(self, role=Role.HINT)
 
 
 def squeeze(text: str) -> str:

@@ -5,7 +5,10 @@ from stress.kinds import Phase
 from stress.triage.signatures.model import Role, Signature
 
 # The same macros exist in DeepGEMM and FlashMLA, whose assertions are not about the exchange.
-_OTHER_KERNELS = r"deep_?gemm | flash_?mla | flashinfer | cutlass | jit_kernels | apis/"
+_OTHER_KERNELS = (
+    r"(?:deep_?gemm | flash_?mla | flashinfer | cutlass | jit_kernels | apis/)"
+    r"(?! [\w./-]{0,80} /deep_?ep)"
+)
 _OF_A_TRANSPORT = r"gloo | nccl warn | socket[a-z]{0,20}connect | ucx error | read error | writev"
 _OF_A_STORE = r"(?<![a-z]) runtimeerror: (?:broken pipe | connection reset)"
 _COMPLETION = ("Got completion from peer", "Got completion with error", "Got CQE with error")
@@ -19,13 +22,22 @@ DEEPEP = (
     Signature("ep_kernel_timeout", Kind.EP_TIMEOUT, Role.WAIT,
               ("DeepEP timeout", "DeepEP dispatch", "DeepEP combine", "DeepEP RDMA sender",
                "DeepEP NVLink barrier", "DeepEP Gin barrier", "DeepEP notify", "DeepEP hybrid",
-               "DeepEP PP"),
-              needs=r"""deepep timeout (?:for (?:dispatch|combine|barrier) | check failed)
+               "DeepEP PP", "DeepEP RDMA receiver", "DeepEP zcopy", "DeepEP ll dispatch",
+               "DeepEP counted", "DeepEP direct", "NIXL-EP timeout for"),
+              needs=r"""(?:deepep|nixl-ep) timeout
+                        (?:for (?:nccl (?:gin)?)? (?:dispatch|combine|barrier) | check failed)
                       | deepep pp (?:send|recv) timeout
-                      | deepep [a-z()-]{5,50} timeout (?:\([a-z]{1,12}\))? ,
-                        (?:channel|tag|rank|scale|rdma|nvl)
+                      | deepep [a-z()_-]{5,60} timeout (?:\([a-z]{1,12}\))? ,
+                        (?:channel|tag|rank|scale|rdma|nvl|src_rank)
                       | deepep (?:dispatch|combine) (?:nvl|rdma|forwarder)
                         [a-z()]{0,20} timeout"""),
+    Signature("ep_other_timeout", Kind.EP_TIMEOUT, Role.WAIT,
+              ("HYBRID-EP ALLGATHER TIMEOUT", "Fault detected in EP all2all communication",
+               "received timeout signal from GPU thread")),
+    Signature("ep_capacity", Kind.EP_ASSERTION, Role.FAULT,
+              ("exceeds the per-rank buffer capacity", "exceeds num_max_dispatch_tokens_per_rank",
+               "exceeds SGLANG_DEEPEP", "token geometry exceeds its fixed workspace",
+               "per-rank token budget exceeds")),
     Signature("ep_host_assertion", Kind.EP_ASSERTION, Role.FAULT,
               ("Failed: Assertion error", "Assertion exception ("), unless=_OTHER_KERNELS),
     Signature("ep_python_assertion", Kind.EP_ASSERTION, Role.FAULT,
@@ -48,7 +60,8 @@ COLLECTIVES = (
               needs=r"caught collective | before timing out | timed out"),
     Signature("nccl_timeout_notice", Kind.COLLECTIVE_TIMEOUT, Role.WAIT,
               ("Timeout at NCCL work", "timeout detected by watchdog at work",
-               "NCCL operation timed out", "NCCL timeout in")),
+               "NCCL operation timed out", "NCCL timeout in"),
+              unless=r"timeout in (?:sec|min|ms|milli)"),
     Signature("nccl_dump_signal", Kind.COLLECTIVE_TIMEOUT, Role.AFTERMATH,
               ("dump signal due to a collective timeout", "flight recorder dump signal from",
                "Some NCCL operations have failed or timed out")),
@@ -74,7 +87,7 @@ START = (
                "nvshmem register static heaps failed", "nvshmem reserve static heaps failed",
                "aborting due to error in nvshmemi_init_thread", "nvshmem_bootstrap failed",
                "Bootstrap unable to load", "NVSHMEM API called before NVSHMEM initialization",
-               "NVSHMEM device library version does not match"),
+               "NVSHMEM device library version does not match", "nvshmem_malloc failed"),
               phase=Phase.INIT),
     Signature("nvshmem_status", Kind.TRANSPORT_INIT, Role.FAULT, ("non-zero status:",),
               needs=r"ibgda | ibrc | ibdevx | bootstrap | init | topo | transport | heap | team",
@@ -84,7 +97,14 @@ START = (
                "Duplicate GPU detected", "Failed to initialize any NET plugin",
                "NCCL WARN Error: network", "Call to ibv_modify_qp failed", "Call to ibv_reg_mr",
                "Call to ibv_create_qp failed", "Call to ibv_create_cq failed",
-               "Call to ibv_open_device failed", "Call to ibv_reg_dmabuf_mr failed",
+               "Call to ibv_reg_dmabuf_mr failed", "Mismatched NCCL version detected",
+               "No IP interface found", "NET/Socket : no interface found",
+               "Attempted to connect incompatible devices", "is incompatible with the local [",
+               "ranks has already checked in", "failed to peer with device",
+               "has no transport for", "Multiple Ranks are using the same GPU",
+               "is available but not working on this system", "No GIN-capable devices",
+               "Unable to use GIN", "cudaIpcGetMemHandle failed", "mlx5dv_create_qp failed",
+               "Detected mixed local Net device counts",
                "shared memory segment /dev/shm/nccl", "failed to extend /dev/shm/nccl",
                "Failed to bind NVLink SHARP", "system not yet initialized",
                "NCCL GIN is unavailable", "Bootstrap Root : mismatch",
@@ -94,14 +114,25 @@ START = (
               ("Gloo connectFullMesh failed", "Unable to find address for:",
                "Unable to find interface for:"),
               phase=Phase.INIT),
+    Signature("kv_transfer_setup", Kind.TRANSPORT_INIT, Role.FAULT,
+              ("Transfer Engine initialization failed", "TransferEngine failed to start",
+               "Failed to register memory", "Mooncake memory registration failed",
+               "nixlBackendError", "Failed to create UCX backend"),
+              phase=Phase.INIT),
+    Signature("port_in_use", Kind.TRANSPORT_INIT, Role.FAULT,
+              ("ZMQError: Address already in use", "ZMQError: Cannot assign requested address"),
+              phase=Phase.INIT),
     Signature("store_listen", Kind.TRANSPORT_INIT, Role.FAULT,
-              ("server socket has failed to listen",), phase=Phase.INIT),
+              ("server socket has failed to listen",), unless=r"listen on \[", phase=Phase.INIT),
     Signature("store_timeout", Kind.TRANSPORT_INIT, Role.WAIT,
               ("client socket has timed out after", "seconds waiting for clients",
                "Timed out initializing process group", "RendezvousTimeoutError",
                "RendezvousConnectionError", "wait timeout after", "Error: Socket Timeout",
                "and retrieving ncclUniqueId from", "TCP client failed to connect/validate",
-               "Did not receive response from front-end process"),
+               "Did not receive response from front-end process",
+               "client socket has failed to connect to any network address",
+               "Failed to receive worker ports from node", "Timeout waiting for worker ports",
+               "DP Coordinator process failed to report"),
               unless=r"retrying | connection (?:reset|closed) | failed to recv | broken pipe",
               phase=Phase.INIT),
     Signature("ucx_setup", Kind.TRANSPORT_INIT, Role.FAULT, ("UCX ERROR",),
@@ -117,7 +148,8 @@ NETWORK = (
               (*_COMPLETION, "transport retry counter exceeded", "Transport retry count exceeded",
                "RNR retry counter exceeded", "IBV_WC_RETRY_EXC_ERR", "ibv_poll_cq failed",
                "got completion with error", "NET/OFI Request", "(synd 0x",
-               "Process failed for slice")),
+               "Process failed for slice", "ibgda_poll_cq timeout", "GIN Error detected"),
+              unless=r"nccl info net/ofi"),
     Signature("ib_event", Kind.NETWORK_ERROR, Role.LINK,
               ("async fatal event", "communicator encountered a fatal error",
                "NET/IB: The error is fatal", "NET/IB: Fatal error")),
@@ -136,11 +168,14 @@ NETWORK = (
     Signature("peer_closed", Kind.NETWORK_ERROR, Role.PEER_LOST,
               ("Connection closed by peer", "Connection closed by remote peer", "ncclRemoteError",
                "remote process exited or there was a network error", "gloo::IoException",
-               "Socket closed [", "Socket unexpectedly closed"),
+               "Socket closed [", "Socket unexpectedly closed", "socket progress error"),
               unless=r"nccl info | redis | ssh | eoferror"),
     Signature("kv_transfer", Kind.NETWORK_ERROR, Role.PEER_LOST,
               ("Failed to get kvcache from prefill", "Failed to send kv chunk",
-               "Mooncake transfer failed")),
+               "Mooncake transfer failed", "NIXL transfer fail", "RDMA transfer failed",
+               "Decode transfer failed", "Prefill transfer failed", "Prefill bootstrap failed",
+               "Decode handshake failed", "Losing connection with prefill"),
+              unless=r"aborted by | abortreq"),
     Signature("peer_reset", Kind.NETWORK_ERROR, Role.PEER_LOST,
               ("Connection reset by", "Broken pipe", "Connection refused",
                "Software caused connection abort", "exceeded error retry count"),
@@ -161,7 +196,9 @@ HINTS = (
     Signature("transport_skipped", Kind.TRANSPORT_INIT, Role.HINT,
               ("init failed for transport", "init failed for remote transport",
                "cannot allocate buffer on the specified memory type",
-               "neither nv_peer_mem, or nvidia_peermem detected", "NET/IB : No device found"),
+               "neither nv_peer_mem, or nvidia_peermem detected", "NET/IB : No device found",
+               "Call to ibv_open_device failed"),
               phase=Phase.INIT),
+    Signature("link_down", Kind.NETWORK_ERROR, Role.HINT, (": Link down",), needs=r"mlx5_core"),
 )
 # fmt: on

@@ -1,0 +1,61 @@
+"""From the ranks that DeepEP prints, which count within a node or a group, to global ones."""
+
+from collections import defaultdict
+
+from stress.triage.deepep import Wait
+from stress.triage.evidence import Evidence, Sighting
+
+_Source = tuple[str, str]  # a file, and the pod or host that a prefix names
+
+
+class Placer:
+    def __init__(
+        self, lines: list[tuple[Sighting, Wait]], evidence: Evidence, size: int, one_node: bool
+    ) -> None:
+        self._size, self._one_node = size, one_node
+        self._behind_prefix: dict[tuple[_Source, int | None], set[int]] = defaultdict(set)
+        self._local: dict[_Source, set[int]] = defaultdict(set)
+        self._global: dict[_Source, set[int]] = defaultdict(set)
+        for sighting, wait in lines:
+            if wait.printer is not None:
+                source = (sighting.file, sighting.place)
+                self._behind_prefix[source, sighting.rank].add(wait.printer)
+                (self._local if wait.node_local else self._global)[source].add(wait.printer)
+        for event in evidence.events.values():
+            if event.rank is not None and event.signature.name != "ep_kernel_timeout":
+                self._global[event.file, event.place].add(event.rank)
+        self._firsts = {source: self._first_of(source) for source in self._local}
+
+    def placed(self, sighting: Sighting, wait: Wait) -> Wait:
+        """`wait` in global ranks, or as it is where the logs do not show its node."""
+        first = self._first_rank(sighting, wait)
+        if first is None:
+            return wait
+        ranks = (wait.printer, wait.awaited, wait.origin)
+        printer, awaited, origin = (None if rank is None else rank + first for rank in ranks)
+        return Wait(printer, awaited, origin)
+
+    def _first_rank(self, sighting: Sighting, wait: Wait) -> int | None:
+        if wait.printer is None:
+            return None
+        source, rank = (sighting.file, sighting.place), sighting.rank
+        # A launcher that starts one task on each node numbers nodes, not ranks.
+        if rank is not None and len(self._behind_prefix[source, rank]) == 1:
+            first = rank - wait.printer
+            if first >= 0 and first % self._size == 0:
+                return first
+        if not wait.node_local:
+            return None
+        return 0 if self._one_node else self._firsts[source]
+
+    def _first_of(self, source: _Source) -> int | None:
+        """The first rank of the one node whose output this is, if its other lines show that.
+
+        Each printer traps next. Unless each is seen again under a global rank, some of the lines
+        may be another node's.
+        """
+        ranks, printers = self._global[source], self._local[source]
+        nodes = {rank // self._size for rank in ranks}
+        if len(nodes) == 1 and len(printers) > 1 and printers <= {r % self._size for r in ranks}:
+            return min(nodes) * self._size
+        return None
