@@ -121,6 +121,12 @@ def _suspects(
         if alone and first.rank is not None and not first.mentioned:
             reason = "it alone printed the first cause, and other ranks only its consequences"
             found.append(Suspect.rank(first.rank, reason))
+    if first.role is Role.DEATH:
+        # Other lines about a death carry the rank of whoever noticed it.
+        summaries = (e for e in events if e.role is Role.DEATH and e.message.startswith("exitcode"))
+        dead = {event.rank for event in summaries if event.rank is not None}
+        if len(dead) == 1:
+            found.append(Suspect.rank(dead.pop(), "torchrun saw a signal end it before the others"))
     # With lines left out, a rank that seems to end a chain may be in the middle of one.
     if not (evidence.overflowed or graph.several_groups):
         # Those that a collective misses may be the ones that are stuck in DeepEP.
@@ -135,7 +141,9 @@ def _suspects(
 def _may_be_a_victim(
     first: Event, events: list[Event], evidence: Evidence, graph: WaitGraph
 ) -> bool:
-    """A rank gets these errors by waiting for another in DeepEP, or by reading a dead one."""
+    """A rank gets these errors by waiting for another, or by receiving or reading from it."""
+    if first.signature.name in ("size_mismatch", "nccl_truncated"):
+        return True
     if first.role is not Role.RELAY or first.rank in graph.awaited:
         return False
     job = evidence.job

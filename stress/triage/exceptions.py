@@ -7,6 +7,7 @@ from stress.kinds import FailureKind as Kind
 from stress.kinds import Phase
 from stress.triage.frames import EXCEPTION, Traceback
 from stress.triage.lines import Line
+from stress.triage.pages import Page
 from stress.triage.signatures import Role, Signature
 
 CUES = ("Error:", "Exception:", "what():", "AssertionError", "Traceback (most recent")
@@ -18,7 +19,7 @@ _OF_DEEPEP = Signature("ep_python_assertion", Kind.EP_ASSERTION, Role.FAULT, ())
 _OF_DP = Signature("dp_shapes", Kind.DP_BATCH_MISMATCH, Role.FAULT, ())
 _OF_A_CHECK = Signature("result_check", Kind.WRONG_RESULT, Role.FAULT, ())
 _OF_MEMORY = Signature("host_memory", Kind.OUT_OF_MEMORY, Role.FAULT, ())
-_SECONDARY = Signature("secondary_exception", Kind.UNKNOWN, Role.AFTERMATH, ())
+SECONDARY = Signature("secondary_exception", Kind.UNKNOWN, Role.AFTERMATH, ())
 
 # What is raised in the processes around one that failed.
 _ECHO = re.compile(
@@ -34,6 +35,7 @@ _ENDS_A_WORKER = re.compile(
 )
 _ONE_REQUEST = re.compile(r"starlette|fastapi|serving_\w{1,30}\.py|openai_api/adapter")
 _HARMLESS = re.compile(r"resource_tracker\.py:main|logging/__init__\.py:emit")
+_NO_FAILURE = re.compile(r"Interrupt|SystemExit|Exception ignored|Logging error")
 _DP_CODE = re.compile(
     r"dp_attention\.py|dp_utils\.py|dp_attn_mixin\.py|:\w*(?:_dp_|across_dp|mlp_sync)"
     r"|:(?:all_gatherv|reduce_scatterv|naive_multicast)|forward_context\.py:make"
@@ -75,7 +77,7 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
     if name in ("Error", "Exception") and not stack:
         return None
     if _ECHO.search(name) or _ECHO_TEXT.match(line.body):
-        return _SECONDARY if stack and not _ONE_REQUEST.search(stack) else None
+        return SECONDARY if stack and not _ONE_REQUEST.search(stack) else None
     if name == "MemoryError":
         return _OF_MEMORY
     if name == "AssertionError" and stack:
@@ -89,6 +91,13 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
     if _ENDS_A_WORKER.search(stack) or line.rank is not None:
         return UNCAUGHT
     return _OF_A_REQUEST if _ONE_REQUEST.search(stack) else STRAY
+
+
+def is_cut_off(page: Page, index: int) -> bool:
+    """Whether the traceback at `index`, which no exception ends, is still that of a failure."""
+    lines = [page[at] for at in range(max(index - 2, 0), min(index + 100, len(page)))]
+    text = "\n".join(line.body for line in lines)
+    return not page[index].quiet and 'File "' in text and not _NO_FAILURE.search(text)
 
 
 def in_context(signature: Signature, line: Line, traceback: Traceback) -> Signature:

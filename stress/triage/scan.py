@@ -113,6 +113,8 @@ class _Scanner:
         if "Traceback (most" in line.body:
             # An exception with no message has no cue of its own.
             end = exception_after(page, index)
+            if end is None and exceptions.is_cut_off(page, index):
+                return self._record(page, index, line, exceptions.SECONDARY, Traceback(), False, 0)
             if end is None or _cues().occur_in(page.raw[end]):
                 return None
             index, line = end, page[end]
@@ -158,6 +160,8 @@ class _Scanner:
         rank = author.rank
         if rank is None and signature.name == "ep_host_timeout":
             rank = _global_rank_before(page, index, line)
+        if signature.role is Role.DEATH:
+            rank = _root_cause_rank(page, index, rank)
         timeouts = deepep.parse(line.text) if signature is _KERNEL_TIMEOUT else iter(())
         timeout = next(timeouts, None)
         printed = timeout.phase if timeout else signature.phase
@@ -241,6 +245,13 @@ def _dump(page: Page, index: int) -> tuple[str, ...]:
         if any(body.startswith(mark) for body in bodies):
             return bodies
     return ()
+
+
+def _root_cause_rank(page: Page, index: int, otherwise: int | None) -> int | None:
+    """The rank that torchrun's summary gives for the exit code at `index`."""
+    above = "\n".join(page[at].body for at in range(max(index - 5, 0), index + 1))
+    found = re.search(r"(?s)first observed failure.*\nrank +: (\d{1,4}) .*\nexitcode +: -", above)
+    return int(found[1]) if found else otherwise
 
 
 def _global_rank_before(page: Page, index: int, line: Line) -> int | None:

@@ -88,3 +88,16 @@ def test_a_sticky_error_is_never_got_over(diagnose):
         "Tuning failed: CUDA error: an illegal memory access was encountered. Falling back to eager"
     )
     assert diagnose(line, READY).failure.kind == "illegal_address"
+
+
+def test_a_traceback_that_the_paste_cut_off_is_a_failure(diagnose):
+    cut = raised("", "scheduler.py", "run_scheduler_process")
+    assert diagnose(cut).failure.kind == "unknown"
+    assert diagnose(cut, SERVING).failure is None
+    assert diagnose(cut, "KeyboardInterrupt").failure is None
+
+
+@pytest.mark.parametrize("prefix", ["\u2502", "Feb 03 04:05:06 router[93]:"])
+def test_a_traceback_in_a_terminal_frame_or_the_journal(diagnose, prefix):
+    lines = raised("KeyError: 3", "scheduler.py", "run_scheduler_process").splitlines()
+    assert diagnose(*(f"{prefix} {line}" for line in lines)).failure.message == "KeyError: 3"

@@ -193,3 +193,19 @@ def test_a_group_with_one_rank_on_each_node(diagnose):
 def test_formats_of_other_versions_and_forks(diagnose, line, awaited):
     found = diagnose(line)
     assert (found.reporters, found.awaited) == ([3], awaited)
+
+
+def test_the_receiver_of_a_wrong_size_is_not_blamed(diagnose):
+    line = "[rank1]: what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 2668 vs 4."
+    assert named(diagnose(line, watchdog(0))) == []
+
+
+@pytest.mark.parametrize(
+    ("heading", "suspects"),
+    [("Root Cause (first observed failure):", [("rank", 10)]), ("Failures:", [])],
+)
+def test_torchrun_names_the_rank_that_was_killed(diagnose, heading, suspects):
+    summary = ["[0]:", "  time      : 2026-02-03_04:05:06", "  host      : node-1"]
+    summary += ["  rank      : 10 (local_rank: 2)", "  exitcode  : -9 (pid: 49)"]
+    found = diagnose("failed (exitcode: -9) local_rank: 2 (pid: 49)", heading, *summary)
+    assert (found.failure.kind, named(found)) == ("process_died", suspects)
