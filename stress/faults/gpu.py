@@ -69,6 +69,8 @@ class GpuFaults:
         """Fire a fault now. The stream is empty."""
         if isinstance(fault, kinds.Trap | kinds.IllegalAddress):
             self.enqueue(index, fault, last)
+            # V1's dispatch would spin on the host for 100 s before it met the error.
+            torch.cuda.synchronize()
         elif isinstance(fault, kinds.SmContention):
             self._contend(index, fault, last)
         else:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from stress.exchange.protocol import Batch, Exchange, Received
 from stress.markers import position as at
 from stress.markers.board import Board, Slot
+from stress.markers.pace import Starvation
 from stress.markers.position import Point, Stage
 from stress.markers.ring import RingWriter
 from stress.rank.diagnosis import Check, Exhibit
@@ -55,6 +56,7 @@ class HostWork(Work):
     ) -> None:
         super().__init__(recipe, exchange, board, report)
         self._ring = ring
+        self._starvation = Starvation()
         self._step = 0
         self._rows_received = -1
         self._made: dict[int, _Made] = {}
@@ -68,7 +70,8 @@ class HostWork(Work):
 
     def mark(self, layer: int, point: Point) -> None:
         position = self._step | layer << at.LAYER_SHIFT | point
-        self._ring.write(position, time.monotonic_ns(), self._rows_received)
+        value = self._rows_received if self._rows_received >= 0 else self._starvation.value()
+        self._ring.write(position, time.monotonic_ns(), value)
         self._rows_received = -1
 
     def end_step(self) -> None:

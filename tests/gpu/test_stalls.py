@@ -77,3 +77,16 @@ def test_survivors_go_on_without_a_dead_rank_in_shrink_mode(run):
     assert result["survival"] == {"lost": [2], "masked": [2], "steps_completed": 6, "problem": None}
     waits = [row for row in result.rows("traffic", dst_rank=0) if row["dispatch_wait_cycles"]]
     assert max(waits, key=lambda row: row["dispatch_wait_cycles"])["src_rank"] == 2
+
+
+def test_a_dropped_message_on_the_nccl_rail_is_awaited_by_name(run):
+    changes = on_gpu(
+        "nccl",
+        route="rail",
+        topology={"nodes": 2, "ranks_per_node": 2},
+        backend_options={"timeout": "8s"},
+        faults=[{"kind": "drop", "from_rank": 3, "to_rank": 1, "step": 2}],
+    )
+    result = run(**changes)
+    assert (result["failure"]["kind"], result["culprit"]["kind"]) == ("collective_timeout", "link")
+    assert "hop dispatch_rail, awaited rank 3" in result.log(1)
