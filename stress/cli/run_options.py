@@ -20,6 +20,26 @@ set_option = click.option(
     metavar="A.B=V",
     help="Change a key of the scenario, such as workload.steps=10 or faults.0.rank=3.",
 )
+address_option = click.option(
+    "--address",
+    metavar="ADDRESS",
+    help="The Ray cluster to use. Default: RAY_ADDRESS, or else this host alone.",
+)
+
+
+def _split_hosts(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    hosts = None if text is None else text.replace(",", " ").split()
+    if hosts == []:
+        raise click.BadParameter("names no host")
+    return hosts
+
+
+hosts_option = click.option(
+    "--hosts",
+    metavar="A,B,...",
+    callback=_split_hosts,
+    help="Only these hosts, by name or address. Default: all that can run ranks.",
+)
 _OPTIONS = (
     set_option,
     click.option(
@@ -29,11 +49,7 @@ _OPTIONS = (
         metavar="DIR_OR_URI",
         help="Where the run's folder is made.",
     ),
-    click.option(
-        "--address",
-        metavar="ADDRESS",
-        help="The Ray cluster to use. Default: RAY_ADDRESS, or else a Ray of its own on this host.",
-    ),
+    address_option,
     click.option("--run-id", metavar="ID", help="The folder's name. Default: time and scenario."),
     click.option("--label", "labels", multiple=True, metavar="K=V", help="Stored with the run."),
     click.option(

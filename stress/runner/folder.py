@@ -20,13 +20,17 @@ def new_run_id(name: str) -> str:
     return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{slug}-{secrets.token_hex(2)}"
 
 
-def open_history(scenario: Scenario, out: str, run_id: str) -> HistoryWriter:
+def checked_run_id(run_id: str) -> str:
     if not _RUN_ID.fullmatch(run_id):
         raise BadInput(
             f"--run-id {run_id!r:.60}: use up to 128 letters, digits, '.', '_' and '-', "
             "starting with a letter or digit"
         )
-    history = HistoryWriter(Store(out, run_id), run_id)
+    return run_id
+
+
+def open_history(scenario: Scenario, out: str, run_id: str) -> HistoryWriter:
+    history = HistoryWriter(Store(out, checked_run_id(run_id)), run_id)
     public = without_secrets(scenario.env)
     hidden = sorted(scenario.env.keys() - public.keys())
     note = (
