@@ -7,12 +7,14 @@ Exits 1 unless 98% are exact, at most one is wrong, and no healthy trial has an 
 import argparse
 import json
 import os
+import statistics
 import sys
 import tempfile
 from collections import Counter, defaultdict
 from typing import Any
 
-from blame_trials import SHAPES, Accusation, Trial, base, faulty, healthy
+import pyarrow.parquet as pq
+from blame_trials import DEADLINE_S, SHAPES, Accusation, Trial, base, faulty, healthy
 
 from stress.faults.network import lab_node
 from stress.launch.cluster import Cluster
@@ -45,8 +47,16 @@ def score(trial: Trial, result: dict[str, Any]) -> str:
     return "unknown" if result["failure"] else "missed"
 
 
+def overtime_s(result: dict[str, Any]) -> float:
+    """From the fault to the run's end, probes and clean-up included, less the deadline."""
+    rows = pq.read_table(f"{result['path']}/faults").to_pylist()
+    fired_s = min(row["time_s"] for row in rows if row["event"] == "fired")
+    return result["duration_s"] - fired_s - DEADLINE_S
+
+
 def run_trials(trials: list[Trial], out: str) -> dict[str, Counter[str]]:
     scores: dict[str, Counter[str]] = defaultdict(Counter)
+    overtimes_s = []
     options = Options(out=out, allow_commands=True)
 
     def run(scenario: dict[str, Any]) -> dict[str, Any]:
@@ -66,10 +76,15 @@ def run_trials(trials: list[Trial], out: str) -> dict[str, Counter[str]]:
             warm = None if trial.kind.endswith("_node") else shape_of(trial)
             scored = score(trial, result)
             scores[trial.kind][scored] += 1
+            if scored == "exact" and result["failure"] and result["failure"]["kind"] == "stall":
+                overtimes_s.append(overtime_s(result))
             line = f"{trial.number:4} {trial.kind:36} {result['duration_s']:5.1f} s  {scored}"
             if scored != "exact":
                 line += f": {sorted(accusations(result))}, {result['reason']}, {result['path']}"
             print(line, file=sys.stderr)
+    if overtimes_s:
+        middle_s, most_s = statistics.median(overtimes_s), max(overtimes_s)
+        print(f"A stalled run ends {middle_s:.1f} s after its deadline (worst: {most_s:.1f} s).")
     return scores
 
 

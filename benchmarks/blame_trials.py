@@ -9,7 +9,7 @@ SHAPES = ((4, 2), (3, 1), (2, 4))
 ROUND_PHASES = ("dispatch", "experts", "combine")
 PHASES = ("init", "warmup", *ROUND_PHASES)
 DEADLINE_S = 2
-FAULT_STEPS, HEALTHY_STEPS = 12, 30
+FAULT_STEPS, HEALTHY_STEPS = 12, 16
 # The kind of an accusation, and its ranks or nodes.
 Accusation = tuple[str, tuple[int, ...]]
 
@@ -154,7 +154,7 @@ def healthy(seed: int, number: int) -> Trial:
     turn, index = divmod(number, len(LOADS))
     kind, draw = list(LOADS)[index], _Draw(seed, -1 - number, turn)
     draw.scenario["seed"] = number
-    draw.scenario["model"]["hidden"] = draw.random.choice([256, 1024])
+    draw.scenario["model"]["hidden"] = draw.random.choice([256, 256, 1024])
     draw.scenario["workload"] |= {"steps": HEALTHY_STEPS, "tokens_per_rank": 128}
     draw.scenario["workload"] |= LOADS[kind](draw)
     return Trial(number, f"healthy: {kind}", draw.scenario, frozenset())

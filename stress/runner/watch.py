@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from stress.analysis.blame import has_rechecked
 from stress.analysis.evidence import Evidence
-from stress.analysis.first_cause import TIMEOUTS, first_cause, own_errors
+from stress.analysis.first_cause import first_cause, own_errors
 from stress.errors import CannotStart
 from stress.history.records import FailureRow
 from stress.kinds import FailureKind
@@ -176,7 +176,8 @@ class Watch:
             early = first.step is None
             rest_s, limit_s = (2.0, _SETTLE_AT_START_S) if early else (0.5, _SETTLE_S)
             return waited_s > limit_s or all(self._rests(status, rest_s) for status in statuses)
-        return first.kind in TIMEOUTS or waited_s > _SETTLE_S
+        # Even a timeout can be an echo: a fault on a shared GPU makes the others' clocks jump.
+        return waited_s > _SETTLE_S
 
     def _rests(self, status: RankStatus, rest_s: float) -> bool:
         in_a_call = self._schedule.waits(status.position) and status.position != at.pack(Stage.INIT)
