@@ -62,6 +62,10 @@ class Server:
             self._job: Job = pickle.load(file)
         # Made once, so that the ranks share its pages.
         self._recipe = Recipe(self._job.scenario)
+        if self._job.scenario.backend_info.needs_gpu:
+            # Triton asks for no GPU until a kernel is launched. If it is missing, a rank says so.
+            with contextlib.suppress(ImportError):
+                import stress.rank.device_work  # noqa: F401
 
     def _fork(self, rank: int, *fds: int) -> None:
         server = os.getpid()
