@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from stress.kinds import FailureKind, Phase
-from stress.triage import notes, order, outcome, waits, watchdog
+from stress.triage import notes, order, outcome, placing, waits, watchdog
 from stress.triage.causes import likely_causes
 from stress.triage.evidence import Event, Evidence
 from stress.triage.findings import Diagnosis, Observation, Suspect
@@ -14,6 +14,7 @@ from stress.triage.signatures import Role
 from stress.triage.sources import Log, find_sources
 from stress.triage.waits import WaitGraph
 
+_SAY_LITTLE = (Role.AFTERMATH, Role.WARNING, Role.HINT)
 _OWN_FAULT = (Role.HARDWARE, Role.FAULT, Role.CRASH, Role.RELAY)
 
 
@@ -45,6 +46,7 @@ def examine(*logs: Log) -> Case:
     ):
         for event in events:
             event.rank = event.engine if event.rank is None else event.rank
+    placing.rank_by_file_name(evidence)
     outcome.set_aside(events)
     graph = waits.wait_graph(evidence)
     first = order.first_cause(events, graph)
@@ -74,7 +76,7 @@ def _observations(first: Event | None, events: list[Event]) -> list[Observation]
         relation: Literal["first", "same", "consequence", "mention", "hint"] = "consequence"
         if event is first:
             relation = "first"
-        elif event.role is Role.HINT:
+        elif event.role in (Role.HINT, Role.WARNING):
             relation = "hint"
         elif event.mentioned:
             relation = "mention"
@@ -185,10 +187,12 @@ def _about_first(first: Event, events: list[Event]) -> Iterator[str]:
         yield "The first cause is taken from prose or source code: no printed line shows it."
     elif first.role in (Role.AFTERMATH, Role.PEER_LOST):
         yield "This message follows another process's failure, and that one is not in the log."
+    elif first.role is Role.WARNING:
+        yield "This is only a warning, and the log does not show that the job failed by it."
     elif first.role is Role.STRAY:
         yield "The log does not show that this exception ended a worker."
     rivals = [e for e in events if e.kind is not first.kind and not e.mentioned]
-    rivals = [event for event in rivals if event.role not in (Role.HINT, Role.AFTERMATH)]
+    rivals = [event for event in rivals if event.role not in _SAY_LITTLE]
     leads = [order.lead_s(first, event) for event in rivals]
     if any(lead is not None and abs(lead) > order.STALE_S for lead in leads):
         yield "The failures are over half an hour apart, so they may be separate incidents."

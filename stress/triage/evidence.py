@@ -79,6 +79,7 @@ class Evidence:
     signatures: set[tuple[str, bool]] = field(default_factory=set)  # of `events`: name, mentioned
     job: Job = field(default_factory=Job)
     files: list[str] = field(default_factory=list)
+    whole_ranks: set[int] = field(default_factory=set)  # whose output has a file of its own
     unread: list[str] = field(default_factory=list)
     size_bytes: int = 0
     folded_by_ray: bool = False

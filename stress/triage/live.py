@@ -4,16 +4,18 @@ from stress.kinds import FailureKind
 from stress.triage import deepep
 from stress.triage.signatures import Role, match
 
+_NO_PROOF = (Role.WARNING, Role.HINT)
+
 
 def classify_line(line: str) -> FailureKind | None:
     """The failure that one line of a rank's output reports, if any."""
     signature = match(line)
-    return signature.kind if signature and signature.role is not Role.HINT else None
+    return signature.kind if signature and signature.role not in _NO_PROOF else None
 
 
 def classify_text(text: str) -> FailureKind | None:
     """The first cause in one rank's text, such as a traceback with chained exceptions."""
-    found = [s for s in map(match, text.splitlines()) if s and s.role is not Role.HINT]
+    found = [s for s in map(match, text.splitlines()) if s and s.role not in _NO_PROOF]
     # A kernel's own words are flushed late, often after the error that only reports its end.
     explained = any(s.role is Role.FAULT or s.name == "ep_kernel_timeout" for s in found)
     echoes = (Role.AFTERMATH, Role.RELAY) if explained else (Role.AFTERMATH,)

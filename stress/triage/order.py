@@ -44,6 +44,10 @@ def first_cause(events: Iterable[Event], graph: WaitGraph) -> Event | None:
     in_context = {_gist(event) for event in failures if not (event.bare or event.mentioned)}
     failures = [event for event in failures if not (event.bare and _gist(event) in in_context)]
     first = failures[0]
+    # DeepEP's host code does not see its own GPU fail, so such a rank reports a timeout first.
+    own = (e for e in failures if e.role is Role.RELAY and e.rank in graph.never_trapped)
+    if first.role is Role.RELAY and (faulted := next(own, None)):
+        return faulted
     traps = [e for e in failures if e.kind is Kind.LAUNCH_FAILURE and e.rank in graph.reporters]
     for event in failures[1:]:
         if _overtakes(event, first, graph, traps[:8]):
@@ -84,16 +88,17 @@ def _strength(event: Event) -> tuple[int, int]:
     if event.mentioned and _STRENGTH[event.role] < _MENTIONED:
         # A report's title and first sentences name what it is about.
         return _MENTIONED, event.kind is Kind.UNKNOWN
-    if event.role is Role.AFTERMATH:
+    if event.role in (Role.AFTERMATH, Role.WARNING):
         # A supervisor says `process_died` whatever happened, so any other word says more.
         vague = {"secondary_exception": 3}.get(event.signature.name, 0)
-        return _STRENGTH[event.role] + event.mentioned, vague or event.kind is Kind.PROCESS_DIED
+        vague = vague or {Kind.PROCESS_DIED: 2, Kind.UNKNOWN: 1}.get(event.kind, 0)
+        return _STRENGTH[Role.AFTERMATH] + event.mentioned, vague
     return _STRENGTH[event.role], 0
 
 
 def _overtakes(event: Event, first: Event, graph: WaitGraph, traps: list[Event]) -> bool:
     """Whether `event`, which is no stronger than `first`, is its cause all the same."""
-    if event.mentioned or event.role is Role.AFTERMATH:
+    if event.mentioned or event.role in (Role.AFTERMATH, Role.WARNING):
         return False
     lead = lead_s(event, first)
     earlier = event.file == first.file and event.line < first.line
@@ -120,6 +125,8 @@ def _overtakes(event: Event, first: Event, graph: WaitGraph, traps: list[Event])
         earlier = lead > 0
     if first.role is Role.FAULT and first.kind is Kind.ILLEGAL_ADDRESS:
         return earlier and event.role in (Role.LINK, Role.WAIT) and not _is_awaited(first, graph)
+    if first.signature.name == "killed_job":
+        return earlier  # SGLang ends by killing its own process tree, whatever went wrong
     if first.role is Role.CRASH and event.writer and event.writer == first.writer:
         return earlier
     return earlier and event.role in _WINS_BY_POSITION.get(first.role, ())

@@ -49,6 +49,8 @@ def with_outcome(
     elif name == "exception":
         # Other ranks go on serving for a while after one has lost a thread.
         sign = _READY if has_frames else either
+    elif signature.role is Role.WARNING:
+        sign = either + b"|Init COMPLETE"
     elif name == "secondary_exception":
         sign = either
     elif signature.kind is Kind.TRANSPORT_INIT or _IMPORT.match(line.body):

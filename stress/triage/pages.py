@@ -45,6 +45,7 @@ _TIME_KEYS = ("time", "timestamp", "@timestamp", "ts", "asctime")
 _STARTS_A_MESSAGE = re.compile(
     r"[\w.]{0,80}(?:Error|Exception)\b|DeepEP|Warning|WARN|terminate called|what\(\)|Traceback"
     r"|File \"|frame #|NVRM|Failed:|Assertion failed|Fatal|During handling|```|  "
+    r"|(?:Killed|Segmentation fault)$|[A-Z][a-z ]{5,30}\(core dumped"
 )
 _PATH = re.compile(r"\[?\.{0,2}/\w{1,30}/")
 _CUT_SHORT = re.compile(
@@ -120,7 +121,8 @@ class Page:
         full = [at for at in near[:-1] if _width(self.raw[at]) == width]
         evident = len(full) > 1 and sum(self._continues(at + 1, width) for at in full) > 1
         evident = evident or first in self._pieces
-        begun = evident or not self.raw[first][:1].isupper()
+        head = self.raw[first]
+        begun = evident or not head[:1].isupper() or head.startswith(b"NCCL WARN")
         while begun and start > max(first - reach, 0) and self._continues(start, width):
             start -= 1
         while stop < min(last + reach, len(self) - 1) and self._continues(stop + 1, width):

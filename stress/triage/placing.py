@@ -1,11 +1,34 @@
 """From the ranks that DeepEP prints, which count within a node or a group, to global ones."""
 
+import re
 from collections import defaultdict
+from dataclasses import replace
 
-from stress.triage.deepep import Wait
+from stress.triage.deepep import Layout, Wait
 from stress.triage.evidence import Evidence, Sighting
 
 _Source = tuple[str, str]  # a file, and the pod or host that a prefix names
+_OF_ONE_RANK = re.compile(r"(?:^|/)rank-(\d{1,3})\.log(?:\.\w{2,3})?$")
+
+
+def rank_by_file_name(evidence: Evidence) -> None:
+    """A run keeps each rank's output in `rank-N.log`, where no line has a prefix.
+
+    People name a node's log so too, which shows in its having several ranks' lines.
+    """
+    named = {file: int(found[1]) for file in evidence.files if (found := _OF_ONE_RANK.search(file))}
+    printers: dict[str, set[int | None]] = defaultdict(set)
+    for sighting in evidence.timeouts.values():
+        printers[sighting.file].add(sighting.timeout.decode(Layout()).printer)
+    shared = {file for file, ranks in printers.items() if len(ranks - {None}) > 1}
+    shared |= {e.file for e in evidence.events.values() if e.rank not in (None, named.get(e.file))}
+    if not named or shared & set(named):
+        return
+    evidence.whole_ranks = set(named.values())
+    for event in evidence.events.values():
+        event.rank = named.get(event.file, event.rank)
+    for key, sighting in evidence.timeouts.items():
+        evidence.timeouts[key] = replace(sighting, rank=named.get(sighting.file, sighting.rank))
 
 
 class Placer:

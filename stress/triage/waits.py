@@ -22,6 +22,8 @@ class WaitGraph:
     guessed: bool = False
     # Whether one rank number was printed on two hosts, as by a prefill and a decode server.
     several_groups: bool = False
+    # Awaited ranks whose whole output is here, and shows that no kernel of theirs timed out.
+    never_trapped: set[int] = field(default_factory=set)
 
     @property
     def global_edges(self) -> list[Edge]:
@@ -63,6 +65,7 @@ def wait_graph(evidence: Evidence) -> WaitGraph:
             node = (sighting.file, sighting.place) if wait.node_local else None
             edges.setdefault((wait.printer, awaited, origin, node), edge)
     graph.edges = list(edges.values())
+    graph.never_trapped = (graph.awaited & evidence.whole_ranks) - graph.reporters
     for event in evidence.events.values():
         if event.signature.name == "ep_host_timeout" and event.rank is not None:
             graph.reporters.add(event.rank)

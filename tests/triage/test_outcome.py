@@ -1,6 +1,7 @@
 """Errors that a job got over, each beside the same error where it did not."""
 
 import pytest
+from stress.triage.live import classify_line
 
 READY = "[2026-02-03 04:05:09] The server is fired up and ready to roll!"
 SERVING = "[2026-02-03 04:05:09 TP0] Decode batch, #running-req: 3"
@@ -39,6 +40,17 @@ def test_an_error_counts_unless_the_job_goes_on(diagnose, error, then):
     assert [seen.relation for seen in survived.evidence] == ["hint"]
     assert diagnose(error, "```", "With the older image:", "```", then).failure
     assert diagnose(error, "server_args=ServerArgs(tp_size=8)", then).failure
+
+
+def test_an_unknown_transport_warning_counts_only_for_want_of_more(diagnose):
+    warning = "h:1:2 [0] ofi.c:9 NCCL WARN NET/OFI Couldn't open CQ. RC: -22"
+    assert diagnose(warning).failure.kind == "transport_init"
+    assert "only a warning" in diagnose(warning).caveats[0]
+    assert diagnose(warning, "RuntimeError: NCCL error in: a.cpp:9").failure.line == 1
+    assert diagnose(warning, "h:1:2 [0] NCCL INFO comm 0x1 - Init COMPLETE").failure is None
+    killed = diagnose(warning, "Killed")
+    assert (killed.failure.kind, killed.consequences) == ("process_died", [])
+    assert classify_line(warning) is None
 
 
 def test_a_request_that_broke_the_server_counts(diagnose):

@@ -32,6 +32,7 @@ MESSAGES = {
         "RuntimeError: [/src/gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 3000ms for recv operation to complete",
     ],
     "ep_assertion": [
+        "Assertion error /src/DeepEP/csrc/deep_ep.cpp:48 'num_ranks > 0'",
         "ValueError: DeepEP v2 dispatch input exceeds the per-rank buffer capacity 128, got 256.",
         "RuntimeError: Failed: Assertion error /flashinfer-build/DeepEP/csrc/deep_ep.cpp:10 'x'",
         "RuntimeError: Failed: Assertion error /src/csrc/deep_ep.cpp:1105 'x.size(0) <= num_max_dispatch_tokens_per_rank'",
@@ -41,6 +42,10 @@ MESSAGES = {
         "AssertionError: Unsupported number of EP ranks: 40",
     ],
     "transport_init": [
+        "RuntimeError: Failed: CUDA error /src/csrc/deep_ep.cpp:200 'peer access is not supported between these two devices'",
+        "/src/modules/transport/ibrc/ibrc.cpp:349: NULL value qp creation failed",
+        "host:1:2 [0] transport/p2p.cc:9 NCCL WARN Cuda failure 1 'invalid argument'",
+        "[1.5] [host:9:0] ib_mlx5_dv.c:4 UCX  ERROR mlx5dv_devx_obj_create(QP) failed on mlx5_0",
         "host:1:2 [0] init.cc:9 NCCL WARN Mismatched NCCL version detected : rank 0 version 1 rank 8 version 2",
         "host:1:2 [0] init.cc:9 NCCL WARN NET/IB : Attempted to connect incompatible devices: [0]mlx5_0:1/IB and [1]mlx5_1:1/RoCE",
         "RuntimeError: Mooncake Transfer Engine initialization failed.",
@@ -53,6 +58,7 @@ MESSAGES = {
         "[1700000000.123456] [node-a:11 :0] select.c:630  UCX  ERROR   no active messages transport to <no debug data>",
     ],
     "network_error": [
+        "libfabric:9:17::efa:cq:efa_rdm_txe_handle_error():7<warn> err: 5, message: Unresponsive receiver",
         "host:1:2 [0] init.cc:9 NCCL WARN GIN Error detected",
         "RuntimeError: NIXL transfer failed with state=ERR",
         "Decode transfer failed for request rank=0 with exception KVTransferError(bootstrap_room=1): Losing connection with prefill instance",
@@ -91,6 +97,7 @@ MESSAGES = {
         "RuntimeError: cuTensorMapEncodeTiled: <CUresult.CUDA_ERROR_INVALID_VALUE: 1>",
     ],
     "graph_capture": [
+        "Exception: Capture cuda graph failed: NCCL exception (/src/csrc/nccl.cu:9): 3",
         "torch.AcceleratorError: CUDA error: operation not permitted when stream is capturing",
         "RuntimeError: Triton Error [CUDA]: operation not permitted when stream is capturing",
         "RuntimeError: CUDA error: operation failed due to a previous error during capture",
@@ -125,6 +132,10 @@ MESSAGES = {
     "unknown": ["RuntimeError: CUDA error: invalid device ordinal"],
 }
 HEALTHY = [
+    "host:1:2 [0] nccl_net_ofi_init:9 NCCL WARN NET/OFI aws-ofi-nccl initialization failed",
+    "host:1:2 [0] graph/search.cc:9 NCCL WARN Could not find a path for pattern 4, falling back to simple order",
+    "host:1:2 [0] net_ib.cc:9 NCCL WARN NET/IB : mlx5_0:1 GID table changed",
+    "/src/modules/transport/ibgda/ibgda.cpp:9: NULL value get_device_list failed",
     "Scheduler watchdog timeout (self.watchdog_timeout=30, self.soft=True)",
     "[W203 04:05:06.1 socket.cpp:464] [c10d] The server socket has failed to listen on [::]:29500 (errno: 97).",
     "UCX_ERROR_SIGNALS=SIGILL,SIGSEGV,SIGBUS,SIGFPE",

@@ -23,6 +23,7 @@ SIGNATURES: tuple[Signature, ...] = (
     *gpu.LAST_RESORT,
     *engines.PROCESSES,
     *transport.HINTS,
+    *transport.WARNINGS,
 )
 
 CUES = tuple((squeeze(cue), signature) for signature in SIGNATURES for cue in signature.cues)

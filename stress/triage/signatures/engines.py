@@ -92,6 +92,7 @@ PROCESSES = (
                "exits with return code", "died with exit code", "double free or corruption",
                "Scheduler or DataParallelController", "Ray scheduler actor terminated"),
               unless=r"exit code 0 | terminated with 0"),
+    Signature("failed_request", Kind.UNKNOWN, Role.HINT, ("500 Internal Server Error",)),
     Signature("asked_to_stop", Kind.PROCESS_DIED, Role.HINT,
               ("SIGTERM received", "KeyboardInterrupt", "Gracefully exiting", "got signal: 15",
                "got signal: 2")),

@@ -25,6 +25,7 @@ class Role(Enum):
     PEER_LOST = auto()  # the other end went away
     STRAY = auto()  # an exception that no signature knows, and that may have been handled
     AFTERMATH = auto()  # a supervisor's summary, printed whatever the cause
+    WARNING = auto()  # a transport's complaint that no other row knows, and that may be harmless
     HINT = auto()  # healthy runs print it too: it counts only beside a failure
 
 

@@ -40,6 +40,8 @@ DEEPEP = (
                "per-rank token budget exceeds")),
     Signature("ep_host_assertion", Kind.EP_ASSERTION, Role.FAULT,
               ("Failed: Assertion error", "Assertion exception ("), unless=_OTHER_KERNELS),
+    Signature("ep_quoted_assertion", Kind.EP_ASSERTION, Role.FAULT, ("Assertion error /",),
+              needs=r"deep_?ep/csrc"),
     Signature("ep_python_assertion", Kind.EP_ASSERTION, Role.FAULT,
               ("Unsupported number of EP ranks", "Allocated QPs are not enough",
                "The SM count must be even", "PCIe GPUs only have pairwise NVLink")),
@@ -92,6 +94,17 @@ START = (
     Signature("nvshmem_status", Kind.TRANSPORT_INIT, Role.FAULT, ("non-zero status:",),
               needs=r"ibgda | ibrc | ibdevx | bootstrap | init | topo | transport | heap | team",
               unless=r"progress | poll_cq | finalize | skipping", phase=Phase.INIT),
+    Signature("nvshmem_null", Kind.TRANSPORT_INIT, Role.FAULT, (": NULL value",),
+              needs=r"modules/(?:transport|bootstrap) | src/host/",
+              unless=r"get_device_list | skipping", phase=Phase.INIT),
+    # CUDA's calls that map a peer's memory, as DeepEP, NCCL and the custom all-reduces make them.
+    Signature("peer_mapping", Kind.TRANSPORT_INIT, Role.FAULT,
+              ("invalid resource handle", "peer access is not supported", "Cuda failure",
+               "mapping of buffer object failed", "invalid device context"),
+              needs=r"""(?:deep_ep\.cpp | buffer\.hpp | custom_all_reduce\.cuh) : \d{1,5} \W{1,3}
+                        (?:invalid | peer | mapping)
+                      | transport/(?:nvls|p2p|shm)\.cc : \d{1,5} nccl warn""",
+              phase=Phase.INIT),
     Signature("nccl_setup", Kind.TRANSPORT_INIT, Role.FAULT,
               ("no socket interface found", "No usable listening interface found",
                "Duplicate GPU detected", "Failed to initialize any NET plugin",
@@ -137,7 +150,8 @@ START = (
               phase=Phase.INIT),
     Signature("ucx_setup", Kind.TRANSPORT_INIT, Role.FAULT, ("UCX ERROR",),
               needs=r"""no \w{0,30} transport | destination is unreachable | ibv_(?:create|reg|open)
-                      | failed to (?:register|create|open) | no such device""",
+                      | failed to (?:register|create|open|allocate) | no such device
+                      | create [a-z_/()]{0,12} failed""",
               phase=Phase.INIT),
 )
 
@@ -150,6 +164,8 @@ NETWORK = (
                "got completion with error", "NET/OFI Request", "(synd 0x",
                "Process failed for slice", "ibgda_poll_cq timeout", "GIN Error detected"),
               unless=r"nccl info net/ofi"),
+    Signature("efa_completion", Kind.NETWORK_ERROR, Role.LINK, ("::efa:cq:",),
+              needs=r"<warn> .{0,80} err"),
     Signature("ib_event", Kind.NETWORK_ERROR, Role.LINK,
               ("async fatal event", "communicator encountered a fatal error",
                "NET/IB: The error is fatal", "NET/IB: Fatal error")),
@@ -189,7 +205,18 @@ NETWORK = (
     Signature("nccl_error", Kind.UNKNOWN, Role.AFTERMATH,
               ("ncclInternalError", "ncclInvalidUsage", "ncclInvalidArgument", "NCCL error in:",
                "Error: NCCL error", "Failed, NCCL error", "NCCL exception (", "Test NCCL failure"),
-              unless=r"unhandled cuda"),
+              unless=r"unhandled cuda | cuda graph failed"),
+)
+
+# NCCL and its plugins have hundreds of warnings. These rows take those that say something failed.
+_FAILED = r"fail | error | could ?n[o']t | cannot | unable | invalid | mismatch | timed ?out"
+_FALLS_BACK = r"""falling back | plugin | libibverbs | accept failed | unable to open device | path
+    | net/ofi (?:failed to initialize | unable to find a protocol | aws-ofi-nccl init | only efa)"""
+WARNINGS = (
+    Signature("transport_warning", Kind.TRANSPORT_INIT, Role.WARNING,
+              ("NCCL WARN NET/", "NCCL WARN Bootstrap", "NCCL WARN Call to",
+               "NCCL WARN socket", "NET/OFI Couldn't", "WARN: IB:"),
+              needs=_FAILED, unless=_FALLS_BACK),
 )
 
 HINTS = (
@@ -197,7 +224,7 @@ HINTS = (
               ("init failed for transport", "init failed for remote transport",
                "cannot allocate buffer on the specified memory type",
                "neither nv_peer_mem, or nvidia_peermem detected", "NET/IB : No device found",
-               "Call to ibv_open_device failed"),
+               "Call to ibv_open_device failed", "NULL value get_device_list failed"),
               phase=Phase.INIT),
     Signature("link_down", Kind.NETWORK_ERROR, Role.HINT, (": Link down",), needs=r"mlx5_core"),
 )
