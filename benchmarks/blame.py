@@ -73,7 +73,7 @@ def run_trials(trials: list[Trial], out: str) -> dict[str, Counter[str]]:
                 # New agents import torch, which must not count against a trial's short deadline.
                 run(base(shape_of(trial)))
             result = run(trial.scenario)
-            warm = None if trial.kind.endswith("_node") else shape_of(trial)
+            warm = None if trial.kind == "kill_node" else shape_of(trial)
             scored = score(trial, result)
             scores[trial.kind][scored] += 1
             if scored == "exact" and result["failure"] and result["failure"]["kind"] == "stall":

@@ -1,5 +1,6 @@
 """The seeded trials of `blame.py`: a scenario each, and the answer that is known to be right."""
 
+import math
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +49,9 @@ class _Draw:
         }
 
     def inject(self, kind: str, phases: tuple[str, ...] = PHASES, **fields: Any) -> None:
-        phase = phases[sum(divmod(self._turn, len(SHAPES))) % len(phases)]
+        phase = phases[
+            (self._turn + self._turn // math.lcm(len(SHAPES), len(phases))) % len(phases)
+        ]
         place = {"step": self.random.randrange(5), "layer": self.random.randrange(2)}
         fault = {"kind": kind, "phase": phase, **(place if phase in ROUND_PHASES else {})}
         self.scenario["faults"] = [fault | fields]
@@ -83,7 +86,7 @@ class _Draw:
 
     def slow_link(self) -> Accusation:
         # Enough to make a step take a few tenths of a second.
-        rate = f"{self.random.choice([300, 600]) * self.size**2}kB/s"
+        rate = f"{self.random.choice([300, 600]) * self.size}kB/s"
         link = self.on_link("throttle", rate=rate)[1]
         self.scenario["deadlines"] = {}
         return "slow link", link
@@ -144,8 +147,10 @@ LOADS = {
 
 
 def faulty(seed: int, number: int) -> Trial:
-    turn, index = divmod(number, len(FAULTS))
-    kind, draw = list(FAULTS)[index], _Draw(seed, number, turn)
+    # A killed node takes long to come back, so it has half as many trials.
+    cycle = [*FAULTS, *(kind for kind in FAULTS if kind != "kill_node")]
+    kinds = [cycle[earlier % len(cycle)] for earlier in range(number + 1)]
+    kind, draw = kinds[-1], _Draw(seed, number, turn=kinds.count(kinds[-1]) - 1)
     answer = FAULTS[kind](draw)
     return Trial(number, kind, draw.scenario, frozenset([answer]))
 

@@ -61,5 +61,5 @@ def _explained_s(
     # A peer's time is that of its usual step, so that one lucky step sets no standard.
     padded = np.pad(own_s * more, ((0, 0), (STRETCH // 2, STRETCH // 2)), mode="reflect")
     bounds = np.sort(np.delete(np.median(_stretches(padded), axis=2), rank, axis=0), axis=0)
-    explained_s: NDArray[np.float64] = bounds[(len(bounds) - 1) // 3]
+    explained_s: NDArray[np.float64] = bounds[(len(bounds) - 1) // 6]
     return explained_s

@@ -28,9 +28,13 @@ _MAX_OUTPUT_BYTES = 300
 
 
 class News(NamedTuple):
-    # `undone` and `stuck` are the last. `failed`: it was not applied. `stuck`: not undone.
+    # `failed`: it was not applied. `stuck`: not undone.
     event: Literal["fired", "failed", "undone", "stuck"]
     detail: str = ""
+
+    @property
+    def is_last(self) -> bool:
+        return self.event in ("undone", "stuck")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +80,7 @@ class Guard:
         news = [News(*json.loads(line)) for line in lines]
         if not said:
             news.append(News("stuck", "the process that was to undo it has died"))
-        if news and news[-1].event in ("undone", "stuck"):
+        if news and news[-1].is_last:
             self.end()
             process.stdout.close()
             process.wait()

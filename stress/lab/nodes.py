@@ -21,6 +21,7 @@ GCS_PORT = 6379
 JOBS_PORT = 8265
 OBJECT_STORE_BYTES = 100 * 2**20
 START_DEADLINE_S = 180.0
+BOOT_ATTEMPTS = 3
 WATCH_PERIOD_S = 0.25
 RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -93,10 +94,22 @@ class Nodes:
         """Return when every node has joined and the Jobs API is up."""
         # Workers wait for the head by themselves, so all can start at once.
         starting = [self._boot(node) for node in range(self.count)]
-        for node, process in enumerate(starting):
-            _await_boot(node, process)
+        _await_boot(HEAD, starting[HEAD])
+        for node in range(HEAD + 1, self.count):
+            self._join(node, starting[node])
         for node in range(HEAD + 1, self.count):
             threading.Thread(target=self._keep, args=(node,), daemon=True).start()
+
+    def _join(self, node: int, process: subprocess.Popen[bytes]) -> None:
+        """Ray gives a raylet a fixed 30 s to register, which a busy machine can overrun."""
+        for _ in range(BOOT_ATTEMPTS - 1):
+            with contextlib.suppress(CannotStart):
+                _await_boot(node, process)
+                return
+            signal_all(node, signal.SIGKILL)
+            process.wait()
+            process = self._boot(node)
+        _await_boot(node, process)
 
     def _boot(self, node: int) -> subprocess.Popen[bytes]:
         folder = _folder(node)
@@ -131,7 +144,7 @@ class Nodes:
                 time.sleep(WATCH_PERIOD_S)
             signal_all(node, signal.SIGKILL)
             try:
-                _await_boot(node, self._boot(node))
+                self._join(node, self._boot(node))
             except CannotStart as error:
                 print(f"lab: {error}\nlab: it stays down.", file=sys.stderr)
                 return

@@ -68,11 +68,17 @@ class Deputy:
             news: list[News] = ray.get(self._asked)
         except ray.exceptions.RayError:
             return [News("stuck", "contact with that node was lost")]
-        self._asked, self._start_by_s = self._guard.news.remote(), None
+        is_over = any(one.is_last for one in news)
+        self._asked, self._start_by_s = None if is_over else self._guard.news.remote(), None
+        if is_over:
+            self.end()
         return news
 
     def end(self) -> None:
-        self._guard.end.remote()
+        if self._asked is None:
+            ray.kill(self._guard)
+        else:
+            self._guard.end.remote()
 
 
 class _Guard(Guard):

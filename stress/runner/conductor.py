@@ -9,7 +9,7 @@ from stress.launch.ledger import fault_row
 from stress.markers.board import FaultEvent
 from stress.runner.holders import Holder, LabHolder, holders_for, refuse_faults
 from stress.runner.record import Recorder
-from stress.scenario.cluster_faults import ClusterFault, Command
+from stress.scenario.cluster_faults import PHASES, ClusterFault, Command
 from stress.scenario.schema import Scenario
 
 if TYPE_CHECKING:
@@ -92,6 +92,9 @@ class Conductor:
 
     def end(self, hurried: bool = False) -> None:
         """Undo what is in force, the latest first."""
+        for cue in self._cues.values():
+            if not cue.started:
+                cue.holder.end()
         in_force = [cue for cue in self._cues.values() if cue.started and not cue.over]
         hurried_end_s = time.monotonic() + _HURRIED_UNDO_S
         for cue in sorted(in_force, key=self._fired_order, reverse=True):
@@ -104,8 +107,7 @@ class Conductor:
                 self._take(cue, News("stuck", "it was still being undone when the run ended"))
 
     def _fired_order(self, cue: _Cue) -> tuple[int, int, int, int]:
-        phases = ("init", "warmup", "graph_capture", "dispatch", "experts", "combine")
-        return cue.fault.step, cue.fault.layer, phases.index(cue.fault.phase), cue.index
+        return cue.fault.step, cue.fault.layer, PHASES.index(cue.fault.phase), cue.index
 
     def _due(self) -> list[_Cue]:
         waiting = [cue for cue in self._cues.values() if not cue.released]
@@ -125,7 +127,7 @@ class Conductor:
 
     def _take(self, cue: _Cue, news: News) -> None:
         cue.settled = True
-        cue.over = news.event in ("undone", "stuck")
+        cue.over = news.is_last
         if news.event == "fired":
             self._note(cue, FaultEvent.FIRED)
         elif news.event == "failed":

@@ -57,7 +57,11 @@ class LabHolder:
 
     def count_packets(self) -> None:
         if self._lease is not None and self._packets is None:
-            self._packets = self._lease.count()
+            try:
+                self._packets = self._lease.count()
+            except (OSError, CannotStart) as error:
+                self._news.append(News("stuck", str(error)))
+                self._lease = None
 
     def end(self) -> None:
         self._ask(end=True)

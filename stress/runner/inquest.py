@@ -9,7 +9,7 @@ from stress.analysis.blame import blame
 from stress.analysis.evidence import Culprit, Evidence
 from stress.analysis.first_cause import first_cause
 from stress.analysis.links import NETWORK_KINDS, bad_paths, blame_links
-from stress.analysis.stragglers import find_stragglers
+from stress.analysis.stragglers import STRETCH, find_stragglers
 from stress.analysis.waits import rates_in_use, slow_in_wait_matrix
 from stress.errors import CannotStart
 from stress.history.records import FailureRow
@@ -45,6 +45,8 @@ class Inquest:
         self._watch = Watch(scenario, fleet, record, self._conductor, on_tick)
         self._survey = Survey(scenario, fleet, record, on_tick)
         self._followed = False
+        # Why a clean run's ranks could not be compared.
+        self._unjudged: str | None = None
         self._before_stop: Evidence | None = None
         self.first: FailureRow | None = None
         self.culprit: Culprit | None = None
@@ -58,12 +60,14 @@ class Inquest:
 
     @property
     def warnings(self) -> list[str]:
-        return self._conductor.problems
+        wanted = self._unjudged and self._scenario.expect.stragglers is not None
+        unjudged = [f"stragglers could not be looked for: {self._unjudged}"] if wanted else []
+        return [*self._conductor.problems, *unjudged]
 
     @property
     def doubt(self) -> str | None:
         """Why the run cannot pass, whatever its ranks did."""
-        return next(iter(self._conductor.problems), None)
+        return next(iter(self.warnings), None)
 
     def follow(self) -> None:
         try:
@@ -123,11 +127,16 @@ class Inquest:
         nodes, steps = scenario.topology.nodes, self._record.statuses[0].steps
         self._conductor.count_packets()
         accounts = [account for _, account in sorted(self._survey.accounts().items())]
-        # Ranks that take turns on a GPU are all late, each in its turn.
-        if len(accounts) < scenario.topology.ranks or len(set(gpus.values())) < len(gpus):
+        if len(accounts) < scenario.topology.ranks:
+            self._unjudged = "an agent did not answer"
+        elif len(set(gpus.values())) < len(gpus):
+            self._unjudged = "ranks that share a GPU are all late, each in its turn"
+        if self._unjudged:
             return
         late = find_stragglers([account.pace for account in accounts], scenario.tokens)
         checked_steps = -(-steps // scenario.workload.check_every)
+        if checked_steps < STRETCH:
+            self._unjudged = f"that takes {STRETCH} checked steps"
         needed = rates_in_use(accounts, nodes, scenario.row_bytes, checked_steps)
         slow = [*bad_paths(self._survey.paths(needed), needed).values()]
         slow += slow_in_wait_matrix(accounts, nodes, steps)
@@ -153,10 +162,12 @@ class Inquest:
         """They could not be stopped with the others, and hold the last of their ranks' logs."""
         faults = (self._scenario.faults[index] for index in self._record.fired)
         frozen = {fault.node for fault in faults if isinstance(fault, FreezeNode)}
-        silent = frozen & (self._before_stop.silent_nodes if self._before_stop else set())
-        stopping = dict.fromkeys(silent, (True, _THAWED_STOP_S))
-        for report in self._fleet.call("stop", stopping, _THAWED_STOP_S).values():
+        if self._before_stop is None or not frozen & self._before_stop.silent_nodes:
+            return
+        reports = self._fleet.call_all("stop", True, _THAWED_STOP_S, timeout_s=_THAWED_STOP_S + 1)
+        for report in reports.values():
             self._record.take(report, ending=True)
+        self._fleet.reusable = len(reports) == len(self._fleet.nodes)
 
     def _conclude(self, evidence: Evidence) -> tuple[FailureRow, Culprit]:
         first = first_cause(evidence)

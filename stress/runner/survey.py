@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from stress.analysis.evidence import Path
 from stress.analysis.links import Pair, bad_paths
+from stress.errors import CannotStart
 from stress.machine.probe import BUDGET_S, Connections, probe_all
 from stress.markers.status import RankAccount
 from stress.runner.record import Recorder
@@ -87,7 +88,11 @@ class Survey:
     def _call(
         self, method: str, arguments: Mapping[int, Sequence[Any]], extra_s: float = 0.0
     ) -> dict[int, Any]:
-        return self._fleet.call(method, arguments, _CALL_S + extra_s, self._on_tick)
+        try:
+            return self._fleet.call(method, arguments, _CALL_S + extra_s, self._on_tick)
+        except CannotStart:
+            # A node that has run out of sockets gives no evidence. The run's own result stands.
+            return {}
 
 
 def paths_in_use(connections: Mapping[int, Connections], defaults: Mapping[int, str]) -> list[Path]:

@@ -99,6 +99,12 @@ def test_a_late_rank_is_a_straggler_and_a_hot_one_is_not(run):
     assert result["stragglers"] == [3]
 
 
+def test_too_few_steps_cannot_show_that_there_is_no_straggler(run):
+    result = run(workload={"steps": 4}, expect={"stragglers": []})
+    assert result["verdict"] == "inconclusive"
+    assert "5 checked steps" in result["reason"]
+
+
 def test_dropped_messages_on_two_rails_are_one_link(run):
     drops = [{"kind": "drop", "from_rank": a, "to_rank": a - 8, "step": 1} for a in (12, 15)]
     topology = {"ranks_per_node": 8}
