@@ -1,0 +1,79 @@
+import pytest
+
+from stress.limits import predict
+from stress.limits.deepep_low_latency import buffer_bytes
+from stress.scenario.loading import parse_scenario
+
+BASE = "model: {preset: deepseek-v3}\ntopology: {nodes: 2, ranks_per_node: 8}"
+COMBINE = "backend_options.deepep_config.normal_combine"
+
+
+def scenario(backend, changes=""):
+    return parse_scenario(BASE, "s.yaml", [f"backend={backend}", *changes.split()])
+
+
+@pytest.mark.parametrize(
+    ("backend", "changes", "limits"),
+    [
+        *((backend, "", "") for backend in ("gloo", "nccl", "deepep", "deepep-ll", "deepep-v2")),
+        ("deepep", "topology.nodes=5 model.num_experts=320", "rank_count"),
+        ("deepep", "topology.nodes=20 model.redundant_experts=64", ""),
+        ("deepep", "topology.ranks_per_node=4", "ranks_per_host"),
+        ("deepep", "topology.ranks_per_node=4 topology.share_gpus=true", ""),
+        ("deepep", "topology.ranks_per_node=4 backend_options.use_fabric=true", ""),
+        ("deepep", "model.hidden=8192", "hidden"),
+        ("deepep", "model.hidden=8192 model.dtype=fp8", ""),
+        ("deepep", "model.hidden=2880", "hidden"),
+        ("deepep", "topology.nodes=1 model.hidden=2880", ""),
+        ("deepep", "model.num_topk=33", "num_topk"),
+        ("deepep", "topology.nodes=16 model.num_topk=9", "nodes_per_token"),
+        (
+            "deepep",
+            "topology.nodes=1 topology.ranks_per_node=2 model.num_experts=258",
+            "num_experts",
+        ),
+        ("deepep", "backend_options.num_sms=21", "num_sms"),
+        ("deepep", "backend_options.num_qps_per_rank=12", "num_qps"),
+        ("deepep", "backend_options.num_qps_per_rank=10", ""),
+        ("deepep", "backend_options.num_nvl_bytes=2GiB", "buffer_int32"),
+        ("deepep", "topology.nodes=1 backend_options.num_nvl_bytes=2GiB", ""),
+        ("deepep", "backend_options.num_nvl_bytes=1000000001", "buffer_alignment"),
+        ("deepep", "backend_options.num_rdma_bytes=1MiB", "buffer_too_small"),
+        ("deepep", "topology.nodes=1 backend_options.num_rdma_bytes=1GiB", "buffer_unused"),
+        ("deepep", f"{COMBINE}.num_max_nvl_chunked_recv_tokens=255", "chunk_config"),
+        ("deepep", f"{COMBINE}.num_max_rdma_chunked_send_tokens=129", "chunk_config"),
+        ("deepep", f"{COMBINE}.num_sms=24", "num_sms"),
+        ("deepep", "env.NVSHMEM_IBGDA_NUM_RC_PER_PE=4", "overwritten_setting"),
+        ("deepep", "topology.nodes=1 env.NVSHMEM_IBGDA_NUM_RC_PER_PE=4", ""),
+        ("deepep-ll", "topology.nodes=9", "experts_per_rank"),
+        ("deepep-ll", "topology.nodes=9 model.redundant_experts=32", ""),
+        ("deepep-ll", "topology.ranks_per_node=6 model.num_experts=384", "rank_count"),
+        ("deepep-ll", "model.num_topk=12", "num_topk"),
+        ("deepep-ll", "workload.tokens_per_rank=129 workload.max_tokens_per_rank=128", "capacity"),
+        ("deepep-ll", "workload.tokens_per_rank=511", ""),
+        ("deepep-ll", "workload.tokens_per_rank=512", "qp_depth"),
+        ("deepep-ll", "workload.tokens_per_rank=512 env.NVSHMEM_QP_DEPTH=2048", ""),
+        ("deepep-ll", "workload.tokens_per_rank=2400 env.NVSHMEM_QP_DEPTH=8192", "buffer_int32"),
+        ("deepep-ll", "topology.ranks_per_node=1 workload.tokens_per_rank=3", "capacity_alignment"),
+        ("deepep-ll", "backend_options.num_qps_per_rank=15", "num_qps"),
+        ("deepep-ll", "env.NVSHMEM_DISABLE_MNNVL=0", "overwritten_setting"),
+        ("deepep-ll", "env.NVSHMEM_DISABLE_MNNVL=0 backend_options.allow_mnnvl=true", ""),
+        ("deepep-v2", "model.hidden=2880", "hidden"),
+        ("deepep-v2", "model.num_experts=2064", "num_experts"),
+        ("deepep-v2", "topology.nodes=64 model.num_experts=512", "rank_count"),
+        ("deepep-v2", "workload.cuda_graph=true backend_options.do_cpu_sync=true", "capture"),
+        ("deepep-v2", "workload.tokens_per_rank=131072", "gpu_memory"),
+    ],
+)
+def test_each_limit_is_predicted_on_its_wrong_side_only(backend, changes, limits):
+    assert [violation.limit for violation in predict(scenario(backend, changes))] == limits.split()
+
+
+def test_the_fix_makes_256_experts_fit_72_ranks():
+    (violation,) = predict(scenario("deepep-ll", "topology.nodes=9"))
+    assert violation.fix == "set model.redundant_experts to 32"
+
+
+def test_the_low_latency_buffer_is_as_large_as_deepep_says():
+    # Its hint adds up to 128 bytes of padding.
+    assert 0 <= 1_908_410_496 - buffer_bytes(scenario("deepep-ll")) <= 128
