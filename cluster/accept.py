@@ -89,6 +89,7 @@ STEPS = (
         ),
         rehearsable=True,
     ),
+    Step("isolate", "nobody is accused", passes, ("isolate",), rehearsable=True),
     Step(
         "kill-node",
         "a dead node is named",
@@ -96,7 +97,6 @@ STEPS = (
         settings=fault("{kind: kill_node, node: 1, step: 5}", "{culprit: {node: 1}}"),
         rehearsable=True,
     ),
-    Step("isolate", "nobody is accused", passes, ("isolate",), rehearsable=True),
 )
 SHORT = ("workload.duration=10s", "deadlines.step=10s")
 ON_CPUS = ("backend=gloo", "require={}", "model.hidden=128", "workload.tokens_per_rank=8")

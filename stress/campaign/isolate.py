@@ -18,7 +18,7 @@ from stress.history.records import FORMAT
 from stress.history.store import Store
 from stress.kinds import Verdict
 from stress.launch.cluster import Cluster
-from stress.launch.hosts import Host, flaw, live_hosts, named, workers
+from stress.launch.hosts import Host, dead_hosts, live_hosts, named, workers
 from stress.launch.pool import Loan, Pool
 from stress.runner.folder import checked_run_id, new_run_id
 from stress.runner.interrupt import Interrupt, Interrupted
@@ -51,7 +51,9 @@ def isolate(
         )
     with interrupt.at_once():
         cluster.connect()
-    hosts = _hosts(plan.hosts or scenario.topology.hosts, scenario)
+    chosen = plan.hosts or scenario.topology.hosts
+    hosts = _hosts(chosen, scenario)
+    dead = {} if chosen else dead_hosts(scenario.topology.labels)
     if plan.scenario is None:
         # A host with fewer GPUs than most cannot start, and is reported as untested.
         counts = sorted(host.gpus for host in hosts)
@@ -59,14 +61,14 @@ def isolate(
     names = [host.name for host in hosts]
     for size in (1, 2):
         on_hosts(scenario, names[:size])
-    return _Isolation(plan, scenario, options, cluster, interrupt, say).run(names)
+    return _Isolation(plan, scenario, options, cluster, interrupt, say).run(names, dead)
 
 
 def _hosts(names: Sequence[str] | None, scenario: Scenario) -> list[Host]:
     if names:
         return named(names, live_hosts())
     labels = scenario.topology.labels
-    hosts = [h for h in workers(live_hosts()) if not flaw(replace(h, cpus=1), labels, 0)]
+    hosts = [h for h in workers(live_hosts()) if labels.items() <= h.labels.items()]
     if not hosts:
         raise CannotStart(f"no host has the labels {labels}")
     return hosts
@@ -100,16 +102,17 @@ class _Isolation:
         left_out = "the scenario's faults are left out" if scenario.faults else None
         self._warnings = list(filter(None, (why_it_vanishes(self._store.location), left_out)))
 
-    def run(self, hosts: list[str]) -> dict[str, Any]:
+    def run(self, live: list[str], dead: dict[str, str]) -> dict[str, Any]:
         plan, finished = self._plan, False
-        trials: list[Trial] = []
+        hosts = [*live, *dead]
+        trials = [Trial((host,), None, reason=why) for host, why in dead.items()]
         if error := self._save(self._document(hosts, trials, finished)):
             raise BadInput(error)
         for warning in self._warnings:
             self._say(f"warning: {warning}")
         try:
             with contextlib.suppress(Interrupted):
-                for trial in search(hosts, self._round, plan.slow_factor, plan.max_rounds):
+                for trial in search(live, self._round, plan.slow_factor, plan.max_rounds):
                     trials.append(trial)
                     self._say(_line(trial))
                     self._save(self._document(hosts, trials, finished))

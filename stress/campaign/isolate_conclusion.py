@@ -67,6 +67,11 @@ def conclude(
     elif untested or not finished:
         verdict = Verdict.INCONCLUSIVE
         reason = untested[0].reason if finished else "stopped before the last round"
+    elif not tested:
+        verdict, reason = (
+            Verdict.INCONCLUSIVE,
+            "one node is good alone, and there is no pair to try",
+        )
     else:
         verdict = Verdict.PASS
         reason = f"every node is good alone, and so are {tested} of {possible} pairs"

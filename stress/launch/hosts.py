@@ -20,6 +20,8 @@ T = TypeVar("T")
 CPU_SHARE = 0.01
 _DOMAIN_LABELS = ("ray.io/gpu-domain", "nvidia.com/gpu.clique")
 _MAX_NAMED = 6
+# Ray's NodeDeathInfo.UNEXPECTED_TERMINATION: not a node that was stopped or scaled away.
+_UNEXPECTED_DEATH = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,19 @@ def live_hosts() -> list[Host]:
     names = Counter(host.name for host in hosts)
     hosts = [h if names[h.name] == 1 else replace(h, name=f"{h.name}.{h.id[:8]}") for h in hosts]
     return sorted(hosts, key=lambda host: host.order)
+
+
+def dead_hosts(labels: Mapping[str, str]) -> dict[str, str]:
+    """Those with these labels that died and have not come back, each with a sentence to say so."""
+    nodes = ray.nodes()
+    alive = {node["NodeManagerHostname"] for node in nodes if node["Alive"]}
+    return {
+        name: f"Ray has lost {name}. To go on without it, name the others with --hosts."
+        for node in nodes
+        if (name := node["NodeManagerHostname"]) not in alive
+        and node.get("DeathReason", _UNEXPECTED_DEATH) == _UNEXPECTED_DEATH
+        and labels.items() <= node.get("Labels", {}).items()
+    }
 
 
 def workers(hosts: Sequence[Host]) -> list[Host]:
@@ -118,7 +133,7 @@ def why_lost(error: BaseException) -> str:
             f"Python there cannot import {missing[1]}. Install epstress in every node's image, "
             "or use `ray job submit --working-dir .` from a checkout."
         )
-    return str(error).strip().splitlines()[-1][:300]
+    return str(error).strip().splitlines()[-1].strip()[:300]
 
 
 def ask_each(

@@ -19,7 +19,8 @@ def examine(
         return check_up({inventory.host: inventory}, {})
     with interrupt.at_once():
         cluster.connect()
-    from stress.launch.hosts import ask_each, live_hosts, named, workers
+    from stress.launch.hosts import ask_each, dead_hosts, live_hosts, named, workers
 
     hosts = named(names, live_hosts()) if names else workers(live_hosts())
-    return check_up(*ask_each(hosts, take_inventory, timeout_s, interrupt.check))
+    answers, silent = ask_each(hosts, take_inventory, timeout_s, interrupt.check)
+    return check_up(answers, silent if names else silent | dead_hosts({}))

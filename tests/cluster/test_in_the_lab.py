@@ -5,13 +5,18 @@ The functions whose names start with `on_head` run inside the lab.
 
 import contextlib
 import json
+import os
 import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from stress.faults.network import Lease, Request, both_ways
 from stress.launch.cluster import Cluster
+from stress.runner.checkup import examine
+from stress.runner.interrupt import Interrupt
 from tests.lab.harness import EPSTRESS, Lab
 from tests.running import Result, Runner
 
@@ -116,3 +121,42 @@ def test_isolate_finds_a_throttled_link_and_a_bad_node(lab, tmp_path):
     drain = [(finding["kind"], finding["hosts"]) for finding in result["drain"]]
     assert drain == [("node", ["node1"]), ("link", ["node0", "node2"])], result
     assert (code, result["suspects"], result["untested"]) == (1, [], [])
+
+
+def on_head_with_a_dead_node(out):
+    """The lab restarts a killed node, so it is a fifth raylet that dies."""
+    import psutil
+    import ray
+
+    ray.init()
+    rename = (
+        "import os, socket, sys; socket.sethostname('extra'); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
+    start += [f"--address={os.environ['RAY_ADDRESS']}", "--node-ip-address=10.77.0.1"]
+    start += ["--object-store-memory=80000000", "--dashboard-agent-listen-port=0"]
+    start += ['--labels={"extra": "yes"}']
+    node = psutil.Popen(["unshare", "--uts", sys.executable, "-c", rename, *start], stdout=2)
+
+    def await_extra(alive):
+        while not any(
+            n["NodeManagerHostname"] == "extra" and n["Alive"] == alive for n in ray.nodes()
+        ):
+            time.sleep(0.1)
+
+    await_extra(alive=True)
+    labelled = on_head_run(out, {"topology": {"nodes": 1, "labels": {"extra": "yes"}}})[0]
+    for process in [node, *node.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    await_extra(alive=False)
+    with Cluster() as cluster:
+        checkup = examine(cluster, None, 120, Interrupt())
+    return labelled["placement"], checkup.verdict, checkup.silent
+
+
+def test_a_label_picks_its_host_and_a_host_that_died_is_no_pass(lab, tmp_path):
+    """Last, since Ray remembers the dead host."""
+    placement, verdict, silent = lab.call(HERE, "on_head_with_a_dead_node", str(tmp_path))
+    assert [place["host"] for place in placement] == ["extra"]
+    assert (verdict, list(silent)) == ("inconclusive", ["extra"])

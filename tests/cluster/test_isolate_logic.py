@@ -113,3 +113,7 @@ def test_what_did_not_start_or_finish_is_inconclusive():
     conclusion, trials = isolate(4, lambda group: None if "n2" in group else 0.01)
     assert (conclusion.verdict, conclusion.untested[0].hosts) == ("inconclusive", ("n2",))
     assert conclude(names(4), trials[:2], 2.0, finished=False).verdict == "inconclusive"
+
+
+def test_one_node_is_no_pass():
+    assert isolate(1, lambda group: 0.01)[0].verdict == "inconclusive"
