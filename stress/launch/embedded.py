@@ -55,6 +55,8 @@ class EmbeddedRay:
             "PYTHONPATH": self._path,
             # Ray would kill an agent when the host's memory runs short, which may be the test.
             "RAY_memory_monitor_refresh_ms": "0",
+            # Ranks would inherit the low priority that Ray gives its workers.
+            "RAY_worker_niceness": "0",
         }
         with temporary_environment(switches):
             import ray
