@@ -189,6 +189,8 @@ def _about_first(first: Event, events: list[Event]) -> Iterator[str]:
         yield "This message follows another process's failure, and that one is not in the log."
     elif first.role is Role.WARNING:
         yield "This is only a warning, and the log does not show that the job failed by it."
+    elif first.role is Role.FRAMED:
+        yield "This message is not a known one: its kind comes from the code that printed it."
     elif first.role is Role.STRAY:
         yield "The log does not show that this exception ended a worker."
     rivals = [e for e in events if e.kind is not first.kind and not e.mentioned]

@@ -19,6 +19,7 @@ _OF_DEEPEP = Signature("ep_python_assertion", Kind.EP_ASSERTION, Role.FAULT, ())
 _OF_DP = Signature("dp_shapes", Kind.DP_BATCH_MISMATCH, Role.FAULT, ())
 _OF_A_CHECK = Signature("result_check", Kind.WRONG_RESULT, Role.FAULT, ())
 _OF_MEMORY = Signature("host_memory", Kind.OUT_OF_MEMORY, Role.FAULT, ())
+_OF_A_START = Signature("start_exception", Kind.TRANSPORT_INIT, Role.CRASH, (), phase=Phase.INIT)
 SECONDARY = Signature("secondary_exception", Kind.UNKNOWN, Role.AFTERMATH, ())
 
 # What is raised in the processes around one that failed.
@@ -47,10 +48,19 @@ _MAKES_A_GROUP = re.compile(
     r"|init_model_parallel_group|initialize_model_parallel|pynccl\.py:__init__|eager_connect"
     r"|deep_ep/\S{1,30}\.py:__init__|_create_c10d_store"
 )
+# The innermost frame of an exception that a transport raised as it started.
+_STARTS_A_TRANSPORT = re.compile(
+    r"distributed/(?:elastic/)?rendezvous|:(?:init_process_group|_new_process_group_helper)$"
+    r"|:(?:_create_\w{0,10}store|_store_based_barrier|ncclCommInitRank|ncclGetUniqueId)$"
+    r"|(?:deep_ep/\S{1,30}|nixl\w{0,10}/_api|transfer_engine|pynccl|all_reduce)\.py:__init__$"
+    r"|nixl\w{0,10}/_api\.py:(?:create_backend|register_memory|add_remote_agent)$"
+    r"|transfer_engine\.py:(?:initialize|\w{0,10}register)$|_symmetric_memory/\S{1,30}:rendezvous$"
+)
+_A_SLIP = re.compile(r"(?:Import|ModuleNotFound|Attribute|Type|Name|Key|Index)Error")
 _AFTER_A_PREFIX = re.compile(r"[\]|:>\d] {1,4}(?=[\w.]{1,100}(?:Error|Exception): )")
 _AMBIGUOUS = (
     *("nccl_system", "nccl_error", "nccl_cuda_error"),
-    *("unreachable", "peer_reset", "store_lost"),
+    *("unreachable", "peer_reset", "store_lost", "peer_closed", "gloo_traffic"),
 )
 
 
@@ -76,6 +86,8 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
         return UNCAUGHT
     if name in ("Error", "Exception") and not stack:
         return None
+    if name != "AssertionError" and _starts_a_transport(line, traceback):
+        return _OF_A_START
     if _ECHO.search(name) or _ECHO_TEXT.match(line.body):
         return SECONDARY if stack and not _ONE_REQUEST.search(stack) else None
     if name == "MemoryError":
@@ -102,8 +114,13 @@ def is_cut_off(page: Page, index: int) -> bool:
 
 def in_context(signature: Signature, line: Line, traceback: Traceback) -> Signature:
     """A failure to make a group is worded like the failure of one that worked."""
-    if signature.name in _AMBIGUOUS and any(
-        _MAKES_A_GROUP.search(text) for text in (line.body, *traceback.frames)
-    ):
+    texts = (line.body, *traceback.frames)
+    in_a_group = signature.name in _AMBIGUOUS and any(map(_MAKES_A_GROUP.search, texts))
+    if in_a_group or (signature.name == "cuda_error" and _starts_a_transport(line, traceback)):
         return replace(signature, kind=Kind.TRANSPORT_INIT, phase=Phase.INIT)
     return signature
+
+
+def _starts_a_transport(line: Line, traceback: Traceback) -> bool:
+    innermost = traceback.frames[0] if traceback.frames else ""
+    return bool(_STARTS_A_TRANSPORT.search(innermost)) and not _A_SLIP.match(line.body)

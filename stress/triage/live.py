@@ -5,6 +5,7 @@ from stress.triage import deepep
 from stress.triage.signatures import Role, match
 
 _NO_PROOF = (Role.WARNING, Role.HINT)
+_SURER = (Role.HARDWARE, Role.FAULT, Role.RELAY, Role.LINK, Role.WAIT)
 
 
 def classify_line(line: str) -> FailureKind | None:
@@ -19,6 +20,8 @@ def classify_text(text: str) -> FailureKind | None:
     # A kernel's own words are flushed late, often after the error that only reports its end.
     explained = any(s.role is Role.FAULT or s.name == "ep_kernel_timeout" for s in found)
     echoes = (Role.AFTERMATH, Role.RELAY) if explained else (Role.AFTERMATH,)
+    if any(s.role in _SURER and s.kind is not FailureKind.UNKNOWN for s in found):
+        found = [s for s in found if s.role is not Role.FRAMED]
     found.sort(key=lambda s: (s.kind is FailureKind.UNKNOWN, s.role in echoes))
     return found[0].kind if found else None
 

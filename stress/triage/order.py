@@ -30,6 +30,7 @@ _WINS_BY_POSITION = {
     Role.LINK: (Role.WAIT, Role.DEATH),
     Role.WAIT: (Role.DEATH, Role.PEER_LOST),
     Role.DEATH: (Role.STRAY,),
+    Role.FRAMED: (Role.PEER_LOST, Role.STRAY),
     Role.PEER_LOST: (Role.STRAY,),
 }
 # What a kernel's `trap`, or a communicator's abort, can look like to the host.
@@ -102,6 +103,11 @@ def _overtakes(event: Event, first: Event, graph: WaitGraph, traps: list[Event])
         return False
     lead = lead_s(event, first)
     earlier = event.file == first.file and event.line < first.line
+    if event.role is Role.FRAMED and first.role is not Role.FRAMED:
+        # It may have been harmless, so it explains only a vague end that comes soon after it.
+        soon = earlier and first.line - event.line < NEARBY_LINES and (lead or 0) < STALE_S
+        vague = first.role is Role.DEATH or first.kind in (Kind.UNKNOWN, Kind.STALL)
+        return soon and vague and first.signature.name != "killed"
     if event.role is Role.STRAY:
         fresh = earlier if lead is None else 0 <= lead < STALE_S
         if first.kind is Kind.STALL and event.signature.name == "exception":

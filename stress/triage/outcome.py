@@ -19,13 +19,14 @@ ANOTHER_JOB_S = 7200  # well over the longest default timeout, which is Gloo's h
 # PyTorch warns once or twice if the store's host exits first, and every second if it is lost.
 MAX_WARNINGS_AT_EXIT = 4
 
-_READY = rb"fired up and ready|Application startup complete|bandwidth: \d|\.\.\. passed"
+_READY = rb"fired up and ready|Application startup complete|bandwidth *: \d|\.\.\. passed"
 _SERVING = rb'(?:Prefill|Decode) batch|POST [^\n]{0,80}" 200|generation throughput: [1-9]'
 # The end of a run or of a pasted block. What follows may be another run.
 _OVER = (
     rb"```|terminate called|[Ss]igquit|SIGQUIT|hit an exception|exit ?code|initialization failed"
     rb'|fatal error|server_args=|non-default args|POST [^\n]{0,80}" 5\d\d'
 )
+_RETURNED = rb"NCCL (?:error|failure)|nccl\w+Error|NCCL INFO \S+:\d+ (?:\(\w+\) )?-> \d"
 _IMPORT = re.compile(r"ImportError|ModuleNotFoundError")
 _BAD_REQUEST = re.compile(r"[\w.]{0,80}(?:Value|Validation|Template|JSONDecode)Error")
 _STOPS_WITH_THE_JOB = ("killed_job", "worker_died", "secondary_exception")
@@ -49,8 +50,9 @@ def with_outcome(
     elif name == "exception":
         # Other ranks go on serving for a while after one has lost a thread.
         sign = _READY if has_frames else either
-    elif signature.role is Role.WARNING:
-        sign = either + b"|Init COMPLETE"
+    elif signature.role in (Role.FRAMED, Role.WARNING) or name.endswith("_traffic"):
+        # Other ranks and other groups finish starting after one has failed to.
+        sign = either if _comes_next(_RETURNED, page, index) else either + b"|Init COMPLETE"
     elif name == "secondary_exception":
         sign = either
     elif signature.kind is Kind.TRANSPORT_INIT or _IMPORT.match(line.body):

@@ -28,7 +28,7 @@ DUMP_LINES = 14
 
 # Under this layout, lines that could decode differently under any other do so too.
 _WIDEST = deepep.Layout(scale_up=64, ranks=deepep.MAX_RANKS, hybrid=True)
-_VAGUE = (Role.AFTERMATH, Role.PEER_LOST)
+_VAGUE = (Role.AFTERMATH, Role.PEER_LOST, Role.FRAMED, Role.WARNING)
 T = TypeVar("T")
 _KERNEL_TIMEOUT = next(known for known in SIGNATURES if known.name == "ep_kernel_timeout")
 

@@ -43,7 +43,7 @@ def test_an_error_counts_unless_the_job_goes_on(diagnose, error, then):
 
 
 def test_an_unknown_transport_warning_counts_only_for_want_of_more(diagnose):
-    warning = "h:1:2 [0] ofi.c:9 NCCL WARN NET/OFI Couldn't open CQ. RC: -22"
+    warning = "libfabric:9:17::efa:domain:efa_domain_open():7<warn> Failed to map a page"
     assert diagnose(warning).failure.kind == "transport_init"
     assert "only a warning" in diagnose(warning).caveats[0]
     assert diagnose(warning, "RuntimeError: NCCL error in: a.cpp:9").failure.line == 1

@@ -7,7 +7,7 @@ with exception: CUDA error: ..." takes the kind of the error that it carries.
 import re
 
 from stress.kinds import FailureKind as Kind
-from stress.triage.signatures import engines, gpu, transport
+from stress.triage.signatures import engines, framed, gpu, transport
 from stress.triage.signatures.model import Role, Signature, squeeze
 
 __all__ = ["CUES", "SIGNATURES", "Role", "Signature", "match", "match_cue", "squeeze"]
@@ -21,9 +21,11 @@ SIGNATURES: tuple[Signature, ...] = (
     *transport.START,
     *transport.NETWORK,
     *gpu.LAST_RESORT,
+    *framed.CUDA_CALLS,
+    *gpu.UNEXPLAINED,
     *engines.PROCESSES,
     *transport.HINTS,
-    *transport.WARNINGS,
+    *framed.ROWS,
 )
 
 CUES = tuple((squeeze(cue), signature) for signature in SIGNATURES for cue in signature.cues)

@@ -155,12 +155,15 @@ LAST_RESORT = (
               needs=r"memory | bytes | [kmg]i?b | status_"),
     Signature("capture_failed", Kind.GRAPH_CAPTURE, Role.AFTERMATH,
               ("Capture cuda graph failed", "Capture piecewise cuda graph failed")),
+)
+
+UNEXPLAINED = (
     Signature("cuda_error", Kind.UNKNOWN, Role.RELAY,
               ("Error: CUDA error", "what(): CUDA error", "exception: CUDA error",
                "Failed: CUDA error", "CUDA runtime exception (", "CUDA driver exception (",
                "CUDA driver error", "CUDA runtime error", "Triton Error [CUDA]",
                "Error: HIP error", "Triton Error [HIP]",
-               "NCCL WARN Cuda failure", "] cuda failed with")),
+               "NCCL WARN Cuda failure", "] cuda failed with", "Test CUDA failure")),
     Signature("nccl_cuda_error", Kind.UNKNOWN, Role.AFTERMATH,
               ("ncclUnhandledCudaError", "unhandled cuda error")),
 )

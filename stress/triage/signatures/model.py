@@ -22,6 +22,7 @@ class Role(Enum):
     LINK = auto()  # a path failed, which a dead peer also causes
     WAIT = auto()  # the printer gave up on others
     DEATH = auto()  # a process was killed or crashed
+    FRAMED = auto()  # a library's error line, known only by its frame and its source file
     PEER_LOST = auto()  # the other end went away
     STRAY = auto()  # an exception that no signature knows, and that may have been handled
     AFTERMATH = auto()  # a supervisor's summary, printed whatever the cause

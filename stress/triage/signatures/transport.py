@@ -37,7 +37,8 @@ DEEPEP = (
     Signature("ep_capacity", Kind.EP_ASSERTION, Role.FAULT,
               ("exceeds the per-rank buffer capacity", "exceeds num_max_dispatch_tokens_per_rank",
                "exceeds SGLANG_DEEPEP", "token geometry exceeds its fixed workspace",
-               "per-rank token budget exceeds")),
+               "per-rank token budget exceeds"),
+              unless=r"(?:warn|info) (?!.{0,300} (?:error|exception))"),
     Signature("ep_host_assertion", Kind.EP_ASSERTION, Role.FAULT,
               ("Failed: Assertion error", "Assertion exception ("), unless=_OTHER_KERNELS),
     Signature("ep_quoted_assertion", Kind.EP_ASSERTION, Role.FAULT, ("Assertion error /",),
@@ -63,7 +64,9 @@ COLLECTIVES = (
     Signature("nccl_timeout_notice", Kind.COLLECTIVE_TIMEOUT, Role.WAIT,
               ("Timeout at NCCL work", "timeout detected by watchdog at work",
                "NCCL operation timed out", "NCCL timeout in"),
-              unless=r"timeout in (?:sec|min|ms|milli)"),
+              needs=r"""work [:\d] | operation timed out
+                      | (?:error|exception) .{0,200} timeout in""",
+              unless=r"timeout in (?:sec|min|ms|milli) | nccl info"),
     Signature("nccl_dump_signal", Kind.COLLECTIVE_TIMEOUT, Role.AFTERMATH,
               ("dump signal due to a collective timeout", "flight recorder dump signal from",
                "Some NCCL operations have failed or timed out")),
@@ -72,7 +75,8 @@ COLLECTIVES = (
                "failed to pass monitoredBarrier", "timed out in monitoredBarrier",
                "Application timeout caused pair closure")),
     Signature("gloo_io_timeout", Kind.COLLECTIVE_TIMEOUT, Role.WAIT,
-              ("Read timeout [", "Write timeout [", "Operation timed out!")),
+              ("Read timeout [", "Write timeout [", "Operation timed out!"),
+              needs=r"gloo | error | exception | what\(\)", unless=r"nccl info | retrying"),
     Signature("nccl_watchdog_stuck", Kind.STALL, Role.WAIT,
               ("watchdog got stuck for", "Heartbeat monitor timed out")),
 )
@@ -131,10 +135,18 @@ START = (
               ("Transfer Engine initialization failed", "TransferEngine failed to start",
                "Failed to register memory", "Mooncake memory registration failed",
                "nixlBackendError", "Failed to create UCX backend"),
-              phase=Phase.INIT),
+              unless=r"trying a different", phase=Phase.INIT),
     Signature("port_in_use", Kind.TRANSPORT_INIT, Role.FAULT,
               ("ZMQError: Address already in use", "ZMQError: Cannot assign requested address"),
               phase=Phase.INIT),
+    # A peer that has died refuses connections too, so this is no stronger than a lost peer.
+    Signature("no_connection", Kind.TRANSPORT_INIT, Role.PEER_LOST,
+              ("socketStartConnect", "socketPollConnect", "socketFinalizeConnect",
+               "NCCL WARN Connect to", "Net : Connect to", "Call to connect"),
+              needs=r"fail | exceeded | refused | timed out | no route | unreachable",
+              unless=r"retrying | nccl info", phase=Phase.INIT),
+    Signature("ep_backend", Kind.TRANSPORT_INIT, Role.FRAMED, ("NCCL exception (",),
+              needs=r"kernels/backend/", unless=r"cuda graph failed", phase=Phase.INIT),
     Signature("store_listen", Kind.TRANSPORT_INIT, Role.FAULT,
               ("server socket has failed to listen",), unless=r"listen on \[", phase=Phase.INIT),
     Signature("store_timeout", Kind.TRANSPORT_INIT, Role.WAIT,
@@ -163,7 +175,7 @@ NETWORK = (
                "RNR retry counter exceeded", "IBV_WC_RETRY_EXC_ERR", "ibv_poll_cq failed",
                "got completion with error", "NET/OFI Request", "(synd 0x",
                "Process failed for slice", "ibgda_poll_cq timeout", "GIN Error detected"),
-              unless=r"nccl info net/ofi"),
+              unless=r"nccl info (?:net/ofi | net/ib | got completion) (?!.{0,300} nccl warn)"),
     Signature("efa_completion", Kind.NETWORK_ERROR, Role.LINK, ("::efa:cq:",),
               needs=r"<warn> .{0,80} err"),
     Signature("ib_event", Kind.NETWORK_ERROR, Role.LINK,
@@ -178,9 +190,12 @@ NETWORK = (
               ("non-zero status:", "aborting due to error in pro"),
               needs=r"progress | poll_cq | proxy"),
     Signature("store_lost", Kind.NETWORK_ERROR, Role.PEER_LOST,
-              ("recvValue failed", "sendBytes failed", "recvVector failed", "DistNetworkError",
-               "DistStoreError", "failed to recv, got 0 bytes", "Connection was likely closed",
+              ("recvValue failed", "sendBytes failed", "recvVector failed",
+               "failed to recv, got 0 bytes", "Connection was likely closed",
                'Failed to check the "should dump" flag', "and retrieving ncclUniqueId from")),
+    Signature("store_lost", Kind.NETWORK_ERROR, Role.PEER_LOST,
+              ("DistNetworkError", "DistStoreError"),
+              needs=r"reset | closed | broken pipe | failed to (?:recv|send) | error (?!:)"),
     Signature("peer_closed", Kind.NETWORK_ERROR, Role.PEER_LOST,
               ("Connection closed by peer", "Connection closed by remote peer", "ncclRemoteError",
                "remote process exited or there was a network error", "gloo::IoException",
@@ -198,7 +213,7 @@ NETWORK = (
               needs=f"{_OF_A_TRANSPORT} | {_OF_A_STORE}",
               unless=r"retrying | willretry=1"),
     Signature("ucx", Kind.NETWORK_ERROR, Role.LINK,
-              ("UCX ERROR", "NIXL_ERR_REMOTE_DISCONNECT", "Endpoint timeout"),
+              ("NIXL_ERR_REMOTE_DISCONNECT", "Endpoint timeout"),
               needs=r"ucx | nixl"),
     Signature("nccl_system", Kind.NETWORK_ERROR, Role.PEER_LOST,
               ("ncclSystemError", "unhandled system error", "NCCL communicator was aborted")),
@@ -206,17 +221,6 @@ NETWORK = (
               ("ncclInternalError", "ncclInvalidUsage", "ncclInvalidArgument", "NCCL error in:",
                "Error: NCCL error", "Failed, NCCL error", "NCCL exception (", "Test NCCL failure"),
               unless=r"unhandled cuda | cuda graph failed"),
-)
-
-# NCCL and its plugins have hundreds of warnings. These rows take those that say something failed.
-_FAILED = r"fail | error | could ?n[o']t | cannot | unable | invalid | mismatch | timed ?out"
-_FALLS_BACK = r"""falling back | plugin | libibverbs | accept failed | unable to open device | path
-    | net/ofi (?:failed to initialize | unable to find a protocol | aws-ofi-nccl init | only efa)"""
-WARNINGS = (
-    Signature("transport_warning", Kind.TRANSPORT_INIT, Role.WARNING,
-              ("NCCL WARN NET/", "NCCL WARN Bootstrap", "NCCL WARN Call to",
-               "NCCL WARN socket", "NET/OFI Couldn't", "WARN: IB:"),
-              needs=_FAILED, unless=_FALLS_BACK),
 )
 
 HINTS = (
