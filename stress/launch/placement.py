@@ -22,6 +22,8 @@ from stress.scenario.topology import Topology
 # Polling, probing and reading counters must never keep another call waiting.
 _AGENT_THREADS = 8
 _LOOK_S = 0.2
+# Ray nices its workers by 15. Ranks would inherit that, and starve on a busy host.
+_NOT_NICED = {"env_vars": {"RAY_worker_niceness": "0"}}
 Bundle = dict[str, float]
 
 
@@ -60,7 +62,9 @@ def place(scenario: Scenario, embedded: bool, check: Callable[[], None]) -> Plac
             strategy = PlacementGroupSchedulingStrategy(placement.group, index)
             # Colocated agents share the first one's reservation.
             gpus = bundles[index].get("GPU", 0) if node < len(order) else 0
-            options = actor.options(scheduling_strategy=strategy, num_gpus=gpus)
+            options = actor.options(
+                scheduling_strategy=strategy, num_gpus=gpus, runtime_env=_NOT_NICED
+            )
             placement.agents.append(options.remote(node))
     except BaseException:
         placement.release()
