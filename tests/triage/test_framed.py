@@ -27,6 +27,9 @@ FRAMED = {
         nccl("init.cc:9", "Cuda failure 999 'unknown error'"),
         nccl("open_rail:9", "NET/OFI Unable to paint the widget"),
         nccl("misc/socket.cc:9", "socketStartConnect: Connect to 192.0.2.1<9> failed : No route to host"),
+        nccl("setup:9", "NET/OFI Disabling the widget failed: Protocol not available"),
+        "/w/src/modules/bootstrap/uid/bootstrap_uid.cpp:paint:9: cannot paint the widget",
+        "E0203 04:05:06.123456 77 store_py.cpp:9] Failed to mount the widget",
         "Call to ibv_paint_widget failed with error Invalid argument",
         f"/w/src/host/mem/mem.cpp:nvshmemi_paint:9: {TEXT}",
         f"/w/src/modules/transport/libfabric/libfabric.cpp:9: error status: 3 {TEXT}",
@@ -71,6 +74,12 @@ HARMLESS = [
     "I0203 04:05:06.123456 77 rdma_context.cpp:9] RDMA device: mlx5_0, LID: 0",
     "h:1:2 [0] NCCL INFO Failed to register memory with DMA-BUF, error=1. Trying a different way.",
     "h:1:2 [0] NCCL INFO NET/IB: probe: Got completion with error (devIndex=1)",
+    "/w/src/modules/bootstrap/uid/bootstrap_uid.cpp:bootstrap_uid_alltoall:9: rank 1 nranks 8 size 4",
+    nccl("transport/p2p.cc:9", "rank 0 failed to IPC register userbuff 0x1"),
+    nccl("net_fastsocket.cc:9", "Cannot get incoming CPU."),
+    "Exit code: 0",
+    "Exit Code: 143",
+    "[TRT] [E] no such tactic, skipping",
     "fatal: not a git repository",
     "Read timeout [30 s], write timeout [30 s]",
     "WARNING 02-03 04:05:06 [a.py:1] The per-rank token budget exceeds the default; growing the buffer",
@@ -92,6 +101,15 @@ def test_a_frame_and_a_source_give_the_kind(diagnose, kind, text):
 def test_a_harmless_line_in_the_same_frame(diagnose, text):
     assert classify_line(text) is None
     assert diagnose(text).failure is None
+
+
+def test_any_programs_error_level_counts_only_for_want_of_more(diagnose):
+    line = f"[02/03/2026-04:05:06] [TRT] [E] {TEXT}"
+    assert diagnose(line).failure.kind == "unknown"
+    assert diagnose(line, "INFO: Application startup complete.").failure is None
+    assert diagnose(line, "Killed").failure.kind == "process_died"
+    assert diagnose(f"what():  [TM][ERROR] {TEXT}").failure.signature == "uncaught_exception"
+    assert classify_line(line) is None
 
 
 def test_no_frame_can_end_a_live_run():

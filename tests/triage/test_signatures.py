@@ -48,6 +48,7 @@ MESSAGES = {
         "[1.5] [host:9:0] ib_mlx5_dv.c:4 UCX  ERROR mlx5dv_devx_obj_create(QP) failed on mlx5_0",
         "host:1:2 [0] init.cc:9 NCCL WARN Mismatched NCCL version detected : rank 0 version 1 rank 8 version 2",
         "host:1:2 [0] init.cc:9 NCCL WARN NET/IB : Attempted to connect incompatible devices: [0]mlx5_0:1/IB and [1]mlx5_1:1/RoCE",
+        "RuntimeError: port: 29500, code: -98, name: EADDRINUSE",
         "RuntimeError: Mooncake Transfer Engine initialization failed.",
         "RuntimeError: Failed to receive worker ports from node 0 within timeout",
         "torch.distributed.DistNetworkError: The client socket has failed to connect to any network address of (a, 29500).",
@@ -63,6 +64,7 @@ MESSAGES = {
         "RuntimeError: NIXL transfer failed with state=ERR",
         "Decode transfer failed for request rank=0 with exception KVTransferError(bootstrap_room=1): Losing connection with prefill instance",
         "RuntimeError: Broken pipe",
+        "Put operation failed with error: TRANSFER_FAIL",
         "RuntimeError: [/src/gloo/transport/tcp/pair.cc:547] Connection closed by peer [192.0.2.1]:4000",
         "node-a:11:12 [0] NCCL WARN NET/IB: Got completion from peer 192.0.2.1<4000> with status=IBV_WC_RETRY_EXC_ERR(12) opcode=IBV_WC_SEND(0)",
         "[node-a:11:0:11] ib_mlx5_log.c:177  Remote access error on mlx5_0:1/IB (synd 0x13 vend 0x88 hw_synd 0/0)",
@@ -74,6 +76,7 @@ MESSAGES = {
         "RuntimeError: CUDA runtime exception (csrc/legacy/buffer.hpp:211): 719 (cudaErrorLaunchFailure, unspecified launch failure)",
         "RuntimeError: Failed: CUDA runtime error csrc/jit/kernel_runtime.hpp:50 '209'",
         "RuntimeError: CUDA error: invalid program counter",
+        "RuntimeError: CUDA error: named symbol not found",
         "RuntimeError: CUDA error: no kernel image is available for execution on the device",
     ],
     "illegal_address": [
@@ -129,7 +132,7 @@ MESSAGES = {
         "serve.sh: line 9:  4242 Killed                  python3 serve.py",
     ],
     "wrong_result": ["AssertionError: Tensor-likes are not close!"],
-    "unknown": ["RuntimeError: CUDA error: invalid device ordinal"],
+    "unknown": ["RuntimeError: CUDA error: invalid device ordinal", "serve: error: unrecognized arguments: --x"],
 }
 HEALTHY = [
     "host:1:2 [0] nccl_net_ofi_init:9 NCCL WARN NET/OFI aws-ofi-nccl initialization failed",

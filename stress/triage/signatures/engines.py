@@ -92,9 +92,15 @@ PROCESSES = (
                "exits with return code", "died with exit code", "double free or corruption",
                "Scheduler or DataParallelController", "Ray scheduler actor terminated"),
               unless=r"exit code 0 | terminated with 0"),
+    Signature("aborted", Kind.PROCESS_DIED, Role.AFTERMATH, ("Exit code:",),
+              needs=r"^ exit code: (?! -15 | -2 | 143 | 130) -?[1-9]"),  # not a requested stop
+    Signature("usage_error", Kind.UNKNOWN, Role.STRAY,
+              ("error: invalid value", "error: unrecognized argument", "error: unexpected argument",
+               "error: argument -", "error: the following arguments are required"),
+              needs=r"(?:^|:) error:"),
     Signature("failed_request", Kind.UNKNOWN, Role.HINT, ("500 Internal Server Error",)),
     Signature("asked_to_stop", Kind.PROCESS_DIED, Role.HINT,
               ("SIGTERM received", "KeyboardInterrupt", "Gracefully exiting", "got signal: 15",
-               "got signal: 2")),
+               "got signal: 2", "SystemExit: 15")),
 )
 # fmt: on

@@ -29,7 +29,8 @@ def _harmless(name: str, cues: tuple[str, ...], needs: str) -> Signature:
 _FAILED = r"""fail | error | could ?n[o']t | cannot | can't | unable | invalid | mismatch
     | timed ?out | exception | insufficient | requires | not (?:supported|found|available)"""
 _GOES_ON = r"""ignor(?:ed|ing) | fall(?:ing|s)? back | defaulting | setting to | skipping | retrying
-    | disabling | continu(?:e|ing) | non-fatal | assuming | may (?:be limited|impact) | deprecated"""
+    | disabling (?!.{0,30} failed) | continu(?:e|ing) | non-fatal | assuming | deprecated
+    | may (?:be limited|impact)"""
 _TEARDOWN = r"destroy | dereg | dealloc | reclaim | cleanup | finaliz | unlink | close_?(?:f|dev)"
 
 # `host:pid:tid [gpu] file:line NCCL WARN text`. NCCL has no level above WARN, and nearly every WARN
@@ -50,7 +51,8 @@ _OFI_FALLS_BACK = r"""net/ofi (?:failed to initialize | unable to find a protoco
     | aws-ofi-nccl init | gdrcopy | cuda flush | no eligible)"""
 _NCCL_GOES_ON = rf"""{_GOES_ON} | {_TEARDOWN} | {_OFI_FALLS_BACK} | async event | event type
     | gid table | plugin (?:load|name) | libibverbs | dlvsym | accept failed | wrong magic
-    | unable to (?:open device | query port) | real path | nccl warn warning | unknown value"""
+    | unable to (?:open device | query port) | real path | nccl warn warning | unknown value
+    | userbuff | find cuda library | incoming cpu | maximum retry reached"""
 _OFI = ("NET/OFI",)
 
 # `file:line: non-zero status: N text`, the same with `NULL value` or `error status`, and
@@ -84,6 +86,7 @@ _GLOG_ERROR = r"[ef] \d{6,10} :\d\d:\d\d \. \d{1,24}"
 _KV = (
     *("rdma_context.cpp", "rdma_endpoint.cpp", "_transport.cpp", "worker_pool.cpp", "topology.cpp"),
     *("transfer_metadata", "transfer_engine", "nixl_agent.cpp", "nixl_plugin_manager.cpp"),
+    *("master_client.cpp", "store_py.cpp", "transfer_task.cpp", "real_client.cpp"),
     *(
         "nixl_listener.cpp",
         "ucx_backend.cpp",
@@ -93,7 +96,7 @@ _KV = (
     ),
 )
 _KV_START = r"""rdma_context | topology | plugin_manager | regist | creat | init | install | listen
-    | bind | modify qp | no (?:available|matched) | not found | open"""
+    | bind | modify qp | no (?:available|matched) | not found | open | mount"""
 
 # fmt: off
 # Tried before the row for any CUDA error, which has no kind.
@@ -117,6 +120,9 @@ ROWS = (
 
     _harmless("nvshmem_notice", _NVSHMEM,
               rf"(?:{_NVSHMEM_ERROR}) .{{0,200}} (?:{_GOES_ON} | {_TEARDOWN} | not implemented)"),
+    # The bootstrap's debugging lines have the frame of its errors.
+    _harmless("nvshmem_notice", _NVSHMEM,
+              rf"^ (?!.{{0,600}} (?:{_FAILED} | status | null | exceeded)) .{{0,300}} /bootstrap/"),
     _traffic("nvshmem_traffic", _NVSHMEM,
              rf"(?:{_NVSHMEM_TRAFFIC}) .{{0,60}} \d: (?!\d)",
              r"nvshmem info | : (?:warning|note):"),
@@ -147,5 +153,10 @@ ROWS = (
 
     _start("kv_start", _KV, rf"{_GLOG_ERROR} .{{0,120}} (?:{_KV_START})", _TEARDOWN),
     _traffic("kv_traffic", _KV, rf"{_GLOG_ERROR} \w{{1,40}} \.cpp", _TEARDOWN),
+
+    # Any other program's error level. An exception on such a line is read with its traceback.
+    Signature("logged_error", Kind.UNKNOWN, Role.WARNING, ("] [E] ", "[ERROR]"),
+              r"\] \[e\] | \[error\]",
+              rf"(?:error|exception): | what\(\) | traceback | file\" | {_GOES_ON}"),
 )
 # fmt: on
