@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from stress.analysis import first_cause as causes
 from stress.analysis.evidence import Culprit, Evidence
+from stress.analysis.load import in_attention, may_be_attending
 from stress.analysis.wording import numbered
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind, FailureKind
@@ -23,6 +24,8 @@ def blame(evidence: Evidence, first: FailureRow) -> Culprit:
         return _ranks(evidence, [row.rank for row in gaps], *(row.message for row in gaps))
     if first.kind == FailureKind.WRONG_RESULT:
         return _wrong_data(evidence, first)
+    if first.kind == FailureKind.DP_BATCH_MISMATCH:
+        return _scheduling(evidence)
     if evidence.silent_nodes and first not in causes.own_errors(evidence):
         return _silence(evidence)
     if first.kind == FailureKind.PROCESS_DIED:
@@ -49,6 +52,16 @@ def _nodes(evidence: Evidence, nodes: Iterable[int], *reasons: str) -> Culprit:
 def _unknown(suspects: Iterable[int | None], *reasons: str) -> Culprit:
     named = tuple(sorted({rank for rank in suspects if rank is not None}))
     return Culprit(kind=CulpritKind.UNKNOWN, suspects=named, evidence=reasons)
+
+
+def _scheduling(evidence: Evidence) -> Culprit:
+    rows = [row for row in evidence.observations if row.kind == FailureKind.DP_BATCH_MISMATCH]
+    refusing = numbered("rank", sorted({row.rank for row in rows if row.rank is not None}))
+    return _unknown(
+        (),
+        f"the batch was refused by {refusing} before any token was exchanged",
+        "the cause is in how batches are made: not a rank, and not the fabric",
+    )
 
 
 def _silence(evidence: Evidence) -> Culprit:
@@ -146,9 +159,14 @@ def _absence(evidence: Evidence, first: FailureRow) -> Culprit | None:
     ]
     median = statistics.median(s.rows for s in evidence.first_statuses)
     busy = [s for s in absent if _in_experts(s) and s.rows > HEAVY_LOAD * median]
-    guilty = [s for s in (*stopped, *absent) if s not in busy]
+    loaded = [s for s in absent if may_be_attending(s, evidence.first_statuses)]
+    guilty = [s for s in (*stopped, *absent) if s not in busy and s not in loaded]
     if guilty:
         return _ranks(evidence, [s.rank for s in guilty], *reasons, *_waiters(evidence, guilty))
+    if loaded:
+        loads = [f"rank {s.rank} is under load: it is in the attention of {s.load}" for s in loaded]
+        advice = "that is no fault of a rank or of the fabric: raise deadlines.step or send less"
+        return _unknown((s.rank for s in busy), *loads[:3], advice, *_waiters(evidence, loaded))
     if busy:
         load = f"{numbered('rank', [s.rank for s in busy])} may only be busy: its experts are hot"
         return _unknown((s.rank for s in busy), *reasons, load)
@@ -192,7 +210,7 @@ def _in_experts(status: RankStatus) -> bool:
 def _where(evidence: Evidence, status: RankStatus) -> str:
     position = status.position
     entered = position != at.NOWHERE and "ENTER" in Point(position & at.POINT_MASK).name
-    inside = evidence.schedule.waits(position) or _in_experts(status)
+    inside = evidence.schedule.waits(position) or _in_experts(status) or in_attention(status)
     inside |= entered and at.stage_of(position) is not Stage.STEPS
     return f"{'in' if inside else 'just before'} {evidence.schedule.place(position)}"
 

@@ -80,6 +80,8 @@ class Speed:
         scenario = self._scenario
         if scenario.backend != "deepep" or scenario.topology.ranks <= _V1_NVLINK_RANKS:
             return None
+        if scenario.workload.requests is not None:
+            return None
         nodes = np.sort(
             draw_pool(scenario).experts // (scenario.experts_per_rank * _V1_NVLINK_RANKS)
         )

@@ -27,6 +27,8 @@ class Happened:
     cut_short: str | None = None
     failure: FailureRow | None = None
     culprit: Culprit | None = None
+    # The operation that faulted when there was a sync after each.
+    operation: str | None = None
     stragglers: tuple[int, ...] = ()
     # In shrink mode: the ranks that the others were to go on without, and what went wrong then.
     lost: tuple[int, ...] | None = None
@@ -43,6 +45,11 @@ def judge(scenario: Scenario, happened: Happened) -> tuple[Verdict, str]:
     """By the first rule that applies."""
     differences = list(_differences(scenario, happened))
     failure = happened.failure
+    if failure is not None and failure.kind in (scenario.hunt or ()):
+        return (
+            Verdict.FAIL,
+            f"reproduced after {_dispatches(scenario, happened)}: {_named(happened)}",
+        )
     if failure is not None and (differences or not scenario.expect.a_failure):
         expected = f" (expected {'; '.join(differences)})" if scenario.expect.a_failure else ""
         return Verdict.FAIL, f"unexpected {_named(happened)}{expected}"
@@ -61,6 +68,8 @@ def judge(scenario: Scenario, happened: Happened) -> tuple[Verdict, str]:
         return Verdict.FAIL, "a bit was flipped, and no check noticed"
     every = scenario.workload.check_every
     checks = "every row checked" if every == 1 else f"only 1 step in {every} checked"
+    if scenario.hunt:
+        return Verdict.PASS, f"not reproduced in {_dispatches(scenario, happened)}, {checks}"
     return Verdict.PASS, f"{counted(happened.statuses[0].steps, 'clean step')}, {checks}"
 
 
@@ -68,6 +77,13 @@ def batches_due(scenario: Scenario, steps: int) -> int:
     """How many batches a rank must have checked after this many steps."""
     workload = scenario.workload
     return -(-steps // workload.check_every) * scenario.model.layers * workload.microbatches
+
+
+def _dispatches(scenario: Scenario, happened: Happened) -> str:
+    """Those of the steps that every rank completed."""
+    steps = min(status.steps for status in happened.statuses)
+    count = steps * scenario.model.layers * scenario.workload.microbatches
+    return f"{count:,} dispatch{'' if count == 1 else 'es'}"
 
 
 def _named(happened: Happened) -> str:
@@ -119,6 +135,10 @@ def _differences(scenario: Scenario, happened: Happened) -> Iterator[str]:
         wanted = getattr(expect, key)
         if wanted is not None and wanted != getattr(failure, field, None):
             yield f"{key} {wanted}"
+    # A run that was cut short before its rerun ended has yet to say.
+    undecided = happened.operation is None and happened.cut_short is not None
+    if expect.operation not in (None, happened.operation) and not undecided:
+        yield f"operation {expect.operation}"
     if expect.culprit is not None and not _matches(expect.culprit, happened.culprit):
         wanted = expect.culprit.model_dump(exclude_none=True).items()
         yield f"culprit {', '.join(f'{key} {value}' for key, value in wanted)}"

@@ -10,6 +10,7 @@ from stress.cli.run_options import set_option
 from stress.errors import BadInput
 from stress.kinds import ExitCode
 from stress.limits import predict
+from stress.limits.requests import walk
 from stress.scenario.document import printable
 from stress.scenario.loading import load_scenario
 from stress.scenario.units import parse_bytes
@@ -34,9 +35,16 @@ def command(source: str, overrides: tuple[str, ...], gpu_memory: str, as_json: b
         printable(f"{scenario.name}: {scenario.backend}, {shape}: valid, crosses {found}"),
         err=as_json,
     )
+    requests, plan = scenario.workload.requests, None
+    if requests is not None:
+        walked = walk(scenario, gpu_bytes)
+        trace = f", from {printable(requests.trace.source)}" if requests.trace else ""
+        click.echo(f"walked {walked}{trace}", err=as_json)
+        plan = {key: value for key, value in vars(walked).items() if key != "violations"}
     for violation in violations:
         click.echo(f"- {printable(str(violation))}", err=as_json)
     if as_json:
         listed = [dataclasses.asdict(violation) for violation in violations]
-        print_json({"name": scenario.name, "backend": scenario.backend, "violations": listed})
+        names = {"name": scenario.name, "backend": scenario.backend}
+        print_json({**names, "violations": listed, "plan": plan})
     return ExitCode.FAIL if violations else ExitCode.PASS

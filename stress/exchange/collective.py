@@ -24,10 +24,15 @@ class _Handle:
 def join_group(setup: Setup, library: str) -> dist.ProcessGroup:
     if not dist.is_backend_available(library):
         raise CannotStart(f"torch {torch.__version__} was built without {library}")
-    if library == "nccl" and setup.share_gpus:
-        # NCCL refuses two ranks on one GPU of one host, so each rank poses as a host.
-        os.environ.setdefault("NCCL_HOSTID", f"epstress-rank-{setup.rank}")
+    if library == "nccl":
+        pose_as_host(setup)
     return setup.join(library)
+
+
+def pose_as_host(setup: Setup) -> None:
+    """NCCL refuses two ranks on one GPU of one host."""
+    if setup.share_gpus:
+        os.environ.setdefault("NCCL_HOSTID", f"epstress-rank-{setup.rank}")
 
 
 def nccl_versions() -> dict[str, str]:

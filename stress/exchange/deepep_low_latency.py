@@ -21,7 +21,8 @@ class LowLatency(Exchange):
     layout = "expert"
     casts_to_fp8 = True
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, connect: bool = True) -> None:
+        """Without `connect`, the caller makes `buffer` from `buffer_arguments`."""
         super().__init__(setup)
         if setup.share_gpus or setup.num_ranks == 1:
             # All peers are on this GPU, and the host may have no NIC to initialise.
@@ -46,19 +47,19 @@ class LowLatency(Exchange):
         needed = buffer.get_low_latency_rdma_size_hint(
             setup.max_tokens, setup.hidden, setup.num_ranks, setup.num_experts
         )
-        self._buffer = buffer(
-            join_group(setup, "gloo"),
-            num_rdma_bytes=needed
-            if options["num_rdma_bytes"] is None
-            else options["num_rdma_bytes"],
-            low_latency_mode=True,
-            num_qps_per_rank=options["num_qps_per_rank"] or setup.experts_per_rank,
+        given_bytes = options["num_rdma_bytes"]
+        self.buffer_arguments: dict[str, Any] = {
+            "num_rdma_bytes": needed if given_bytes is None else given_bytes,
+            "low_latency_mode": True,
+            "num_qps_per_rank": options["num_qps_per_rank"] or setup.experts_per_rank,
             **given,
-        )
+        }
+        if connect:
+            self.buffer = buffer(join_group(setup, "gloo"), **self.buffer_arguments)
 
     def dispatch(self, batch: Batch) -> Callable[[], Received]:
         setup, topk_idx = self.setup, install.topk_idx(self._deep_ep, batch.topk_idx)
-        x, counts, handle, event, hook = self._buffer.low_latency_dispatch(
+        x, counts, handle, event, hook = self.buffer.low_latency_dispatch(
             batch.x,
             topk_idx,
             setup.max_tokens,
@@ -75,14 +76,14 @@ class LowLatency(Exchange):
         self, rows: torch.Tensor, batch: Batch, received: Received
     ) -> Callable[[], torch.Tensor]:
         handle, topk_idx = received.handle
-        combined, event, hook = self._buffer.low_latency_combine(
+        combined, event, hook = self.buffer.low_latency_combine(
             rows, topk_idx, batch.topk_weights, handle, **self._arguments("combine")
         )
         return lambda: self._after(event, hook, combined)
 
     def masked(self) -> torch.Tensor | None:
         if self._mask is not None:
-            self._buffer.low_latency_query_mask_buffer(self._mask)
+            self.buffer.low_latency_query_mask_buffer(self._mask)
         return self._mask
 
     def device_counters(self) -> Mapping[str, torch.Tensor]:

@@ -14,7 +14,8 @@ NVLINK_RANKS = 8
 
 
 class Normal(Exchange):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, connect: bool = True) -> None:
+        """Without `connect`, the caller makes `buffer` from `buffer_arguments`."""
         super().__init__(setup)
         self._deep_ep = install.load("Buffer")
         buffer, options = self._deep_ep.Buffer, setup.options
@@ -29,20 +30,21 @@ class Normal(Exchange):
         self._dispatch_config = self._config("normal_dispatch", buffer.get_dispatch_config)
         self._combine_config = self._config("normal_combine", buffer.get_combine_config)
         given = install.given(buffer.__init__, options, "allow_mnnvl", "use_fabric")
-        self._buffer = buffer(
-            join_group(setup, "gloo"),
-            num_nvl_bytes=self._bytes("num_nvl_bytes", "get_nvl_buffer_size_hint"),
-            num_rdma_bytes=self._bytes("num_rdma_bytes", "get_rdma_buffer_size_hint"),
-            num_qps_per_rank=options["num_qps_per_rank"] or self._most_sms(),
+        self.buffer_arguments: dict[str, Any] = {
+            "num_nvl_bytes": self._bytes("num_nvl_bytes", "get_nvl_buffer_size_hint"),
+            "num_rdma_bytes": self._bytes("num_rdma_bytes", "get_rdma_buffer_size_hint"),
+            "num_qps_per_rank": options["num_qps_per_rank"] or self._most_sms(),
             **given,
-        )
+        }
+        if connect:
+            self.buffer = buffer(join_group(setup, "gloo"), **self.buffer_arguments)
 
     def dispatch(self, batch: Batch) -> Callable[[], Received]:
         topk_idx = install.topk_idx(self._deep_ep, batch.topk_idx)
-        per_rank, per_node, per_expert, in_rank, laid_out = self._buffer.get_dispatch_layout(
+        per_rank, per_node, per_expert, in_rank, laid_out = self.buffer.get_dispatch_layout(
             topk_idx, self.setup.num_experts, **self._ordering()
         )
-        x, indices, weights, _, handle, event = self._buffer.dispatch(
+        x, indices, weights, _, handle, event = self.buffer.dispatch(
             batch.x if batch.scales is None else (batch.x, batch.scales),
             topk_idx=topk_idx,
             topk_weights=batch.topk_weights,
@@ -68,7 +70,7 @@ class Normal(Exchange):
     def combine(
         self, rows: torch.Tensor, batch: Batch, received: Received
     ) -> Callable[[], torch.Tensor]:
-        combined, _, event = self._buffer.combine(
+        combined, _, event = self.buffer.combine(
             rows, received.handle, config=self._combine_config, **self._ordering()
         )
         return lambda: self._after(event, combined)

@@ -63,6 +63,11 @@ class Batch:
     # Float32 [T, K].
     topk_weights: torch.Tensor
 
+    def head(self, tokens: int) -> Batch:
+        """A view of the first tokens."""
+        scales = None if self.scales is None else self.scales[:tokens]
+        return Batch(self.x[:tokens], scales, self.topk_idx[:tokens], self.topk_weights[:tokens])
+
 
 @dataclass(frozen=True, kw_only=True)
 class Received:
@@ -113,6 +118,10 @@ class Exchange(ABC):
 
         In layout "token" the weights are already applied; in layout "expert" this applies them.
         """
+
+    def for_step(self, prefill: bool) -> Exchange:
+        """For a library with two modes: the one that carries a step. All ranks call it together."""
+        return self
 
     def masked(self) -> torch.Tensor | None:
         """For a library that survives a dead peer: int32 [R], 1 for each that it has dropped."""

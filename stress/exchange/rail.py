@@ -48,7 +48,11 @@ class _Rail(Exchange):
         to_forward = by_source[:, 1:].sum(dim=0)
         forwarded = self._swap_counts(Hop.COUNTS_NODE, self._node, to_forward[:, None])
         across = _leg(self._rail, to_node, counts[:, 0], by_source[:, 0])
-        arriving = self._send_out(Hop.DISPATCH_RAIL, across, pack_rows(batch))
+        packed = pack_rows(batch)
+        arriving = self._send_out(Hop.DISPATCH_RAIL, across, packed)
+        # DeepEP's receivers wait for their node's forwarders while its own waits on the rail.
+        due = dict(zip(self._node, forwarded[:, 0].tolist(), strict=True))
+        self._hops.expect(Hop.DISPATCH_NODE, due, packed)
 
         def forward() -> Received:
             rows = arriving()

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 from enum import IntEnum
 
@@ -66,6 +66,10 @@ class Hops(ABC):
 
         return finish
 
+    def expect(self, hop: Hop, rows: Mapping[int, int], like: torch.Tensor) -> None:
+        """The next hop's `rows`. A library that can receive them early also awaits them early."""
+        return
+
     @abstractmethod
     def _post(
         self, hop: Hop, leaving: Messages, shapes: Mapping[int, tuple[int, ...]], dtype: torch.dtype
@@ -96,20 +100,38 @@ class GlooHops(Hops):
 
     def __init__(self, setup: Setup, group: dist.ProcessGroup) -> None:
         super().__init__(setup, group)
-        self._waiters = ThreadPoolExecutor(setup.num_ranks, "rail")
+        self._waiters = ThreadPoolExecutor(2 * setup.num_ranks, "rail")
+        self._early: dict[int, tuple[torch.Tensor, Future[None]]] = {}
         # When a wait of Gloo's own expires, it closes the healthy connections too.
         self._patience = timedelta(seconds=self._timeout_s + setup.timeout_s)
+
+    def expect(self, hop: Hop, rows: Mapping[int, int], like: torch.Tensor) -> None:
+        def receive(peer: int, work: dist.Work) -> None:
+            work.wait(self._patience)
+            self._received[peer] += 1
+
+        for peer in rows.keys() - {self._setup.rank}:
+            into = like.new_empty((rows[peer], *like.shape[1:]))
+            work = self._group.recv([into], peer, hop)
+            self._early[peer] = into, self._waiters.submit(receive, peer, work)
 
     def _post(
         self, hop: Hop, leaving: Messages, shapes: Mapping[int, tuple[int, ...]], dtype: torch.dtype
     ) -> tuple[Messages, Look]:
-        incoming = {peer: torch.empty(shape, dtype=dtype) for peer, shape in shapes.items()}
+        early, self._early = self._early, {}
+        incoming = {
+            p: torch.empty(shape, dtype=dtype) for p, shape in shapes.items() if p not in early
+        }
         receives = {peer: self._group.recv([into], peer, hop) for peer, into in incoming.items()}
+        incoming |= {peer: into for peer, (into, _) in early.items()}
         sends = {peer: self._group.send([message], peer, hop) for peer, message in leaving.items()}
 
         def complete(peer: int) -> None:
-            receives[peer].wait(self._patience)
-            self._received[peer] += 1
+            if peer in early:
+                early[peer][1].result()
+            else:
+                receives[peer].wait(self._patience)
+                self._received[peer] += 1
             if peer in sends:
                 sends[peer].wait(self._patience)
 
@@ -119,7 +141,8 @@ class GlooHops(Hops):
             done, pending = wait(futures, _LOOK_S)
             for future in done:
                 future.result()
-            return [futures[future] for future in pending]
+            also = [peer for peer, (_, future) in self._early.items() if not future.done()]
+            return [futures[future] for future in pending] + (also if pending else [])
 
         return incoming, look
 

@@ -15,6 +15,8 @@ from stress.scenario.schema import Scenario
 
 _BLOCK_THREADS = 1024
 _SMALLEST_FILL_BYTES = 2**21
+# Long enough for a kernel to have run, also on a GPU that other processes share.
+_FAULT_LANDS_S = 0.5
 
 
 class GpuFaults:
@@ -81,6 +83,14 @@ class GpuFaults:
             self._fill(fault.level)
         elif isinstance(fault, kinds.OverCapacity):
             self._oversend(fault.extra)
+
+    def fire_unseen(self, index: int, fault: RankFault) -> None:
+        """Fail a kernel and make no CUDA call after it, so that the next caller meets the error."""
+        torch.cuda.synchronize()
+        # NCCL's watchdog would meet it first, if it had not yet seen the last collective end.
+        time.sleep(_FAULT_LANDS_S)
+        self.enqueue(index, fault, last=True)
+        time.sleep(_FAULT_LANDS_S)
 
     def _contend(self, index: int, fault: kinds.SmContention, last: bool) -> None:
         """One block on an SM keeps DeepEP's off it. On all SMs, they take every thread."""

@@ -13,9 +13,10 @@ from stress.kinds import Phase
 from stress.markers.board import Board, FaultEvent, Slot
 from stress.scenario import rank_faults as kinds
 from stress.scenario.cluster_faults import ClusterFault
-from stress.scenario.rank_faults import ROUND_PHASES, RankFault
+from stress.scenario.rank_faults import STEP_PHASES, RankFault
 from stress.scenario.route_faults import Drop
 from stress.scenario.schema import Scenario
+from stress.scenario.serving import Operation
 
 if TYPE_CHECKING:
     from stress.faults.gpu import GpuFaults
@@ -41,8 +42,10 @@ class Injector:
         self._steps = [
             (index, fault.step, getattr(fault, "last_step", fault.step))
             for index, fault in self._faults.items()
-            if fault.phase in ROUND_PHASES
+            if fault.phase in STEP_PHASES and not isinstance(fault, kinds.LongContext)
         ]
+        # The faults whose place has been passed, and that wait for their operation.
+        self._waiting: dict[Operation, int] = {}
         self._gpu: GpuFaults | None = None
         self._flush: Callable[[], None] = lambda: None
         self._drain: Callable[[], None] = lambda: None
@@ -74,7 +77,7 @@ class Injector:
                 self._note(index, FaultEvent.FIRED)
             return due
 
-        drops = []
+        drops: list[tuple[int, int, Callable[[], bool]]] = []
         for index, fault in enumerate(self._scenario.faults):
             if isinstance(fault, Drop) and fault.from_rank == self._rank:
                 self._note(index, FaultEvent.ARMED)
@@ -125,6 +128,18 @@ class Injector:
                     self._note(index, FaultEvent.FIRED)
                     self._note(index, FaultEvent.UNDONE)
 
+    def prompt_started(self, index: int) -> None:
+        """A `long_context` fault is in the plan, and has fired once its prompt is in a batch."""
+        if index in self._faults:
+            self._note(index, FaultEvent.FIRED)
+
+    def end_of(self, operation: Operation) -> None:
+        if operation in self._waiting and not torch.cuda.is_current_stream_capturing():
+            index = self._waiting.pop(operation)
+            fault = self._faults[index]
+            assert self._gpu is not None and isinstance(fault, RankFault)
+            self._gpu.fire_unseen(index, fault)
+
     def captured_variants(self) -> list[Due]:
         """Every set of faults that a replayed step can hold, the empty one first."""
         edges = {step for _, first, last in self._steps for step in (first, last, last + 1)}
@@ -149,6 +164,9 @@ class Injector:
 
     def _fire(self, index: int, last: bool) -> None:
         fault = self._faults[index]
+        if isinstance(fault, kinds.KernelFault) and fault.operation is not None:
+            self._waiting[fault.operation] = index
+            return
         if self._gpu is not None and torch.cuda.is_current_stream_capturing():
             assert isinstance(fault, RankFault)
             self._flush()

@@ -148,8 +148,11 @@ class FailureRow(Record):
     source: str = column("watchdog, heartbeat, markers, exit, exception, output, check or log")
     time_s: float | None = optional("When, in seconds")
     awaited: list[int] = column("The ranks that the observer waited for", default_factory=list)
+    operation: str | None = optional("With requests: the operation in which an error came up")
     buffer: str | None = optional("Of wrong data: received, sent, expert_output or combined")
-    mismatch: str | None = optional("altered, stale, lost, doubled, misrouted or garbled")
+    mismatch: str | None = optional(
+        "altered, stale, lost, doubled, misrouted, unplanned or garbled"
+    )
     row: int | None = optional("The wrong row's index in that buffer")
     sender: int | None = optional("The rank that sent the wrong row")
     senders: list[int] = column("The ranks that may have sent it", default_factory=list)

@@ -6,7 +6,7 @@ from stress.history.records import FaultRow, TrafficRow
 from stress.kinds import Phase
 from stress.markers.board import Board, FaultEvent
 from stress.scenario.cluster_faults import ClusterFault
-from stress.scenario.rank_faults import ROUND_PHASES, Freeze, RankFault
+from stress.scenario.rank_faults import STEP_PHASES, Freeze, RankFault
 from stress.scenario.route_faults import Drop
 from stress.scenario.schema import Scenario
 
@@ -101,7 +101,7 @@ def fault_row(
     rank: int | None = None,
 ) -> FaultRow:
     phase, layer = (Phase.DISPATCH, 0) if isinstance(fault, Drop) else (fault.phase, fault.layer)
-    in_a_step = phase in ROUND_PHASES
+    in_a_step = phase in STEP_PHASES
     return FaultRow(
         fault=index,
         kind=fault.kind,

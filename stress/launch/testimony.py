@@ -19,6 +19,7 @@ _FATAL_WHEN_PRINTED = (
     FailureKind.COLLECTIVE_TIMEOUT,
 )
 _RAIL_TIMEOUT, _RAIL_AWAITS = "epstress rail timeout:", re.compile(r"awaited rank (\d+)")
+_BATCH_MISMATCH, _OPERATION = "BatchMismatch: ", re.compile(r" \[operation ([\w.]+)\]$")
 _MAX_LINES_KEPT = 32
 _MAX_MESSAGE_CHARACTERS = 1000
 _LAST_WORDS_LINES, _LAST_WORDS_S = 200, 10.0
@@ -59,7 +60,11 @@ class Testimony:
         awaited = [int(rank) for rank in _RAIL_AWAITS.findall(summary)]
         if _RAIL_TIMEOUT in summary:
             kind = FailureKind.COLLECTIVE_TIMEOUT
-        self.add("exception", place, time_s, kind=kind, message=summary, awaited=awaited)
+        if summary.startswith(_BATCH_MISMATCH):
+            kind = FailureKind.DP_BATCH_MISMATCH
+        message, *operation = _OPERATION.split(summary)[:2]
+        found = {"awaited": awaited, "operation": operation[0] if operation else None}
+        self.add("exception", place, time_s, kind=kind, message=message, **found)
 
     def exited(self, code: int, place: Place, time_s: float) -> None:
         how = f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
@@ -84,7 +89,7 @@ class Testimony:
     def _nvlink_ranks(self) -> int:
         """V1 counts in eights whatever the hosts are."""
         topology = self._scenario.topology
-        is_v1 = self._scenario.backend in ("deepep", "deepep-ll")
+        is_v1 = self._scenario.backend in ("deepep", "deepep-ll", "deepep-auto")
         return min(8, topology.ranks) if is_v1 else topology.ranks_per_node
 
 

@@ -7,8 +7,9 @@ from stress.history.records import PhaseRow
 from stress.kinds import Phase
 from stress.markers import position as at
 from stress.markers.board import Board, Slot
+from stress.markers.load import Load
 from stress.markers.position import Point, Schedule, Stage
-from stress.markers.ring import POSITION, TIME, RingReader
+from stress.markers.ring import POSITION, TIME, VALUE, RingReader
 from stress.markers.spans import (
     ENTER_NS,
     EXIT_NS,
@@ -41,6 +42,8 @@ class Timeline:
         self._slowest_ns: dict[Phase, int] = {}
         self._rows: list[PhaseRow] = []
         self.progress_ns = self.rows_received = 0
+        self._attends = schedule.attention_tp > 0
+        self.load = Load()
 
     @property
     def overruns(self) -> int:
@@ -64,6 +67,9 @@ class Timeline:
             written_ns = max(int(markers[-1, TIME]), self._drained_ns)
             self.progress_ns = max(self.progress_ns, min(written_ns, now_ns))
             self._keep(self.spans.add(markers, self.overruns > overruns))
+        if self._attends:
+            loads = markers[markers[:, POSITION] & at.POINT_MASK == Point.ATTENTION_ENTER, VALUE]
+            self.load = Load.unpack(int(loads[-1])) if len(loads) else self.load
         self._drained_ns = now_ns
 
     def take(self, now_ns: int, final: bool) -> list[PhaseRow]:

@@ -227,6 +227,7 @@ class Witness:
             overruns=timeline.overruns,
             raised=self._raised,
             rows=timeline.rows_received,
+            load=timeline.load,
             gpu_bytes=slots[Slot.GPU_BYTES],
             masked=tuple(np.flatnonzero(self.board.peers["masked"]).tolist()),
         )

@@ -2,18 +2,35 @@
 
 from collections.abc import Callable, Iterator
 
-from stress.limits import deepep_elastic, deepep_low_latency, deepep_normal, memory
+from stress.limits import deepep_elastic, deepep_low_latency, deepep_normal, memory, requests
 from stress.limits.violation import Violation
 from stress.scenario.schema import Scenario
 
 DEFAULT_GPU_BYTES = 80 * 2**30
+
+
+def _both_modes(scenario: Scenario) -> Iterator[Violation]:
+    """Each mode's limits. The buffer that they share is the larger of the two."""
+    for violation in deepep_normal.violations(scenario):
+        if violation.limit != "buffer_unused":
+            yield violation
+    for violation in deepep_low_latency.violations(scenario):
+        # With no requests, a batch over the capacity goes to the normal kernels.
+        if violation.limit != "capacity":
+            yield violation
+
+
 _RULES: dict[str, Callable[[Scenario], Iterator[Violation]]] = {
     "deepep": deepep_normal.violations,
     "deepep-ll": deepep_low_latency.violations,
+    "deepep-auto": _both_modes,
     "deepep-v2": deepep_elastic.violations,
 }
 
 
 def predict(scenario: Scenario, gpu_bytes: int = DEFAULT_GPU_BYTES) -> list[Violation]:
     rules = _RULES.get(scenario.backend)
-    return [*(rules(scenario) if rules else ()), *memory.violations(scenario, gpu_bytes)]
+    found = [*(rules(scenario) if rules else ()), *memory.violations(scenario, gpu_bytes)]
+    if scenario.workload.requests is not None:
+        found += requests.walk(scenario, gpu_bytes).violations
+    return list(dict.fromkeys(found))

@@ -43,7 +43,8 @@ def hidden_multiple_of(scenario: Scenario, multiple: int) -> Iterator[Violation]
 
 
 def tokens_fit(scenario: Scenario) -> Iterator[Violation]:
-    if max(scenario.tokens) > scenario.capacity:
+    """With requests, the walk over the plan says whether they do."""
+    if scenario.workload.requests is None and max(scenario.tokens) > scenario.capacity:
         yield Violation(
             "capacity",
             "workload.tokens_per_rank",

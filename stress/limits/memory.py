@@ -31,7 +31,10 @@ def rank_bytes(scenario: Scenario) -> int:
     ranks, capacity = scenario.topology.ranks, scenario.capacity
     # Each token reaches at least one rank, and without a sync there is room for the worst case.
     rows, buffer = sum(scenario.tokens) // ranks, 0
-    if scenario.backend == "deepep-ll":
+    if scenario.workload.requests is not None:
+        # No batch need be the largest that the scheduler allows.
+        rows = 0
+    if scenario.backend in ("deepep-ll", "deepep-auto"):
         rows = scenario.experts_per_rank * ranks * capacity
         buffer = deepep_low_latency.buffer_bytes(scenario)
     elif scenario.backend == "deepep":

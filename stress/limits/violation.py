@@ -11,6 +11,9 @@ class Violation:
     field: str
     message: str
     fix: str
+    # With requests: the step at which the plan crosses it, and the limit itself.
+    step: int | None = None
+    threshold: int | None = None
 
     def __str__(self) -> str:
         return f"{self.field}: {self.message}. Fix: {self.fix}."

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stress.markers import position as at
+from stress.markers.load import Load, unpack_loads
 from stress.markers.position import Point, Schedule, Stage
 from stress.markers.ring import POSITION, TIME, VALUE
 
 MAX_BINS = 256
-_STEP, _OWN, _CALLS, _ROWS, _STARVED, _COUNT = range(6)
+_STEP, _OWN, _CALLS, _ROWS, _STARVED, _COUNT, _LOADS = range(7)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,9 @@ class Pace:
     # The mean time in a step for which the rank was ready to run and had no core, inside its
     # calls too. 0 if its markers said when that was, and it has been taken out of `own_s`.
     starved_s: NDArray[np.float64]
+    # With requests: [bins, parts of a `Load`]. They and `rows` are then those of the very step
+    # that took `own_s`, since the steps of a bin differ.
+    loads: NDArray[np.float64] | None = None
 
 
 class PaceMeter:
@@ -40,7 +44,8 @@ class PaceMeter:
         self._experts_exits = (Point.EXPERTS_EXIT, Point.EXPERTS_EXIT_B)
         self._points = len(schedule.round_points) * schedule.layers
         self._unfinished = np.empty((0, 3), np.int64)
-        self._bins = np.empty((0, 6))
+        self._attends = schedule.attention_tp > 0
+        self._bins = np.empty((0, _LOADS + self._attends * len(Load._fields)))
         self._width = 1
         self._starvation: list[tuple[int, int]] = []
 
@@ -71,6 +76,7 @@ class PaceMeter:
             calls_s=bins[:, _CALLS] / 1e9,
             rows=bins[:, _ROWS],
             starved_s=bins[:, _STARVED] / bins[:, _COUNT] / 1e9,
+            loads=bins[:, _LOADS:] if self._attends else None,
         )
 
     def _steps_of(
@@ -94,6 +100,9 @@ class PaceMeter:
                 np.ones(len(first)),
             ]
         )
+        if self._attends:
+            said = np.where(points == Point.ATTENTION_ENTER, markers[:-1, VALUE], 0)
+            rows = np.column_stack([rows, unpack_loads(np.maximum.reduceat(said, first))])
         # Markers can be overwritten before they are read.
         whole = (np.diff(starts) >= self._points) & (np.diff(starts) <= self._points + 2)
         whole &= (np.diff(steps[starts]) == 1) | (steps[starts[1:]] == at.STEP_MASK)
@@ -116,8 +125,12 @@ class PaceMeter:
         first = np.flatnonzero(np.diff(rows[:, _STEP], prepend=-1))
         folds = (np.minimum, np.minimum, np.minimum, np.maximum, np.add, np.add)
         self._bins = np.column_stack(
-            [fold.reduceat(column, first) for fold, column in zip(folds, rows.T, strict=True)]
+            [fold.reduceat(column, first) for fold, column in zip(folds, rows.T, strict=False)]
         )
+        if self._attends:
+            quickest = rows[np.lexsort((rows[:, _OWN], rows[:, _STEP]))[first]]
+            self._bins[:, _ROWS] = quickest[:, _ROWS]
+            self._bins = np.column_stack([self._bins, quickest[:, _LOADS:]])
 
 
 class Starvation:

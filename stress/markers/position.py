@@ -23,28 +23,38 @@ class Stage(IntEnum):
 
 
 class Point(IntEnum):
-    """In the order in which they are passed. `_B` is the second batch of `two_batch`."""
+    """In the order in which they are passed. `_B` is the second batch of `two_batch`.
+
+    Those between `STAGE_ENTER` and `REPLAY_ENTER` exist only with requests. `SYNC` is passed once
+    in a step, and `_TP` is the all-reduce of an attention group.
+    """
 
     STAGE_ENTER = 0
-    REPLAY_ENTER = 1
-    DISPATCH_ENTER = 2
-    DISPATCH_EXIT = 3
-    DISPATCH_ENTER_B = 4
-    DISPATCH_LAUNCHED_B = 5
-    EXPERTS_ENTER = 6
-    EXPERTS_EXIT = 7
-    DISPATCH_AWAIT_B = 8
-    DISPATCH_EXIT_B = 9
-    COMBINE_ENTER = 10
-    COMBINE_LAUNCHED = 11
-    EXPERTS_ENTER_B = 12
-    EXPERTS_EXIT_B = 13
-    COMBINE_AWAIT = 14
-    COMBINE_EXIT = 15
-    COMBINE_ENTER_B = 16
-    COMBINE_EXIT_B = 17
-    REPLAY_EXIT = 18
-    STAGE_EXIT = 19
+    SYNC_ENTER = 1
+    SYNC_EXIT = 2
+    ATTENTION_ENTER = 3
+    ATTENTION_EXIT = 4
+    SYNC_ENTER_TP = 5
+    SYNC_EXIT_TP = 6
+    REPLAY_ENTER = 7
+    DISPATCH_ENTER = 8
+    DISPATCH_EXIT = 9
+    DISPATCH_ENTER_B = 10
+    DISPATCH_LAUNCHED_B = 11
+    EXPERTS_ENTER = 12
+    EXPERTS_EXIT = 13
+    DISPATCH_AWAIT_B = 14
+    DISPATCH_EXIT_B = 15
+    COMBINE_ENTER = 16
+    COMBINE_LAUNCHED = 17
+    EXPERTS_ENTER_B = 18
+    EXPERTS_EXIT_B = 19
+    COMBINE_AWAIT = 20
+    COMBINE_EXIT = 21
+    COMBINE_ENTER_B = 22
+    COMBINE_EXIT_B = 23
+    REPLAY_EXIT = 24
+    STAGE_EXIT = 25
 
     @property
     def phase(self) -> Phase:
@@ -56,6 +66,9 @@ class Point(IntEnum):
         return int(self.name.endswith("_B"))
 
 
+SYNC_POINTS = (Point.SYNC_ENTER, Point.SYNC_EXIT)
+_ATTENTION = (Point.ATTENTION_ENTER, Point.ATTENTION_EXIT)
+_ALL_REDUCE = (Point.SYNC_ENTER_TP, Point.SYNC_EXIT_TP)
 _TWO_BATCHES = tuple(Point(n) for n in range(Point.DISPATCH_ENTER, Point.REPLAY_EXIT))
 _ONE_BATCH = tuple(
     Point[f"{phase}_{edge}"]
@@ -70,7 +83,7 @@ _WAITS = {
     point
     for point in _TWO_BATCHES
     if point.phase is not Phase.EXPERTS and ("ENTER" in point.name or "AWAIT" in point.name)
-}
+} | {Point.SYNC_ENTER, Point.SYNC_ENTER_TP}
 # After these, a rank has an exchange in flight but is not waiting for it.
 _OVERLAPS = {
     *range(Point.DISPATCH_LAUNCHED_B, Point.DISPATCH_AWAIT_B),
@@ -128,15 +141,28 @@ class Schedule:
     layers: int
     microbatches: int = 1
     captures: bool = False
+    # The ranks of an attention group. 0 in a run with no requests.
+    attention_tp: int = 0
 
     @classmethod
     def of(cls, scenario: Scenario) -> "Schedule":
         workload = scenario.workload
-        return cls(scenario.model.layers, workload.microbatches, workload.cuda_graph)
+        attention_tp = 0 if workload.requests is None else scenario.scheduler.attention_tp
+        return cls(scenario.model.layers, workload.microbatches, workload.cuda_graph, attention_tp)
+
+    @property
+    def step_points(self) -> tuple[Point, ...]:
+        """Those that come before a step's first round."""
+        return SYNC_POINTS if self.attention_tp else ()
 
     @property
     def round_points(self) -> tuple[Point, ...]:
-        return _TWO_BATCHES if self.microbatches == 2 else _ONE_BATCH
+        attention = _ATTENTION * (self.attention_tp > 0) + _ALL_REDUCE * (self.attention_tp > 1)
+        return attention + (_TWO_BATCHES if self.microbatches == 2 else _ONE_BATCH)
+
+    @property
+    def _first_phase(self) -> Phase:
+        return Phase.SYNC if self.attention_tp else Phase.DISPATCH
 
     def waits(self, position: int) -> bool:
         """Whether a rank whose last marker is this one is inside a call that needs its peers."""
@@ -158,11 +184,13 @@ class Schedule:
             return Place(Phase.UNKNOWN)
         if point in _WAITS:
             return Place(point.phase, step, layer)
+        if point is Point.STAGE_ENTER:
+            return Place(self._first_phase, step, layer)
         later = [other for other in self.round_points if other > point]
         if later:
             return Place(later[0].phase, step, layer)
         step, layer = divmod(step * self.layers + layer + 1, self.layers)
-        return Place(Phase.DISPATCH, step, layer)
+        return Place(self.round_points[0].phase if layer else self._first_phase, step, layer)
 
     def _place_before_steps(self, stage: Stage, point: Point) -> Place:
         if point is not Point.STAGE_EXIT:
@@ -171,4 +199,4 @@ class Schedule:
             return Place(Phase.WARMUP)
         if stage is Stage.WARMUP and self.captures:
             return Place(Phase.GRAPH_CAPTURE)
-        return Place(Phase.DISPATCH, 0, 0)
+        return Place(self._first_phase, 0, 0)

@@ -9,6 +9,7 @@ from stress.kinds import Phase
 from stress.markers import position as at
 from stress.markers.position import Point, Schedule, Stage
 from stress.markers.ring import POSITION, TIME, VALUE
+from stress.scenario.rank_faults import STEP_PHASES
 
 # A span is four words: the position of its enter marker, both times, and the exit's value.
 ENTER_NS, EXIT_NS, ROWS = 1, 2, 3
@@ -20,7 +21,7 @@ _EXIT_POINT = np.full(len(Point), -1, np.int64)
 _EXIT_POINT[list(at.EXITS)] = list(at.EXITS.values())
 _PHASE_POINTS = {
     phase: [point for point in at.EXITS if point and point.phase is phase]
-    for phase in (Phase.DISPATCH, Phase.EXPERTS, Phase.COMBINE, Phase.GRAPH_REPLAY)
+    for phase in (*STEP_PHASES, Phase.GRAPH_REPLAY)
 }
 
 
@@ -50,7 +51,8 @@ class SpanBuilder:
         self._open = np.empty((0, 3), np.int64)
         self._next_ordinal: int | None = 0
         self._ordinal_in_round = np.full(len(Point), -1, np.int64)
-        self._ordinal_in_round[list(schedule.round_points)] = range(len(schedule.round_points))
+        first_round = (*schedule.step_points, *schedule.round_points)
+        self._ordinal_in_round[list(first_round)] = range(len(first_round))
         self.last_position = at.NOWHERE
         # The first marker that the rank left out although it wrote a later one.
         self.gap: int | None = None
@@ -92,19 +94,23 @@ class SpanBuilder:
         positions = markers[markers[:, POSITION] >= at.pack(Stage.STEPS), POSITION]
         within = self._ordinal_in_round[positions & at.POINT_MASK]
         steps = positions >> at.STEP_SHIFT & at.STEP_MASK
-        rounds = steps * layers + (positions >> at.LAYER_SHIFT & at.LAYER_MASK)
-        ordinals = (rounds * len(points) + within)[within >= 0]
+        head = self._schedule.step_points
+        per_step = len(head) + layers * len(points)
+        within_step = (positions >> at.LAYER_SHIFT & at.LAYER_MASK) * len(points) + within
+        ordinals = (steps * per_step + within_step)[within >= 0]
         if markers[-1, POSITION] == at.stage_exit(Stage.STEPS):
             # The last marker holds the number of steps, and stands for the start of one more.
-            ordinals = np.append(ordinals, markers[-1, VALUE] * layers * len(points))
+            ordinals = np.append(ordinals, markers[-1, VALUE] * per_step)
         if not len(ordinals):
             return
         first = int(ordinals[0]) if self._next_ordinal is None else self._next_ordinal
         missed = np.flatnonzero(ordinals != first + np.arange(len(ordinals)))
         self._next_ordinal = int(ordinals[-1]) + 1
         if len(missed):
-            round_index, index = divmod(first + int(missed[0]), len(points))
-            self.gap = at.pack(Stage.STEPS, *divmod(round_index, layers), points[index])
+            step, index = divmod(first + int(missed[0]), per_step)
+            layer = max(0, index - len(head)) // len(points)
+            point = (*head, *points)[index - layer * len(points)]
+            self.gap = at.pack(Stage.STEPS, step, layer, point)
 
 
 def summarise(spans: NDArray[np.int64]) -> list[Summary]:

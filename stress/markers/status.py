@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from stress.markers.load import Load
 from stress.markers.pace import Pace
 from stress.markers.position import NOWHERE, Stage, stage_exit
+
+_NO_LOAD = Load()
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class RankStatus:
     raised: bool = False
     # What its experts received in the last batch that was checked.
     rows: int = 0
+    # What it said of its requests when it last entered attention.
+    load: Load = _NO_LOAD
     # What its allocator holds.
     gpu_bytes: int = 0
     # The peers that its library has given up on.

@@ -2,7 +2,7 @@
 
 import importlib.util
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -55,8 +55,12 @@ def connect(
     return backend(setup)
 
 
-def facts_of(exchange: Exchange) -> dict[str, Any]:
-    return _facts(exchange.setup.device, dict(exchange.versions()))
+def facts_of(exchange: Exchange, versions: Mapping[str, str] | None = None) -> dict[str, Any]:
+    return _facts(exchange.setup.device, {**exchange.versions(), **(versions or {})})
+
+
+def group_timeout_s(scenario: Scenario) -> float:
+    return getattr(scenario.options, "timeout", None) or _longer_than_any_deadline_s(scenario)
 
 
 def _facts(device: torch.device, versions: dict[str, str]) -> dict[str, Any]:
@@ -78,6 +82,8 @@ def _stay_on_cpu(scenario: Scenario) -> torch.device:
             raise CannotStart(f"fault {fault.kind} needs a GPU, and {scenario.backend} uses none")
     if scenario.workload.cuda_graph:
         raise CannotStart(f"cuda_graph needs a GPU, and {scenario.backend} uses none")
+    if scenario.guard_pages or scenario.compute.libraries:
+        raise CannotStart(f"guard pages and providers need a GPU, and {scenario.backend} uses none")
     return torch.device("cpu")
 
 
@@ -123,13 +129,12 @@ def _join(
         wait_for_workers=False,
         master_listen_fd=listener_fd,
     )
-    given_s = getattr(scenario.options, "timeout", None)
     dist.init_process_group(
         library,
         store=store,
         rank=rank,
         world_size=ranks,
-        timeout=timedelta(seconds=given_s) if given_s else patient,
+        timeout=timedelta(seconds=group_timeout_s(scenario)),
         device_id=device if library == "nccl" else None,
     )
     assert dist.group.WORLD is not None

@@ -1,7 +1,7 @@
 """Payload, experts, checks and markers as kernels on the rank's stream. The host never waits."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,9 @@ class DeviceWork(Work):
             torch.cuda.check_error(pinned)
         self._tokens = int(recipe.tokens[self._rank])
         self._batches = [blank_batch(exchange, self._tokens) for _ in range(microbatches)]
+        # By whether the library casts. They are never freed, since graphs write to them.
+        self._whole_batches = {self._casts: self._batches}
+        self._most_tokens = self._tokens
         self._checksums: dict[int, torch.Tensor] = {}
         self._shared = self._shapes()
         self._shared |= self._tensors()
@@ -52,10 +55,28 @@ class DeviceWork(Work):
         # Markers that the next kernel writes, and a batch whose rows the next `mark` settles.
         self._marked_layer = self._points = 0
         self._unsettled: tuple[int, int] | None = None
-        self._checked_batches = 0
         self._steps_ahead = max(2, _ROUNDS_AHEAD // recipe.layers)
         self._published_s = 0.0
         self._measure_clock()
+
+    def reshape(self, exchange: Exchange, tokens: Sequence[int]) -> None:
+        super().reshape(exchange, tokens)
+        self._tokens, shared = tokens[self._rank], self._shared
+        if self._casts not in self._whole_batches:
+            whole = [blank_batch(exchange, self._most_tokens) for _ in self._batches]
+            self._whole_batches[self._casts] = whole
+        self._batches = [batch.head(self._tokens) for batch in self._whole_batches[self._casts]]
+        tags = shared["R"] * shared["MAX_T"] * shared["K"]
+        if self._by_expert and len(shared["seen"]) < tags:
+            shared["seen"] = shared["seen"].new_full((tags,), -1)
+        shared |= {"T": self._tokens, "CASTS": self._casts, "BY_EXPERT": self._by_expert}
+        shared["tokens"].copy_(torch.from_numpy(self._recipe.tokens))
+        self._takes.clear()
+
+    def mark_now(self, layer: int, point: Point, value: int = -1) -> None:
+        self.flush()
+        offset = layer << at.LAYER_SHIFT | point
+        self._launch(kernels.mark_now, 1, offset=offset, value=value, num_warps=1)
 
     def mark_stage(self, position: int, value: int = -1) -> None:
         self.flush()
@@ -74,8 +95,8 @@ class DeviceWork(Work):
     def end_step(self) -> None:
         if self._unsettled:
             self.flush()
-        self._mark(self._checked_batches)
-        self._checked_batches = 0
+        self._mark(self.checked_batches)
+        self.checked_batches = 0
 
     def prepare(self, layer: int, microbatch: int) -> Batch:
         batch = self._batches[microbatch]
@@ -133,7 +154,7 @@ class DeviceWork(Work):
             checksums=self._shared["seen"] if checksums is None else checksums,
             combined=_pairs(combined),
         )
-        self._checked_batches += checksums is not None
+        self.checked_batches += checksums is not None
 
     def keep_pace(self, steps_started: int) -> None:
         slots = self._board.slots

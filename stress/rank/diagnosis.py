@@ -96,6 +96,9 @@ class Diagnosis:
             age = (exhibit.round.id - round_id + 2**31) % 2**32 - 2**31
             when = "an earlier" if age > 0 else "a later"
             return {**found, "mismatch": "stale", "message": f"{where} belongs to {when} round"}
+        if sender < len(recipe.tokens) and token >= recipe.tokens[sender]:
+            message = f"{where} is beyond that rank's batch of {recipe.tokens[sender]}"
+            return {**found, "mismatch": "unplanned", "message": message}
         ids = np.array([token_id], np.uint32)
         keys = recipe.keys(round_id, ids)
         scales = recipe.scales(keys)[0] if recipe.fp8 else None

@@ -1,7 +1,7 @@
 """Payload, experts and checks in NumPy, for back ends that run on CPUs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,15 @@ class HostWork(Work):
         self._made: dict[int, _Made] = {}
         self._own_ids, self._all_ids = recipe.ids_of(self._rank), recipe.all_ids()
         self._first_expert = self._rank * recipe.experts_per_rank
+
+    def reshape(self, exchange: Exchange, tokens: Sequence[int]) -> None:
+        super().reshape(exchange, tokens)
+        self._own_ids, self._all_ids = self._recipe.ids_of(self._rank), self._recipe.all_ids()
+
+    def mark_now(self, layer: int, point: Point, value: int = -1) -> None:
+        position = self._step | layer << at.LAYER_SHIFT | point
+        value = self._starvation.value() if value < 0 else value
+        self._ring.write(position, time.monotonic_ns(), value)
 
     def mark_stage(self, position: int, value: int = -1) -> None:
         self._ring.write(position, time.monotonic_ns(), value)

@@ -30,7 +30,9 @@ ONE_STEP = tl.constexpr(1 << at.STEP_SHIFT)
 _WINDOW_MASK = tl.constexpr(2**recipe.WINDOW_BITS - 1)
 _STEP_MASK = tl.constexpr(at.STEP_MASK)
 _WARMUP_STEPS = tl.constexpr(at.WARMUP_STEPS)
-_POINTS = tl.constexpr(len(at.Point))
+# The other points have kernels of their own.
+_FIRST_POINT = tl.constexpr(int(at.Point.REPLAY_ENTER))
+_END_POINT = tl.constexpr(int(at.Point.STAGE_EXIT))
 _SEAL_FACTOR = tl.constexpr(ring.SEAL_FACTOR)
 _WINDOW_BITS = tl.constexpr(recipe.WINDOW_BITS)
 _WINDOW_PAIRS = tl.constexpr(recipe.WINDOW_STEP // 2)
@@ -64,7 +66,7 @@ def write_markers(state, ring, layer, points, rows, RING: tl.constexpr):
     count = tl.load(state + MARKERS)
     position = tl.load(state + STEP) + (layer.to(tl.int64) << LAYER_SHIFT)
     time = now_ns()
-    for point in range(_POINTS):
+    for point in range(_FIRST_POINT, _END_POINT):
         if (points >> point) & 1:
             value = tl.where((point == _EXPERTS_EXIT) | (point == _EXPERTS_EXIT_B), rows, -1).to(
                 tl.int64

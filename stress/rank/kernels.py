@@ -32,6 +32,15 @@ def mark_stage(state, ring, progress, position: tl.int64, value: tl.int64, RING:
         tl.store(progress, position | tl.load(state + parts.MISMATCHES))
 
 
+@triton.jit(do_not_specialize=["offset", "value"])
+def mark_now(state, ring, offset: tl.int64, value: tl.int64, RING: tl.constexpr):
+    """`offset` is a layer and a point within the current step."""
+    count = tl.load(state + parts.MARKERS)
+    position = tl.load(state + parts.STEP) + offset
+    parts.write_marker(ring, count, position, parts.now_ns(), value, RING)
+    tl.store(state + parts.MARKERS, count + 1)
+
+
 @triton.jit
 def read_clock(out):
     tl.store(out, parts.now_ns())

@@ -11,11 +11,14 @@ from stress.markers import position as at
 from stress.markers.board import Board, Slot
 from stress.markers.position import Stage
 from stress.markers.ring import RingWriter
-from stress.rank.connect import connect, facts_of
+from stress.rank.compute import libraries
+from stress.rank.connect import connect, facts_of, group_timeout_s
 from stress.rank.host_work import HostWork
 from stress.rank.job import Job
 from stress.rank.recipe import Recipe
 from stress.rank.rounds import Rounds
+from stress.rank.serving import Serving
+from stress.rank.step_sync import StepSync
 from stress.rank.work import Work, blank_batch
 
 Send = Callable[[str, dict[str, Any]], None]
@@ -32,7 +35,10 @@ class Loop:
 
     def run(self, listener_fd: int | None) -> None:
         scenario, injector = self._job.scenario, self._injector
-        exchange, work = self._init(listener_fd)
+        exchange, work, serving = self._init(listener_fd)
+        if serving is not None:
+            self._serve(exchange, work, serving)
+            return
         rounds = Rounds(exchange, work, injector, scenario.workload.microbatches == 2)
         self._stage(work, Stage.WARMUP, lambda: _warm_up(rounds, scenario.workload.check_every))
         # Only now has every library that loads lazily been loaded.
@@ -47,11 +53,19 @@ class Loop:
         else:
             self._steps(work, lambda checked, due: rounds.step(scenario.model.layers, checked, due))
 
-    def _init(self, listener_fd: int | None) -> tuple[Exchange, Work]:
+    def _serve(self, exchange: Exchange, work: Work, serving: Serving) -> None:
+        self._stage(work, Stage.WARMUP, serving.warm_up)
+        self._send("facts", facts_of(exchange, libraries.versions(self._job.scenario)))
+        if self._job.scenario.workload.cuda_graph:
+            self._stage(work, Stage.GRAPH_CAPTURE, serving.capture)
+        self._steps(work, serving.next_step)
+
+    def _init(self, listener_fd: int | None) -> tuple[Exchange, Work, Serving | None]:
+        scenario, serves = self._job.scenario, self._job.scenario.workload.requests is not None
         ring = RingWriter(self._board.host_ring)
         self._injector.fire_at_start(Phase.INIT)
         ring.write(at.pack(Stage.INIT), time.monotonic_ns(), -1)
-        exchange = connect(
+        library = connect(
             self._job,
             self._rank,
             self._board,
@@ -59,18 +73,25 @@ class Loop:
             self._injector.drops(),
             lambda facts: self._send("facts", facts),
         )
-        self._send("facts", facts_of(exchange))
+        # With no requests, a batch that the low-latency buffer cannot hold counts as a prefill.
+        exchange = library.for_step(not serves and max(scenario.tokens) > scenario.capacity)
+        self._send("facts", facts_of(exchange, libraries.versions(scenario)))
         shared = (self._recipe, exchange, self._board, lambda found: self._send("mismatch", found))
         work: Work
         if exchange.needs_gpu:
             from stress.rank.device_work import DeviceWork
 
-            work = DeviceWork(*shared, self._job.scenario.workload.microbatches)
+            work = DeviceWork(*shared, scenario.workload.microbatches)
         else:
             work = HostWork(*shared, ring)
         self._injector.attach(exchange.setup.device, work.flush, work.drain, _oversend(exchange))
+        serving = None
+        if serves:
+            size = scenario.scheduler.attention_tp
+            sync = StepSync(library.setup, size, group_timeout_s(scenario))
+            serving = Serving(scenario, library, work, self._injector, sync)
         work.mark_stage(at.stage_exit(Stage.INIT))
-        return exchange, work
+        return exchange, work, serving
 
     def _stage(self, work: Work, stage: Stage, body: Callable[[], Any]) -> Any:
         self._injector.fire_at_start(Phase[stage.name])

@@ -15,6 +15,7 @@ import torch
 
 from stress.errors import CannotStart
 from stress.markers.board import Board, Slot
+from stress.rank.compute.operations import operation_of
 from stress.rank.job import Job
 from stress.rank.loop import Loop
 from stress.rank.recipe import Recipe
@@ -46,7 +47,9 @@ def main(job: Job, recipe: Recipe, rank: int, fds: list[int]) -> NoReturn:
         text = "".join(traceback.format_exception(last))
         if last is not error:
             text = "".join(traceback.format_exception(error)) + text
-        send("exception", {"text": text, "summary": _summary(last)})
+        operation = operation_of(error)
+        summary = _summary(last) + (f" [operation {operation}]" if operation else "")
+        send("exception", {"text": text, "summary": summary})
         _park()
     if torch.cuda.is_initialized():
         # In shrink mode a kernel prints which peer it gave up on, and goes on.

@@ -1,7 +1,7 @@
 """What a rank does between the library's calls, on its CPU or on its GPU."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,13 +24,31 @@ class Work(ABC):
         report: Callable[[dict[str, Any]], None],
     ) -> None:
         self._recipe = recipe
-        self._exchange = exchange
         self._board = board
         self._report = report
         self._rank = exchange.setup.rank
+        # Those that the end of this step adds to the board. A graph adds its own at each replay.
+        self.checked_batches = 0
+        self._adopt(exchange)
+
+    def _adopt(self, exchange: Exchange) -> None:
+        recipe = self._recipe
+        self._exchange = exchange
         self._by_expert = exchange.layout == "expert"
         self._casts = recipe.fp8 and exchange.casts_to_fp8
         self._diagnosis = Diagnosis(recipe, self._rank, self._by_expert, self._casts)
+
+    def reshape(self, exchange: Exchange, tokens: Sequence[int]) -> None:
+        """Between steps, after `drain`: each rank's tokens from now on, and what carries them.
+
+        No rank may have more than the most that any had when this was made.
+        """
+        self._recipe.tokens[:] = tokens
+        self._adopt(exchange)
+
+    @abstractmethod
+    def mark_now(self, layer: int, point: Point, value: int = -1) -> None:
+        """Write a marker of sync or attention. A graph never holds one."""
 
     @abstractmethod
     def mark_stage(self, position: int, value: int = -1) -> None:

@@ -12,6 +12,11 @@ from stress.scenario.document import printable
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 _MAX_EVIDENCE_LINES, _MAX_WARNINGS, _MAX_CHARACTERS = 5, 3, 300
 _MAX_HARDWARE_LINES = 3
+_REPRODUCTIONS = {
+    "real_bug": "real bug: any failure is upstream code's own, and no fault provokes it",
+    "injected": "injected: any error is a real library's, provoked by a fault",
+    "modelled": "modelled: epstress's scheduler follows the engine's rule",
+}
 
 
 def print_summary(result: dict[str, Any], console: Console) -> None:
@@ -44,6 +49,8 @@ def _safe(text: str, limit: int = _MAX_CHARACTERS) -> str:
 
 def _sections(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
     sections = [("ran", [_what_ran(result)])]
+    if result.get("reproduction"):
+        sections.append(("basis", [_REPRODUCTIONS[result["reproduction"]]]))
     if result["outcome"] != "not_started":
         sections.append(("checked", [_checks(result)]))
     if result["speed"]:
@@ -51,6 +58,9 @@ def _sections(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
     if result["failure"]:
         sections += [("failure", _failure(result)), ("culprit", _culprit(result["culprit"]))]
         sections.append(("seen", _hardware(result)))
+    if result.get("rerun"):
+        sections.append(("rerun", [result["rerun"]["message"]]))
+    sections.append(("load", result.get("load_evidence", [])[:_MAX_EVIDENCE_LINES]))
     if "require.transport" in result["reason"] and result["transport_evidence"]:
         sections.append(("traffic", [result["transport_evidence"]]))
     if result["survival"]:
@@ -97,6 +107,8 @@ def _failure(result: dict[str, Any]) -> list[str]:
     place = failure["phase"]
     if failure["step"] is not None:
         place += f" of step {failure['step']}, layer {failure.get('layer', 0)}"
+    if "operation" in failure:
+        place += f" ({failure['operation']})"
     seen_by = f" on rank {failure['rank']}" if "rank" in failure else ""
     lines = [
         f"{failure['kind']} in {place}, seen{seen_by} after {failure['detected_after_s']:.2f} s",

@@ -37,6 +37,9 @@ class About:
     # Pairs of nodes, and the sentences behind them and the stragglers.
     slow_links: list[list[int]] = field(default_factory=list)
     slow_evidence: list[str] = field(default_factory=list)
+    # The ranks that their own requests made slow, each with its evidence.
+    loaded: dict[int, str] = field(default_factory=dict)
+    rerun: dict[str, Any] | None = None
 
 
 def document(
@@ -60,6 +63,7 @@ def document(
         "run_id": about.run_id,
         "path": about.path,
         "name": scenario.name,
+        "reproduction": scenario.reproduction,
         "verdict": verdict.value,
         "reason": reason,
         "outcome": happened.outcome.value,
@@ -78,6 +82,9 @@ def document(
         "stragglers": sorted(happened.stragglers),
         "slow_links": about.slow_links,
         "slow_evidence": about.slow_evidence,
+        "loaded": sorted(about.loaded),
+        "load_evidence": list(about.loaded.values()),
+        "rerun": about.rerun,
         "survival": _survival(happened),
         "checks": {
             "every": scenario.workload.check_every,

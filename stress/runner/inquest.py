@@ -9,6 +9,7 @@ from stress.analysis.blame import blame
 from stress.analysis.evidence import Culprit, Evidence
 from stress.analysis.first_cause import first_cause
 from stress.analysis.links import NETWORK_KINDS, bad_paths, blame_links
+from stress.analysis.load import find_loaded
 from stress.analysis.stragglers import STRETCH, find_stragglers
 from stress.analysis.waits import rates_in_use, slow_in_wait_matrix
 from stress.errors import CannotStart
@@ -53,6 +54,8 @@ class Inquest:
         self.stragglers: tuple[int, ...] = ()
         self.slow_links: tuple[tuple[int, int], ...] = ()
         self.slow_evidence: tuple[str, ...] = ()
+        # The ranks that their own requests made slow, each with its evidence.
+        self.loaded: dict[int, str] = {}
         # In shrink mode, the ranks that the others were to go on without.
         self.lost: tuple[int, ...] | None = None
         # What it is waiting for, if not for the next step.
@@ -141,6 +144,9 @@ class Inquest:
         slow = [*bad_paths(self._survey.paths(needed), needed).values()]
         slow += slow_in_wait_matrix(accounts, nodes, steps)
         self.stragglers = tuple(late)
+        if scenario.workload.requests is not None:
+            loaded = find_loaded([account.pace for account in accounts])
+            self.loaded = {rank: said for rank, said in loaded.items() if rank not in late}
         self.slow_links = tuple(sorted({finding.link for finding in slow}))
         self.slow_evidence = (*late.values(), *(finding.reason for finding in slow))
 

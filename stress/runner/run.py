@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from stress.analysis.survival import survival_problem
@@ -10,7 +10,7 @@ from stress.analysis.transport import transport_of
 from stress.analysis.verdict import Happened
 from stress.errors import BadInput, CannotStart
 from stress.history.lasting import why_it_vanishes
-from stress.history.records import RunRow
+from stress.history.records import FailureRow, RunRow
 from stress.kinds import Outcome, Verdict
 from stress.launch.cluster import Cluster
 from stress.limits import predict
@@ -22,6 +22,7 @@ from stress.runner.hardware import Hardware
 from stress.runner.inquest import Inquest
 from stress.runner.interrupt import Interrupt, Interrupted
 from stress.runner.record import Recorder
+from stress.runner.rerun import RUN_ID, find_faulty_operation
 from stress.scenario.rank_faults import START_PHASES
 from stress.scenario.schema import Scenario
 
@@ -173,6 +174,14 @@ class _Run:
             inquest.after_stop()
             self._about.slow_links = [list(pair) for pair in inquest.slow_links]
             self._about.slow_evidence = list(inquest.slow_evidence)
+            self._about.loaded = inquest.loaded
+            if inquest.first is not None and self._cut_short is None and not hurried:
+                # The evidence of this run must not wait for the next.
+                self._save(final=False)
+                self._about.rerun = find_faulty_operation(
+                    self._scenario, inquest.first, self._again
+                )
+                self._cut_short = self._interrupt.reason
         if inquest is not None:
             self._about.warnings += inquest.warnings
             self._cut_short = self._cut_short or inquest.doubt
@@ -182,6 +191,13 @@ class _Run:
             if result["verdict"] == Verdict.PASS:
                 result |= {"verdict": Verdict.INCONCLUSIVE.value, "reason": result["warnings"][-1]}
         return result
+
+    def _again(self, scenario: Scenario) -> dict[str, Any]:
+        options = replace(self._options, out=self._about.path, run_id=RUN_ID)
+        try:
+            return _Run(scenario, options, self._cluster, self._interrupt, self._on_progress).run()
+        except BadInput as error:
+            return {"failure": None, "outcome": "not_started", "reason": str(error), "path": None}
 
     def _save(self, final: bool) -> dict[str, Any]:
         self._saved_s = self._record.now_s()
@@ -211,6 +227,7 @@ class _Run:
             cut_short=cut_short,
             failure=inquest.first,
             culprit=inquest.culprit,
+            operation=self._faulty_operation(inquest.first),
             stragglers=inquest.stragglers,
             lost=inquest.lost,
             survival_problem=problem,
@@ -220,3 +237,8 @@ class _Run:
             gpus=len(set(gpus.values())) if known else None,
             transport=transport_of(scenario, gpus, self._hardware.observed()) if known else None,
         )
+
+    def _faulty_operation(self, first: FailureRow | None) -> str | None:
+        if first is not None and self._scenario.compute.sync:
+            return first.operation
+        return (self._about.rerun or {}).get("operation")

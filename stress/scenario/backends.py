@@ -71,6 +71,12 @@ class LowLatencyOptions(_V1Options):
     enable_shrink: bool = False
 
 
+class AutoOptions(NormalOptions):
+    allow_nvlink_for_low_latency_mode: bool | None = None
+    return_recv_hook: bool = True
+    round_scale: bool = False
+
+
 class ElasticOptions(Section):
     num_sms: Count | None = None
     num_qps: Count | None = None
@@ -103,7 +109,11 @@ class Backend:
 
 def _collective(name: str, summary: str, needs_gpu: bool) -> Backend:
     direct = f"stress.exchange.collective:{name}Direct"
-    routes = (("direct", direct), ("rail", f"stress.exchange.rail:{name}Rail"))
+    routes = (
+        ("direct", direct),
+        ("rail", f"stress.exchange.rail:{name}Rail"),
+        ("allgather", f"stress.exchange.allgather:{name}AllGather"),
+    )
     return Backend(summary, direct, CollectiveOptions, needs_gpu, routes, can_capture=False)
 
 
@@ -117,6 +127,11 @@ BACKENDS = {
         "DeepEP V1 low-latency kernels",
         "stress.exchange.deepep_low_latency:LowLatency",
         LowLatencyOptions,
+    ),
+    "deepep-auto": Backend(
+        "DeepEP V1 normal kernels when any rank prefills, else low-latency",
+        "stress.exchange.deepep_auto:Auto",
+        AutoOptions,
     ),
     "deepep-v2": Backend(
         "DeepEP V2 ElasticBuffer", "stress.exchange.deepep_elastic:Elastic", ElasticOptions

@@ -7,10 +7,12 @@ from stress.scenario import routing
 from stress.scenario.problems import FieldError, Nested, Path, require_below
 from stress.scenario.rank_faults import Corrupt, OverCapacity, RankFault
 from stress.scenario.schema import MAX_TOKENS, Scenario
+from stress.scenario.serving_rules import check_serving
 
 
 def check_consistency(scenario: Scenario) -> None:
     _check_backend(scenario)
+    check_serving(scenario)
     _check_tokens(scenario)
     _check_routing(scenario)
     _check_expect(scenario)
@@ -32,7 +34,9 @@ def _check_backend(scenario: Scenario) -> None:
         raise Nested(("backend_options",), backend.options, error) from None
     if scenario.route != "direct" and not backend.routes:
         raise FieldError(("route",), f"{scenario.backend} has its own routes: leave route out")
-    if scenario.workload.cuda_graph and not backend.can_capture:
+    # With requests, a graph can hold the shared experts and leave the exchange out.
+    has_pieces = scenario.workload.requests is not None and backend.needs_gpu
+    if scenario.workload.cuda_graph and not (backend.can_capture or has_pieces):
         raise FieldError(
             ("workload", "cuda_graph"),
             f"{scenario.backend} waits on the host for row counts, so it cannot be captured",
@@ -56,6 +60,12 @@ def _check_routing(scenario: Scenario) -> None:
             require_below((*path, "experts"), max(spec.experts), model.num_experts, "expert")
         elif isinstance(spec.experts, list) or not 1 <= spec.experts <= model.num_experts:
             raise FieldError((*path, "experts"), f"must name 1 to {model.num_experts} experts")
+    if isinstance(spec, routing.Recorded):
+        if len(spec.loads) != model.num_experts:
+            message = f"has {len(spec.loads)} loads for {model.num_experts} experts"
+            raise FieldError((*path, "loads"), message)
+        if not any(spec.loads):
+            raise FieldError((*path, "loads"), "every load is 0")
     first_rank = 0
     if isinstance(spec, routing.HotRank):
         require_below((*path, "rank"), spec.rank, topology.ranks, "rank")
@@ -81,6 +91,8 @@ def _check_groups(scenario: Scenario) -> None:
 
 def _check_expect(scenario: Scenario) -> None:
     topology, expect = scenario.topology, scenario.expect
+    if scenario.hunt and expect.a_failure:
+        raise FieldError(("hunt",), "a hunt may end either way: leave the failure out of expect")
     named: dict[Path, int | list[int] | None] = {("expect", "stragglers"): expect.stragglers}
     if expect.culprit is not None:
         for key in ("rank", "ranks", "node", "nodes", "link"):

@@ -12,6 +12,7 @@ from stress.errors import BadInput, suggest
 from stress.scenario.document import Document, dotted, parse, printable, read_text
 from stress.scenario.explain import explain
 from stress.scenario.overrides import apply_override
+from stress.scenario.recordings import inline_recordings
 from stress.scenario.remote import read_scenario_text
 from stress.scenario.schema import Scenario
 
@@ -44,6 +45,7 @@ def parse_scenario(text: str, source: str, overrides: Iterable[str] = ()) -> Sce
         apply_override(document, override)
     document.root.setdefault("name", Path(source).stem[:100] or "scenario")
     _inline_deepep_config(document, Path(source).parent)
+    inline_recordings(document, Path(source).parent)
     try:
         return Scenario.model_validate(_without_nulls(document.root))
     except ValidationError as error:

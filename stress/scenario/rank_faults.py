@@ -6,17 +6,21 @@ from pydantic import Field, model_validator
 
 from stress.kinds import Phase
 from stress.scenario.problems import FieldError
+from stress.scenario.requests import Length
+from stress.scenario.serving import Operation
 from stress.scenario.units import AnyCase, Count, Fraction, Index, Seconds, Section, Whole
 
 START_PHASES = (Phase.INIT, Phase.WARMUP, Phase.GRAPH_CAPTURE)
 ROUND_PHASES = (Phase.DISPATCH, Phase.EXPERTS, Phase.COMBINE)
+# The first two exist only with `workload.requests`.
+STEP_PHASES = (Phase.SYNC, Phase.ATTENTION, *ROUND_PHASES)
 MAX_DEVICE_SPIN_S = 600.0
 
 
 class RankFault(Section):
     """Fires just before the enter marker of its step, layer and phase."""
 
-    phases: ClassVar[tuple[Phase, ...]] = START_PHASES + ROUND_PHASES
+    phases: ClassVar[tuple[Phase, ...]] = START_PHASES + STEP_PHASES
     needs_gpu: ClassVar[bool] = False
 
     kind: str
@@ -39,6 +43,8 @@ class RankFault(Section):
         for field in ("step", "layer"):
             if self.phase in START_PHASES and getattr(self, field):
                 raise FieldError((field,), f"{self.phase} comes before any step: leave {field} out")
+        if self.phase is Phase.SYNC and self.layer:
+            raise FieldError(("layer",), "sync comes before the layers: leave layer out")
         return self
 
 
@@ -112,18 +118,34 @@ class Corrupt(RankFault):
         return self
 
 
+class LongContext(RankFault):
+    """Puts a prompt of this many `tokens` at the head of the rank's queue."""
+
+    phases: ClassVar[tuple[Phase, ...]] = (Phase.ATTENTION,)
+    kind: Literal["long_context"]
+    phase: Annotated[Phase, AnyCase] = Phase.ATTENTION
+    layer: Literal[0] = 0
+    tokens: Length
+    output: Length = 1
+
+
 class _GpuFault(RankFault):
-    phases: ClassVar[tuple[Phase, ...]] = (Phase.WARMUP, Phase.GRAPH_CAPTURE, *ROUND_PHASES)
+    phases: ClassVar[tuple[Phase, ...]] = (Phase.WARMUP, Phase.GRAPH_CAPTURE, *STEP_PHASES)
     needs_gpu: ClassVar[bool] = True
 
 
-class Trap(_GpuFault):
+class KernelFault(_GpuFault):
+    # The kernel waits to be the last of this operation, and nothing waits for it.
+    operation: Annotated[Operation, AnyCase] | None = None
+
+
+class Trap(KernelFault):
     """A kernel executes `trap`."""
 
     kind: Literal["trap"]
 
 
-class IllegalAddress(_GpuFault):
+class IllegalAddress(KernelFault):
     """A kernel stores to an unmapped address."""
 
     kind: Literal["illegal_address"]
@@ -155,7 +177,7 @@ class FillMemory(_GpuFault):
 class SmContention(_Repeating):
     """Keeps `sms` multiprocessors (default: all) busy from a side stream for `duration`."""
 
-    phases: ClassVar[tuple[Phase, ...]] = ROUND_PHASES
+    phases: ClassVar[tuple[Phase, ...]] = STEP_PHASES
     needs_gpu: ClassVar[bool] = True
     kind: Literal["sm_contention"]
     duration: Annotated[Seconds, Field(le=MAX_DEVICE_SPIN_S)]
@@ -178,6 +200,7 @@ AnyRankFault = (
     | Delay
     | Skip
     | Corrupt
+    | LongContext
     | Trap
     | IllegalAddress
     | CaptureViolation

@@ -72,8 +72,15 @@ class MovingHotspot(_Routing):
     share: Fraction = 0.8
 
 
+class Recorded(_Routing):
+    """Each expert's weight is its entry in `loads`: a list, or a CSV or JSON file."""
+
+    kind: Literal["recorded"]
+    loads: list[Annotated[float, Field(ge=0, le=1e30)]]
+
+
 Routing = Annotated[
-    Uniform | GroupLimited | Zipf | HotExperts | HotRank | HotNode | MovingHotspot,
+    Uniform | GroupLimited | Zipf | HotExperts | HotRank | HotNode | MovingHotspot | Recorded,
     Field(discriminator="kind"),
     ByKind,
 ]

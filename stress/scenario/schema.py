@@ -5,15 +5,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from stress.errors import suggest
 from stress.kinds import CulpritKind, FailureKind, Phase
 from stress.scenario.backends import Backend, backend_name, describe_backend
 from stress.scenario.cluster_faults import AnyClusterFault
-from stress.scenario.presets import NO_PRESET, PRESETS
+from stress.scenario.model import Model
 from stress.scenario.problems import ByKind, FieldError, one_or_many
 from stress.scenario.rank_faults import AnyRankFault
+from stress.scenario.requests import Requests
 from stress.scenario.route_faults import Drop
 from stress.scenario.routing import Routing, Uniform, non_negative
+from stress.scenario.serving import Compute, Operation, Scheduler, Sizes
 from stress.scenario.topology import Require, Topology
 from stress.scenario.units import (
     AnyCase,
@@ -22,16 +23,14 @@ from stress.scenario.units import (
     Seconds,
     SecondsOrZero,
     Section,
-    fold_case,
 )
 
-# These follow from how markers and row stamps are packed, and from what BF16 sums exactly.
+# These follow from how markers and row stamps are packed.
 MAX_STEPS = 2**36
-MAX_LAYERS = 1024
 MAX_TOKENS = 2**20
-MAX_TOPK = 64
 
 DEFAULT_STEPS = 100
+DEFAULT_TOKENS = 128
 # V1 counts 2e11 cycles, so a GPU below 2 GHz takes longer.
 _V1_TIMEOUT_S = 100.0
 # The same timeout holds in warm-up, where ranks compile kernels for different times.
@@ -39,50 +38,13 @@ _MIN_V2_TIMEOUT_S = 30.0
 Fault = Annotated[AnyRankFault | AnyClusterFault | Drop, Field(discriminator="kind"), ByKind]
 
 
-class Model(Section):
-    preset: str | None = None
-    hidden: Annotated[Count, Field(ge=32, le=2**16, multiple_of=16)]
-    layers: Annotated[Count, Field(le=MAX_LAYERS)]
-    num_experts: Annotated[Count, Field(le=2**13)]
-    redundant_experts: Annotated[Index, Field(le=2**13)] = 0
-    num_topk: Annotated[Count, Field(le=MAX_TOPK)]
-    groups: Count
-    topk_groups: Count
-    # Of dispatch. Combine is always BF16.
-    dtype: Annotated[Literal["bf16", "fp8"], AnyCase] = "bf16"
-
-    @property
-    def physical_experts(self) -> int:
-        return self.num_experts + self.redundant_experts
-
-    @model_validator(mode="before")
-    @classmethod
-    def _apply_preset(cls, value: Any) -> Any:
-        value = {"preset": value} if isinstance(value, str) else value
-        if not isinstance(value, dict):
-            return value
-        if value.get("preset") is None:
-            return {**NO_PRESET, **value}
-        name = fold_case(str(value["preset"]))
-        if name not in PRESETS:
-            raise FieldError(("preset",), f"'{name}' is not a preset. {suggest(name, PRESETS)}")
-        return {**PRESETS[name], **value, "preset": name}
-
-    @model_validator(mode="after")
-    def _is_consistent(self) -> "Model":
-        if self.num_topk > self.num_experts:
-            raise FieldError(
-                ("num_topk",), f"cannot choose {self.num_topk} of {self.num_experts} experts"
-            )
-        if self.dtype == "fp8" and self.hidden % 128:
-            raise FieldError(("hidden",), "must be a multiple of 128: FP8 has a scale for each 128")
-        return self
-
-
 class Workload(Section):
     steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
     duration: Seconds | None = None
-    tokens_per_rank: Annotated[int | list[int], one_or_many(non_negative)] = 128
+    tokens_per_rank: Annotated[int | list[int], one_or_many(non_negative)] = DEFAULT_TOKENS
+    requests: Requests | None = None
+    scheduler: Scheduler | None = None
+    compute: Compute | None = None
     max_tokens_per_rank: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
     routing: Routing = Uniform()
     overlap: Annotated[Literal["none", "two_batch"], AnyCase] = "none"
@@ -96,6 +58,9 @@ class Workload(Section):
     @model_validator(mode="before")
     @classmethod
     def _has_an_end(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("requests") is not None:
+            # So that a resolved scenario spells them out.
+            value = {"scheduler": {}, "compute": {}, **value}
         if isinstance(value, dict) and value.get("steps") is value.get("duration") is None:
             return {**value, "steps": DEFAULT_STEPS}
         return value
@@ -140,31 +105,40 @@ class ExpectedCulprit(Section):
 
 
 class Expect(Section):
-    """With none of `failure`, `culprit`, `step` and `phase`, a clean run is expected."""
+    """With no key but `stragglers`, a clean run is expected."""
 
     failure: Annotated[FailureKind, AnyCase] | None = None
     culprit: ExpectedCulprit | None = None
     step: Index | None = None
     phase: Annotated[Phase, AnyCase] | None = None
+    # The one that really faulted, as a sync after each operation shows.
+    operation: Annotated[Operation, AnyCase] | None = None
     stragglers: list[Index] | None = None
 
     @property
     def a_failure(self) -> bool:
-        return any(key is not None for key in (self.failure, self.culprit, self.step, self.phase))
+        keys = (self.failure, self.culprit, self.step, self.phase, self.operation)
+        return any(key is not None for key in keys)
 
 
 class Scenario(Section):
     name: Annotated[str, Field(min_length=1, max_length=100)] = "scenario"
     description: str | None = None
+    # Of an incident: whether upstream code fails by itself, a fault provokes a real library's
+    # error, or the scheduler follows an engine's rule.
+    reproduction: Annotated[Literal["real_bug", "injected", "modelled"], AnyCase] | None = None
+    # The failures that this run tries to provoke with no fault.
+    hunt: list[Annotated[FailureKind, AnyCase]] | None = None
     seed: Index = 0
     topology: Topology = Topology()
     backend: Annotated[str, BeforeValidator(backend_name)] = "gloo"
     backend_options: dict[str, Any] = {}
-    route: Annotated[Literal["direct", "rail"], AnyCase] = "direct"
+    route: Annotated[Literal["direct", "rail", "allgather"], AnyCase] = "direct"
     env: dict[str, str] = {}
     require: Require = Require()
     model: Model = Field(default_factory=lambda: Model.model_validate({}))
     workload: Workload = Field(default_factory=lambda: Workload.model_validate({}))
+    guard_pages: bool = False
     deadlines: Deadlines = Deadlines()
     faults: Annotated[list[Fault], Field(max_length=1000)] = []
     expect: Expect = Expect()
@@ -180,14 +154,39 @@ class Scenario(Section):
 
     @property
     def tokens(self) -> list[int]:
-        """The batch size of each rank."""
+        """The batch size of each rank. With requests, the most that it can be."""
         tokens = self.workload.tokens_per_rank
+        if self.workload.requests is not None:
+            parts = self.scheduler.attention_tp * self.workload.microbatches
+            tokens = -(-self.sizes.most_tokens // parts)
         return tokens if isinstance(tokens, list) else [tokens] * self.topology.ranks
 
     @property
     def capacity(self) -> int:
         """The tokens per rank that buffers are made for."""
+        if self.backend == "deepep-auto" and self.workload.requests is not None:
+            return self.workload.max_tokens_per_rank or self.scheduler.low_latency_capacity
         return self.workload.max_tokens_per_rank or max(1, *self.tokens)
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self.workload.scheduler or Scheduler()
+
+    @property
+    def compute(self) -> Compute:
+        return self.workload.compute or Compute()
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.scheduler.sized_for(self.topology.ranks)
+
+    @property
+    def local_heads(self) -> int:
+        return self.model.heads // self.scheduler.attention_tp
+
+    @property
+    def local_kv_heads(self) -> int:
+        return max(1, self.model.kv_heads // self.scheduler.attention_tp)
 
     @property
     def experts_per_rank(self) -> int:

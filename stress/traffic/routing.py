@@ -51,6 +51,9 @@ def _weights(scenario: Scenario, rng: np.random.Generator) -> NDArray[np.float64
         return np.ones(count)
     if isinstance(spec, routing.Zipf):
         return np.maximum((rng.permutation(count) + 1.0) ** -spec.alpha, _COLD)
+    if isinstance(spec, routing.Recorded):
+        total = sum(spec.loads)
+        return np.array([max(load / total, _COLD) for load in spec.loads])
     owner = np.arange(count) // scenario.experts_per_rank
     if isinstance(spec, routing.HotExperts):
         listed = spec.experts

@@ -51,6 +51,7 @@ class Bench:
 
     def __init__(self, scenario, device, kernels, layout="token", rank=1, masked=None):
         self.recipe, self.rank, self.device = Recipe(scenario), rank, torch.device(device)
+        self.scenario = scenario
         self.by_expert, self.masked = layout == "expert", masked or ()
         self.board, self.found = Board.create(scenario.topology.ranks), []
         _BOARDS.append(self.board)

@@ -9,9 +9,10 @@ ON_CPU = {"topology": {"nodes": 2, "ranks_per_node": 2}, "model": {"hidden": 256
 BACKENDS = {
     "gloo": {**ON_CPU, "backend": "gloo"},
     "gloo-rail": {**ON_CPU, "backend": "gloo", "route": "rail"},
+    "gloo-allgather": {**ON_CPU, "backend": "gloo", "route": "allgather"},
     "example": {**ON_CPU, "backend": "examples.gather_backend:Gather"},
 }
-GPU_BACKENDS = ["nccl", "nccl-rail", "deepep", "deepep-ll", "deepep-v2"]
+GPU_BACKENDS = ["nccl", "nccl-rail", "nccl-allgather", "deepep", "deepep-ll", "deepep-v2"]
 # Each differs from the plain case in several ways at once, since a run on a GPU is slow to start.
 CASES = {
     "plain": {},
@@ -39,8 +40,8 @@ CASES = {
 def backend(request):
     if request.param in BACKENDS:
         return BACKENDS[request.param]
-    if request.param == "nccl-rail":
-        return on_gpu("nccl", route="rail", topology=ON_CPU["topology"])
+    if request.param.startswith("nccl-"):
+        return on_gpu("nccl", route=request.param[5:], topology=ON_CPU["topology"])
     return on_gpu(request.param)
 
 

@@ -1,0 +1,10 @@
+name: death-in-experts
+description: Rank 2 is killed as it comes to experts.
+seed: 1
+topology: {nodes: 2, ranks_per_node: 2}
+backend: gloo
+model: {preset: deepseek-v3, hidden: 512, layers: 2}
+workload: {steps: 10, tokens_per_rank: 64}
+faults:
+  - {kind: kill, rank: 2, step: 5, phase: experts}
+expect: {failure: process_died, phase: experts, culprit: {rank: 2}}

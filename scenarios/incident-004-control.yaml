@@ -1,0 +1,17 @@
+name: incident-004-control
+description: Control of the modelled incident-004. Under the fixed rule the prompt runs to its end.
+reproduction: modelled
+seed: 1
+topology: {nodes: 1, ranks_per_node: 8}
+backend: gloo
+route: allgather
+model:
+  {hidden: 32, layers: 1, num_experts: 16, num_topk: 2, intermediate: 16,
+   heads: 1, q_rank: 16, kv_rank: 16, nope_dim: 8, rope_dim: 8, v_dim: 16}
+workload:
+  steps: 16
+  requests: {rate: 0}
+  scheduler: {preset: vllm, max_num_seqs: 512, dummy_requests: unpadded}
+deadlines: {step: 60s}
+faults:
+  - {kind: long_context, rank: 0, step: 0, tokens: 130000}

@@ -1,0 +1,1 @@
+"""The real work between exchanges: attention and the GEMMs of the experts."""

@@ -1,0 +1,119 @@
+"""`workload.scheduler` and `workload.compute`: how requests become batches, and what runs them."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from stress.kinds import Word
+from stress.scenario.units import AnyCase, Count, Section, fold_case
+
+_Tokens = Annotated[Count, Field(le=2**19)]
+_DEFAULT_CHUNK = 8192
+_PRESETS: dict[str, dict[str, Any]] = {
+    "vllm": {},
+    "sglang": {
+        "max_num_seqs": 128,
+        "kv_chunk": 131_072,
+        "mixed_batches": False,
+        "idle_batch": "empty",
+        "padding": "auto",
+    },
+}
+_BUCKETS = {
+    "vllm": (1, 2, 4, *range(8, 513, 8)),
+    "sglang": (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 513, 16)),
+}
+
+
+class Operation(Word):
+    """The pieces of a layer that can be told apart after a CUDA error."""
+
+    PROJECTION = "attention.projection"
+    INDEXER = "attention.indexer"
+    EXPAND_KV = "attention.expand_kv"
+    PREFILL = "attention.prefill"
+    QUERY_BMM = "attention.query_bmm"
+    DECODE = "attention.decode"
+    VALUE_BMM = "attention.value_bmm"
+    OUTPUT = "attention.output"
+    ALL_REDUCE = "attention.all_reduce"
+    SHARED_EXPERTS = "experts.shared"
+    ROUTED_EXPERTS = "experts.routed"
+    DISPATCH = "dispatch"
+    COMBINE = "combine"
+    # Whatever ran between the others: markers, row checks and copies of metadata.
+    CHECKS = "checks"
+
+
+class Scheduler(Section):
+    """Each limit is that of one attention group. The defaults are preset `vllm`."""
+
+    preset: Annotated[Literal["vllm", "sglang"], AnyCase] = "vllm"
+    attention_tp: Count = 1
+    max_num_seqs: _Tokens = 256
+    # By default 8192, which preset `sglang` divides among the groups.
+    prefill_chunk: _Tokens | None = None
+    # How many cached tokens a prefill expands at once, over all of its requests.
+    kv_chunk: Count = 65_536
+    kv_tokens: Count = 400_000
+    # False: a step that can prefill decodes nothing, and only decode steps use buckets.
+    mixed_batches: bool = True
+    idle_batch: Annotated[Literal["dummy", "empty"], AnyCase] = "dummy"
+    # Which count of tokens a dummy batch takes for its number of requests.
+    dummy_requests: Annotated[Literal["unpadded", "padded"], AnyCase] = "unpadded"
+    padding: Annotated[Literal["max", "sum", "auto"], AnyCase] = "max"
+    graph_buckets: Annotated[list[_Tokens], Field(max_length=256)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, value: Any) -> Any:
+        value = {"preset": value} if isinstance(value, str) else value
+        if not isinstance(value, dict):
+            return value
+        return {**_PRESETS.get(fold_case(str(value.get("preset"))), {}), **value}
+
+    @property
+    def low_latency_capacity(self) -> int:
+        return 256 if self.preset == "vllm" else 128
+
+    def sized_for(self, ranks: int) -> "Sizes":
+        groups = ranks // self.attention_tp
+        shared_by = groups if self.preset == "sglang" else 1
+        chunk = self.prefill_chunk or max(1, _DEFAULT_CHUNK // shared_by)
+        buckets = self.graph_buckets
+        if buckets is None:
+            largest = self.max_num_seqs * (2 if self.preset == "vllm" else 1)
+            buckets = [size for size in _BUCKETS[self.preset] if size <= largest]
+        usable = {size for size in buckets if size % self.attention_tp == 0}
+        ordered = () if self.padding == "sum" else tuple(sorted(usable))
+        most = max([chunk, 0 if self.mixed_batches else self.max_num_seqs, *ordered])
+        return Sizes(groups, chunk, ordered, most + -most % self.attention_tp)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What follows from a scheduler and the number of ranks."""
+
+    groups: int
+    prefill_chunk: int
+    buckets: tuple[int, ...]
+    # Of a group's batch, with its padding.
+    most_tokens: int
+
+
+class Compute(Section):
+    attention: Annotated[Literal["torch", "flashinfer", "none"], AnyCase] = "torch"
+    gemm: Annotated[Literal["torch", "deepgemm", "none"], AnyCase] = "torch"
+    # The paged logits of sparse attention, in decode.
+    indexer: Annotated[Literal["deepgemm", "none"], AnyCase] = "none"
+    # Wait for the GPU around each operation, so that an error names the one that caused it.
+    sync: bool = False
+    # After a CUDA error, run once more with `sync`.
+    rerun: bool = True
+
+    @property
+    def libraries(self) -> set[str]:
+        """The packages that the providers call."""
+        packages = {"flashinfer": "flashinfer", "deepgemm": "deep_gemm"}
+        return {packages[provider] for _, provider in self if provider in packages}

@@ -1,0 +1,113 @@
+"""Reads the rows of a user's CSV or JSON Lines file, however it was saved."""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stress.errors import BadInput
+
+_DELIMITERS = ",;\t|"
+_GROUPED = re.compile(r"\d{1,3}([,\s']\d{3})+")
+_MAX_LINE = 2**24
+
+
+def lines_of(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that hold something, each with its number."""
+    try:
+        with path.open("rb") as file:
+            raw: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            is_utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            # Only numbers and ASCII names are read, so other text may be in any encoding.
+            text = io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+            for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE), ""), 1):
+                line = line.lstrip("\ufeff").rstrip("\n")
+                if line.strip(f' "\x1a{_DELIMITERS}') and not line.lstrip().startswith("#"):
+                    yield number, line
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise BadInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def cells_of(line: str, delimiter: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        cells = line.split(delimiter)
+    return [cell.strip() for cell in cells]
+
+
+def delimiter_of(line: str) -> str:
+    """A comma can also be a decimal mark, so any other delimiter outranks it."""
+    return next((one for one in _DELIMITERS[1:] + "," if one in line), " ")
+
+
+def name_of(column: str) -> str:
+    """`Request tokens`, `request_tokens` and `RequestTokens` are one name."""
+    return re.sub(r"[^a-z0-9]", "", column.lower())
+
+
+def records(path: Path, columns: dict[str, tuple[str, ...]]) -> Iterator[tuple[int, Any]]:
+    """For each row, its line and, for each key of `columns`, the name and value that it has."""
+    lines = lines_of(path)
+    head = list(itertools.islice(lines, 20))
+    if head and head[0][1].lstrip().startswith("{"):
+        rows = _json_rows(path, itertools.chain(head, lines))
+    else:
+        rows = _csv_rows(path, head, lines, columns)
+    for number, row in rows:
+        found = {key: _pick(row, names) for key, names in columns.items()}
+        for key, named in found.items():
+            if named is None:
+                raise BadInput(f"{path}:{number}: has no {key}")
+        yield number, found
+
+
+def number_of(value: Any) -> float:
+    """Raises `ValueError` unless it is a number from 0 to 2**63."""
+    text = str(value).strip()
+    number = float(re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text.replace(",", "."))
+    if not 0 <= number < 2**63:
+        raise ValueError(text)
+    return number
+
+
+def _pick(row: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any] | None:
+    return next(((name, row[name]) for name in names if row.get(name) not in (None, "")), None)
+
+
+def _json_rows(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
+    for number, line in lines:
+        try:
+            row = json.loads(line)
+            named = {name_of(key): value for key, value in row.items()}
+        except (ValueError, AttributeError, RecursionError):
+            raise BadInput(f"{path}:{number}: expected one JSON object on each line") from None
+        yield number, named
+
+
+def _csv_rows(
+    path: Path,
+    head: list[tuple[int, str]],
+    rest: Iterator[tuple[int, str]],
+    columns: dict[str, tuple[str, ...]],
+) -> Iterator[tuple[int, Any]]:
+    """The header is the first line that has every column. A title may stand above it."""
+    for (index, (_, line)), delimiter in itertools.product(enumerate(head), _DELIMITERS + " "):
+        header = [name_of(cell) for cell in cells_of(line, delimiter)]
+        if all(set(names) & set(header) for names in columns.values()):
+            for number, text in itertools.chain(head[index + 1 :], rest):
+                cells = cells_of(text, delimiter)
+                if any(cells[len(header) :]):
+                    raise BadInput(f"{path}:{number}: has more cells than the header has names")
+                if [name_of(cell) for cell in cells] != header:
+                    yield number, dict(zip(header, cells, strict=False))
+            return
+    wanted = "; ".join(f"{key} ({', '.join(names)})" for key, names in columns.items())
+    raise BadInput(f"{path}: expected JSON Lines, or CSV with a header that names: {wanted}")
