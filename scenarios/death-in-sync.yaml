@@ -8,7 +8,7 @@ model: {preset: deepseek-v3, hidden: 256, layers: 2, num_experts: 32, intermedia
 workload:
   steps: 10
   requests: {rate: 2, prompt: 64, output: 8}
-  scheduler: sglang
+  scheduler: {preset: sglang}
 faults:
   - {kind: kill, rank: 2, step: 5, phase: sync}
 expect: {failure: process_died, phase: sync, culprit: {rank: 2}}

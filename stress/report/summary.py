@@ -13,8 +13,8 @@ _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yello
 _MAX_EVIDENCE_LINES, _MAX_WARNINGS, _MAX_CHARACTERS = 5, 3, 300
 _MAX_HARDWARE_LINES = 3
 _REPRODUCTIONS = {
-    "real_bug": "real bug: any failure is upstream code's own, and no fault provokes it",
-    "injected": "injected: any error is a real library's, provoked by a fault",
+    "real_bug": "real bug: the incident is upstream code's own, and no fault provokes it",
+    "injected": "injected: the incident is provoked by a fault, and is not upstream code's own",
     "modelled": "modelled: epstress's scheduler follows the engine's rule",
 }
 

@@ -79,6 +79,8 @@ def read_loads(path: Path) -> list[float]:
             for n, t in ((n, line.strip(" ,;\t")) for n, line in lines)
         ]
         rows = [[row[0] for row in rows]] if all(len(row) == 1 for row in rows) else rows
+        # A data frame is saved with the experts' indices as its header.
+        rows = rows[1:] if len(rows) > 1 and rows[0] == list(range(len(rows[0]))) else rows
     if len({len(row) for row in rows}) != 1:
         raise BadInput(f"{path}: expected rows of one length, with a load for each expert")
     return [sum(column) for column in zip(*rows, strict=True)]
@@ -108,6 +110,8 @@ def _json_loads(path: Path, text: str) -> list[list[float]]:
 
 
 def _load(place: str, value: Any) -> float:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value.strip()):
+        raise BadInput(f"{place}: {value} may mean thousands: take the point out, or add a 0")
     try:
         return tables.number_of(value)
     except ValueError:
@@ -117,8 +121,6 @@ def _load(place: str, value: Any) -> float:
 def _length(place: str, value: Any) -> int:
     """BurstGPT logs a failed request with no output. It still costs a prefill and one token."""
     number = _load(place, value)
-    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", str(value).strip()):
-        raise BadInput(f"{place}: {value} may mean thousands: write it with no separator")
     if number % 1 or number > MAX_LENGTH:
         raise BadInput(f"{place}: expected a whole number up to {MAX_LENGTH}, got {value!r:.60}")
     return max(1, int(number))
@@ -131,9 +133,7 @@ def _time_ms(place: str, value: Any, in_ms: bool) -> float:
         raise BadInput(f"{place}: the comma in {text} may mark decimals or thousands: take it out")
     try:
         if date is None:
-            return tables.number_of(text.replace(",", ".") if text[:2] == "0," else text) * (
-                1 if in_ms else 1000
-            )
+            return tables.number_of(text) * (1 if in_ms else 1000)
         year, month, day, clock, fraction, zone = date.groups()
         zone = "" if zone in ("Z", "UTC") else zone
         moment = datetime.fromisoformat(f"{year}-{month}-{day}T{clock}{zone}")

@@ -15,7 +15,9 @@ from typing import Any
 from stress.errors import BadInput
 
 _DELIMITERS = ",;\t|"
-_GROUPED = re.compile(r"\d{1,3}([,\s']\d{3})+")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,\s']\d{3})+")
+# A spreadsheet's `#DIV/0!` is a bad cell, and no comment.
+_COMMENT = re.compile(r"\s*(#(?![A-Z/0]{3,}[!?]|N/A)|//|```)")
 _MAX_LINE = 2**24
 
 
@@ -29,7 +31,7 @@ def lines_of(path: Path) -> Iterator[tuple[int, str]]:
             text = io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", errors="replace")
             for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE), ""), 1):
                 line = line.lstrip("\ufeff").rstrip("\n")
-                if line.strip(f' "\x1a{_DELIMITERS}') and not line.lstrip().startswith("#"):
+                if line.strip(f' "\x1a{_DELIMITERS}') and not _COMMENT.match(line):
                     yield number, line
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise BadInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None

@@ -54,6 +54,7 @@ def test_a_long_trace_says_that_it_was_cut_and_still_replays(tmp_path):
         ("time,input_length,output_length\n", "holds no request"),
         ("time,input_length,output_length\n1,2\n", "trace:2: has no output length"),
         ("time,input_length,output_length\n1,-2,3\n", "trace:2: expected a number of 0 or more"),
+        ("time,input_length,output_length\n#DIV/0!,2,3\n", "trace:2: expected a number, or a"),
         ("time,input_length,output_length\n1,2.5,3\n", "trace:2: expected a whole number"),
         ("time,input_length,output_length\n1,6,955,3\n", "trace:2: has more cells"),
         ("time;input_length;output_length\n1;6.000;3\n", "trace:2: 6.000 may mean thousands"),
@@ -70,6 +71,8 @@ def test_a_bad_trace_is_refused_at_its_line(tmp_path, text, message):
     "text",
     [
         "6,0,1,3\n",
+        "0,1,2,3\n6,0,1,3\n",
+        "# a row for each layer\n0,125;0;1;3\n5,8750;0;0;0\n",
         "6\n0\n1\n3\n",
         "4;0;1;0\n2;0;0;3\n",
         "layer,expert,load\n0,3,3\n0,0,4\n1,0,2\n0,2,1\n",

@@ -1,9 +1,11 @@
 """Runs with requests, on real Gloo ranks."""
 
 import re
+from pathlib import Path
 
 import pytest
 
+from stress.scenario.loading import load_scenario
 from stress.traffic.plan import Plan
 from tests.attention.shapes import only_requests, planned, run_builtin, serving
 from tests.running import merged
@@ -91,6 +93,16 @@ def test_a_prompt_that_never_runs_makes_the_run_inconclusive(run):
     assert "over the budget of 400,000" in result["warnings"][0]
 
 
+def test_a_rerun_is_a_run_inside_the_folder_and_decides_the_expected_operation(run):
+    backend = "tests.attention.failing_backend:FailsInCombine"
+    result = run(**serving(backend=backend, expect={"operation": "dispatch"}))
+    assert (result.finding, result["failure"]["step"]) == (("illegal_address", [1]), 2)
+    assert (result["verdict"], result["rerun"]["operation"]) == ("fail", "combine")
+    assert result["reason"].endswith("(expected operation dispatch)")
+    again = load_scenario(Path(result["path"]) / "rerun")
+    assert (again.compute.sync, again.workload.steps) == (True, 3)
+
+
 def test_a_hunt_says_whether_it_reproduced(run):
     clean = run(**serving(hunt=["process_died"]))
     assert clean["verdict"] == "pass"
@@ -110,7 +122,7 @@ def test_incident_004_is_refused_by_the_idle_ranks_alone(cluster, tmp_path):
 
 
 def test_incident_001_has_the_waits_of_the_report(cluster, tmp_path):
-    result = run_builtin(cluster, tmp_path, "incident-001")
+    result = run_builtin(cluster, tmp_path, "incident-001", "backend_options.timeout=5s")
     assert result["verdict"] == "pass", result["reason"]
     awaited = {row["rank"]: row["awaited"] for row in result.rows("failures", source="exception")}
     assert awaited[4] == [7, 12]
