@@ -10,9 +10,10 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import stress
-from stress.machine.processes import descendants
+from stress.machine.processes import Process, descendants, is_running
 
 # Without both, Ray sends a usage report.
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
@@ -41,6 +42,7 @@ class EmbeddedRay:
             bufsize=0,
         )
         self._others = {process.pid for process in descendants(os.getpid())}
+        self._started: list[Process] = []
 
     def start(self) -> None:
         # Ray asks the cloud metadata addresses who it is unless this file is in its HOME.
@@ -76,20 +78,38 @@ class EmbeddedRay:
                     _temp_dir=str(self._folder),
                 )
             finally:
-                self._hand_over()
+                strangers = self._others
+                new = [p for p in descendants(os.getpid()) if not {p.pid, p.parent} & strangers]
+                self._hand_over(new)
+            _trim(ray._private.worker._global_node)
 
     def stop(self) -> None:
         try:
+            # Once the raylet is gone, nothing shows whose children the agents were.
+            still_ours = [p.pid for p in self._started if is_running(p.pid, p.start_ticks)]
+            self._hand_over(descendants(*still_ours))
             if "ray" in sys.modules:
                 sys.modules["ray"].shutdown()
         finally:
             self._janitor.communicate()
 
-    def _hand_over(self) -> None:
+    def _hand_over(self, processes: list[Process]) -> None:
         assert self._janitor.stdin is not None
-        for process in descendants(os.getpid()):
-            if process.pid not in self._others and process.parent not in self._others:
+        self._started += processes
+        with contextlib.suppress(BrokenPipeError):
+            for process in processes:
                 self._janitor.stdin.write(f"{process.pid} {process.start_ticks}\n".encode())
+
+
+def _trim(node: Any) -> None:
+    """Ray has no settings for these, and a release that lacks the methods only costs more."""
+    # Nothing here scales, forwards logs or has a dashboard.
+    for name in ("kill_monitor", "kill_log_monitor", "kill_dashboard"):
+        if hasattr(node, name):
+            getattr(node, name)(check_alive=False)
+    # Its folder is about to be removed, so a graceful end would only take over a second more.
+    if kill := getattr(node, "kill_all_processes", None):
+        node.kill_all_processes = lambda **options: kill(**{**options, "allow_graceful": False})
 
 
 @contextlib.contextmanager

@@ -10,20 +10,16 @@ import signal
 import sys
 import time
 
-from stress.machine.processes import descendants, look_up
+from stress.machine.processes import descendants, is_running
 
 _PATIENCE_S = 3.0
 
 
 def clean_up(folder: str, started: list[tuple[int, int]]) -> None:
-    def alive(pid: int, start_ticks: int) -> bool:
-        process = look_up(pid)
-        return process is not None and process.start_ticks == start_ticks and process.state != "Z"
-
-    ours = [one for one in started if alive(*one)]
+    ours = [one for one in started if is_running(*one)]
     ours += [(child.pid, child.start_ticks) for child in descendants(*(pid for pid, _ in ours))]
     deadline = time.monotonic() + _PATIENCE_S
-    while (ours := [one for one in ours if alive(*one)]) and time.monotonic() < deadline:
+    while (ours := [one for one in ours if is_running(*one)]) and time.monotonic() < deadline:
         for pid, _ in ours:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)

@@ -25,6 +25,11 @@ def look_up(pid: int) -> Process | None:
         return None
 
 
+def is_running(pid: int, start_ticks: int) -> bool:
+    process = look_up(pid)
+    return process is not None and process.start_ticks == start_ticks and process.state != "Z"
+
+
 def descendants(*pids: int) -> list[Process]:
     children: dict[int, list[Process]] = {}
     for name in os.listdir("/proc"):  # noqa: PTH208
