@@ -1,7 +1,6 @@
 """Runs small scenarios for real, in this process or through the command."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -67,8 +66,6 @@ class Runner:
         self._options = Options(out=str(out))
 
     def __call__(self, **changes):
-        # A fork server is kept only while the environment stays the same.
-        os.environ.pop("PYTEST_CURRENT_TEST", None)
         result = run_scenario(scenario(**changes), self._options, self._cluster, Interrupt())
         assert result == json.loads((Path(result["path"]) / "verdict.json").read_text())
         return Result(result)

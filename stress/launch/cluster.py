@@ -5,13 +5,11 @@ import os
 import socket
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from stress.errors import BadInput, CannotStart
 from stress.launch.embedded import NO_REPORTS, EmbeddedRay, temporary_environment
-from stress.launch.reports import Launch
 from stress.scenario.schema import Scenario
 
 if TYPE_CHECKING:
@@ -33,13 +31,14 @@ class Cluster:
         needs_no_port = self.embedded or self._borrowed or self.address == "auto"
         self._endpoint = None if needs_no_port else _endpoint(self.address or "")
 
-    def connect(self) -> None:
+    def connect(self, scenario: Scenario | None = None) -> None:
+        """`scenario` is the one that will run first, if that is known."""
         if self._connected:
             return
         try:
             if self.embedded:
                 self._own_ray = EmbeddedRay()
-                self._own_ray.start()
+                self._own_ray.start(scenario)
             else:
                 if self._endpoint is not None:
                     # Ray itself would go on trying for minutes.
@@ -66,7 +65,8 @@ class Cluster:
         if self._fleet is not None and not (self._fleet.reusable and shape == self._shape):
             self._release()
         if self._fleet is None:
-            self._fleet = Fleet(place(scenario, self.embedded, check), self._surroundings())
+            local = self._own_ray.launch_for if self._own_ray else None
+            self._fleet = Fleet(place(scenario, self.embedded, check), local)
             self._shape = shape
         return self._fleet
 
@@ -91,16 +91,6 @@ class Cluster:
         if self._fleet is not None:
             self._fleet.release()
             self._fleet = None
-
-    def _surroundings(self) -> Launch | None:
-        """Embedded Ray has a private HOME and no GPUs, so its ranks inherit from the driver."""
-        if not self.embedded:
-            return None
-        folder = str(Path.cwd())
-        path = [entry or folder for entry in sys.path]
-        return Launch(
-            env={}, defaults={}, base_env=dict(os.environ), path=[*path, folder], folder=folder
-        )
 
 
 def _endpoint(address: str) -> tuple[str, int]:

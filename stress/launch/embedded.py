@@ -1,6 +1,7 @@
 """A Ray of our own that listens on loopback only, contacts nothing and leaves nothing behind."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import secrets
@@ -13,7 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import stress
+from stress.launch.forks import Breeder
+from stress.launch.reports import Launch, interface_defaults
 from stress.machine.processes import Process, descendants, is_running
+from stress.scenario.cluster_faults import FreezeNode, KillNode
+from stress.scenario.schema import Scenario
 
 # Without both, Ray sends a usage report.
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
@@ -43,8 +48,28 @@ class EmbeddedRay:
         )
         self._others = {process.pid for process in descendants(os.getpid())}
         self._started: list[Process] = []
+        self._breeder: Breeder | None = None
+        # Ray gets a private HOME and no GPUs, so the ranks inherit from the driver instead.
+        here = str(Path.cwd())
+        self._surroundings = Launch(
+            env={},
+            defaults=interface_defaults("lo"),
+            base_env=dict(os.environ),
+            path=[*(entry or here for entry in sys.path), here],
+            folder=here,
+        )
 
-    def start(self) -> None:
+    def launch_for(self, scenario: Scenario) -> Launch:
+        launch = dataclasses.replace(self._surroundings, env=dict(scenario.env))
+        # A fault on a node acts on what descends from its agent.
+        on_nodes = any(isinstance(fault, KillNode | FreezeNode) for fault in scenario.faults)
+        if self._breeder is None or self._breeder.launch != launch or on_nodes:
+            return launch
+        return dataclasses.replace(launch, breeder=self._breeder.path)
+
+    def start(self, first: Scenario | None) -> None:
+        if first is not None:
+            self._breeder = Breeder(self.launch_for(first), self._folder / "breeder")
         # Ray asks the cloud metadata addresses who it is unless this file is in its HOME.
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         switches = {
@@ -92,6 +117,8 @@ class EmbeddedRay:
                 sys.modules["ray"].shutdown()
         finally:
             self._janitor.communicate()
+            if self._breeder is not None:
+                self._breeder.close()
 
     def _hand_over(self, processes: list[Process]) -> None:
         assert self._janitor.stdin is not None

@@ -13,7 +13,7 @@ from stress.errors import CannotStart
 from stress.launch.addresses import data_network_for
 from stress.launch.hosts import why_lost
 from stress.launch.placement import Placement
-from stress.launch.reports import Launch, NodeInfo, NodeReport
+from stress.launch.reports import Launch, NodeInfo, NodeReport, interface_defaults
 from stress.rank.job import Job
 from stress.scenario.schema import Scenario
 
@@ -21,16 +21,11 @@ _SLICE_S = 0.05
 _CLOCK_SAMPLES = 3
 # A longer gap between two looks means that the driver itself was not running.
 _LONGEST_SLICE_S = 0.5
-_INTERFACE_VARIABLES = (
-    "GLOO_SOCKET_IFNAME",
-    "NCCL_SOCKET_IFNAME",
-    "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME",
-)
 
 
 class Fleet:
-    def __init__(self, placement: Placement, local: Launch | None) -> None:
-        """`local` holds the driver's surroundings, if the agents are on its machine."""
+    def __init__(self, placement: Placement, local: Callable[[Scenario], Launch] | None) -> None:
+        """`local` gives a launch in the driver's surroundings, if Ray is embedded."""
         self._placement = placement
         self._local = local
         self.infos: list[NodeInfo] = []
@@ -188,17 +183,9 @@ class Fleet:
         self.offsets_ns = [by_host[info.boot_id] for info in self.infos]
 
     def _launch(self, scenario: Scenario, node: int) -> Launch:
-        info, env = self.infos[node], dict(scenario.env)
-        defaults = dict.fromkeys(_INTERFACE_VARIABLES, info.interface) if info.interface else {}
         if self._local is not None:
-            local = self._local
-            return Launch(
-                env=env,
-                defaults=defaults,
-                base_env=local.base_env,
-                path=local.path,
-                folder=local.folder,
-            )
+            return self._local(scenario)
+        env, defaults = dict(scenario.env), interface_defaults(self.infos[node].interface)
         if scenario.topology.colocate and self.infos[0].visible_gpus:
             env.setdefault("CUDA_VISIBLE_DEVICES", self.infos[0].visible_gpus)
         return Launch(env=env, defaults=defaults)

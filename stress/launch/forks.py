@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from stress.launch.pipes import LinePipe
@@ -18,8 +19,8 @@ from stress.rank.job import Job
 # The scenario's PYTHONPATH comes first, then whatever let the agent import this package.
 _BOOT = """import json, sys
 sys.path[:] = [*filter(None, sys.path), *json.loads(sys.argv[2])]
-from stress.rank.server import serve
-serve(int(sys.argv[1]))"""
+from stress.rank import server
+getattr(server, sys.argv[3])(int(sys.argv[1]))"""
 # Each would start a pool of threads, which does not survive a fork.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 _EXIT_S = 5.0
@@ -32,20 +33,9 @@ class ForkServer:
         self.output = LinePipe()
         self.last_words: list[str] = []
         self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        base = os.environ if launch.base_env is None else launch.base_env
         with theirs:
-            path = json.dumps([entry for entry in launch.path or sys.path if entry])
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), path],
-                env={**_ONE_THREAD, **launch.defaults, **base, **launch.env},
-                cwd=launch.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=self.output.child_fd,
-                stderr=self.output.child_fd,
-                pass_fds=[theirs.fileno()],
-                # A Ctrl-C is for the driver alone, which then ends the ranks in order.
-                start_new_session=True,
-            )
+            fds = [theirs.fileno(), self.output.child_fd]
+            self._process = None if _ask_breeder(launch, fds) else _spawn(launch, "serve", *fds)
 
     def load(self, job: Job) -> None:
         with os.fdopen(os.memfd_create("epstress-job"), "wb") as file:
@@ -70,9 +60,53 @@ class ForkServer:
     def close(self) -> None:
         """The server kills and reaps its ranks when it sees this."""
         self.channel.close()
-        try:
-            self.process.wait(_EXIT_S if self.ready else 0)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
         self.output.close()
+        if self._process is not None:
+            try:
+                self._process.wait(_EXIT_S if self.ready else 0)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+
+
+class Breeder:
+    """With embedded Ray: imports torch while Ray starts, and then forks every node's server."""
+
+    def __init__(self, launch: Launch, path: Path) -> None:
+        self.launch, self.path = launch, str(path)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(self.path)
+            listener.listen(socket.SOMAXCONN)
+            self._process = _spawn(launch, "breed", listener.fileno(), subprocess.DEVNULL)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+def _ask_breeder(launch: Launch, fds: list[int]) -> bool:
+    if launch.breeder is None:
+        return False
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as request:
+        try:
+            request.connect(launch.breeder)
+            wire.send(request, ["serve"], fds)
+        except OSError:
+            return False
+    return True
+
+
+def _spawn(launch: Launch, role: str, fd: int, output_fd: int) -> "subprocess.Popen[bytes]":
+    base = os.environ if launch.base_env is None else launch.base_env
+    path = json.dumps([entry for entry in launch.path or sys.path if entry])
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOT, str(fd), path, role],
+        env={**_ONE_THREAD, **launch.defaults, **base, **launch.env},
+        cwd=launch.folder,
+        stdin=subprocess.DEVNULL,
+        stdout=output_fd,
+        stderr=output_fd,
+        pass_fds=[fd],
+        # A Ctrl-C is for the driver alone, which then ends the ranks in order.
+        start_new_session=True,
+    )

@@ -35,6 +35,13 @@ class Launch:
     base_env: dict[str, str] | None = None
     path: list[str] | None = None
     folder: str | None = None
+    # The socket of a process that was started in just this way, and forks servers.
+    breeder: str | None = None
+
+
+def interface_defaults(interface: str | None) -> dict[str, str]:
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME")
+    return dict.fromkeys(names, interface) if interface else {}
 
 
 @dataclass(kw_only=True)

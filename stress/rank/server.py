@@ -11,7 +11,7 @@ import select
 import signal
 import socket
 import traceback
-from typing import Any
+from typing import Any, NoReturn
 
 from stress.machine.processes import signal_on_parent_death
 from stress.rank import wire
@@ -113,17 +113,44 @@ class Server:
                 wire.send(self._channel, ["exited", rank, code])
 
 
-def serve(fd: int) -> None:
+def serve(fd: int) -> NoReturn:
     # A server that was stopped along with its node must wake to see that its agent is gone.
     signal_on_parent_death(signal.SIGCONT)
     # Ray blocks some signals in its processes, and a mask outlives exec.
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    _preload()
+    with contextlib.suppress(ConnectionError):
+        Server(socket.socket(fileno=fd)).serve()
+    os._exit(0)
+
+
+def breed(listener_fd: int) -> NoReturn:
+    """Fork a server for each agent that asks, so that one import of torch serves a whole host."""
+    signal_on_parent_death(signal.SIGKILL)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    # If it fails, each server tries again and tells its own agent why.
+    with contextlib.suppress(Exception):
+        _preload()
+    listener = socket.socket(fileno=listener_fd)
+    while True:
+        with listener.accept()[0] as request:
+            _, fds = wire.receive(request)
+        if fds and not os.fork():
+            listener.close()
+            channel_fd, output_fd = fds
+            os.setsid()
+            for stream in (1, 2):
+                os.dup2(output_fd, stream)
+            os.close(output_fd)
+            serve(channel_fd)
+        for fd in fds:
+            os.close(fd)
+
+
+def _preload() -> None:
     gc.disable()
     import stress.rank.main  # noqa: F401
 
     # The collector would otherwise write to every shared page in every rank.
     gc.freeze()
     gc.enable()
-    with contextlib.suppress(ConnectionError):
-        Server(socket.socket(fileno=fd)).serve()
-    os._exit(0)

@@ -125,7 +125,7 @@ class _Run:
         scenario, record = self._scenario, self._record
         self._tick()
         with self._interrupt.at_once():
-            self._cluster.connect()
+            self._cluster.connect(scenario)
         self._about.ray_up_s, self._activity = round(record.now_s(), 3), "placing agents"
         self._fleet = fleet = self._cluster.fleet_for(scenario, self._tick)
         fleet.meet(scenario, self._tick)

@@ -9,7 +9,11 @@ from stress.scenario.problems import Path
 
 _ENDS = {("workload", "steps"): "duration", ("workload", "duration"): "steps"}
 # The key that a section's one-word form stands for.
-_SHORT_FORMS: dict[Path, str] = {("model",): "preset", ("workload", "routing"): "kind"}
+_SHORT_FORMS: dict[Path, str] = {
+    ("model",): "preset",
+    ("workload", "routing"): "kind",
+    ("workload", "scheduler"): "preset",
+}
 
 
 def apply_override(document: Document, override: str) -> None:
