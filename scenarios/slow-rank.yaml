@@ -1,5 +1,5 @@
 name: slow-rank
-description: Rank 0 is hot and rank 3 is late in every step. Only rank 3 is a straggler.
+description: Rank 0 is hot and rank 3 is late from step 5 on. Only rank 3 is a straggler.
 seed: 1
 topology: {nodes: 2, ranks_per_node: 2}
 backend: gloo

@@ -44,7 +44,7 @@ def find_stragglers(paces: Sequence[Pace], tokens: Sequence[int]) -> dict[int, s
         if len(late):
             took_ms, due_ms = (1e3 * np.median(times[late]) for times in (least_s[rank], due_s))
             found[rank] = (
-                f"rank {rank} arrives late in steps {steps[late[0]]} to "
+                f"rank {rank} is slow from about step {steps[late[0]]} to "
                 f"{steps[late[-1] + STRETCH - 1]}: it takes {took_ms:.1f} ms a step between its "
                 f"calls, where its peers' times and its load explain {due_ms:.1f} ms"
             )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from stress.limits.violation import Violation
+from stress.scenario.rank_faults import OverCapacity
 from stress.scenario.schema import Scenario
 
 INT32_MAX = 2**31 - 1
@@ -43,6 +44,11 @@ def hidden_multiple_of(scenario: Scenario, multiple: int) -> Iterator[Violation]
 
 
 def tokens_fit(scenario: Scenario) -> Iterator[Violation]:
+    for index, fault in enumerate(scenario.faults):
+        if isinstance(fault, OverCapacity):
+            tokens = scenario.capacity + fault.extra
+            message = f"{tokens} tokens do not fit a buffer made for {scenario.capacity}"
+            yield Violation("capacity", f"faults[{index}]", message, "none, if that is the test")
     """With requests, the walk over the plan says whether they do."""
     if scenario.workload.requests is None and max(scenario.tokens) > scenario.capacity:
         yield Violation(

@@ -148,6 +148,6 @@ def _hardware(result: dict[str, Any]) -> list[str]:
         f"{x['host']}: Xid {x['code']} on {x['gpu_uuid'] or x['pci']}" for x in hardware["xids"]
     ]
     for nic in hardware["nics"] if on_a_path else ():
-        gains = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in nic["gained"].items())
+        gains = ", ".join(f"{name.replace('_', ' ')} +{n:,}" for name, n in nic["gained"].items())
         lines.append(f"{nic['host']} {nic['nic']}: {gains}")
     return lines[:_MAX_HARDWARE_LINES]

@@ -1,5 +1,6 @@
 """Puts a request trace and a table of expert loads into the scenario that names them."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -17,12 +18,20 @@ from stress.scenario.requests import MAX_LENGTH
 MAX_TRACE_ROWS = 30_000
 _TRACE_COLUMNS = {
     "time": ("time", "times", "timems", "timestampms", "timestamp", "arrivaltime"),
-    "input length": ("inputlength", "contexttokens", "requesttokens", "inputtokens", "prompt"),
+    "input length": (
+        "inputlength",
+        "contexttokens",
+        "requesttokens",
+        "inputtokens",
+        "prompttokens",
+        "prompt",
+    ),
     "output length": (
         "outputlength",
         "generatedtokens",
         "responsetokens",
         "outputtokens",
+        "completiontokens",
         "output",
     ),
 }
@@ -51,13 +60,15 @@ def inline_recordings(document: Document, folder: Path) -> None:
 
 
 def read_trace(path: Path) -> dict[str, str]:
-    rows = []
+    rows: list[tuple[float, int, int]] = []
+    unit_ms = None
     for line, found in itertools.islice(tables.records(path, _TRACE_COLUMNS), MAX_TRACE_ROWS + 1):
         (clock, when), (prompt_name, prompt), (_, output) = found.values()
-        # Mooncake counts milliseconds. Azure gives dates, and BurstGPT seconds.
-        in_ms = clock.endswith("ms") or (clock, prompt_name) == ("timestamp", "inputlength")
+        unit_ms = unit_ms or _unit_ms(clock, prompt_name, when)
         place = f"{path}:{line}"
-        rows.append((_time_ms(place, when, in_ms), _length(place, prompt), _length(place, output)))
+        rows.append(
+            (_time_ms(place, when, unit_ms), _length(place, prompt), _length(place, output))
+        )
     if not rows:
         raise BadInput(f"{path}: holds no request")
     cut = f", cut after {MAX_TRACE_ROWS:,} requests" if len(rows) > MAX_TRACE_ROWS else ""
@@ -126,14 +137,27 @@ def _length(place: str, value: Any) -> int:
     return max(1, int(number))
 
 
-def _time_ms(place: str, value: Any, in_ms: bool) -> float:
+def _unit_ms(clock: str, prompt_name: str, first: Any) -> float:
+    """The unit of a column of numbers, from its name or the size of its first value."""
+    if clock.endswith("ms"):
+        return 1.0
+    with contextlib.suppress(ValueError):
+        for unit_ms in (1e3, 1.0, 1e-3, 1e-6):
+            # Unix times from 2001 to 2096 have a size of their own in each unit.
+            if 1e12 <= tables.number_of(first) * unit_ms < 4e12:
+                return unit_ms
+    # Mooncake counts milliseconds, and BurstGPT seconds.
+    return 1.0 if (clock, prompt_name) == ("timestamp", "inputlength") else 1e3
+
+
+def _time_ms(place: str, value: Any, unit_ms: float) -> float:
     text = str(value).strip()
     date = _DATE.fullmatch(text)
     if date is None and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise BadInput(f"{place}: the comma in {text} may mark decimals or thousands: take it out")
     try:
         if date is None:
-            return tables.number_of(text) * (1 if in_ms else 1000)
+            return tables.number_of(text) * unit_ms
         year, month, day, clock, fraction, zone = date.groups()
         zone = "" if zone in ("Z", "UTC") else zone
         moment = datetime.fromisoformat(f"{year}-{month}-{day}T{clock}{zone}")

@@ -59,6 +59,8 @@ def records(path: Path, columns: dict[str, tuple[str, ...]]) -> Iterator[tuple[i
     """For each row, its line and, for each key of `columns`, the name and value that it has."""
     lines = lines_of(path)
     head = list(itertools.islice(lines, 20))
+    if head and re.match(r"\s*\[\s*(\{|$)", head[0][1]):
+        raise BadInput(f"{path}: is a JSON array: write one object on each line instead")
     if head and head[0][1].lstrip().startswith("{"):
         rows = _json_rows(path, itertools.chain(head, lines))
     else:

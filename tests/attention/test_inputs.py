@@ -8,6 +8,7 @@ import pytest
 from stress.errors import BadInput
 from stress.limits import predict
 from stress.scenario.loading import builtin_scenarios, dump_scenario, load_scenario, parse_scenario
+from stress.scenario.recordings import read_trace
 from stress.traffic.arrivals import arrivals
 from stress.traffic.routing import draw_pool
 from tests.attention.shapes import only_requests, planned
@@ -162,3 +163,19 @@ def test_each_incident_is_labelled_and_has_a_control_that_crosses_no_limit():
     for name in builtin_scenarios():
         made = load_scenario(name)
         assert parse_scenario(dump_scenario(made), name).workload == made.workload
+
+
+@pytest.mark.parametrize(
+    "columns", ["TIMESTAMP,prompt_tokens,completion_tokens", "timestamp,input_length,output_length"]
+)
+@pytest.mark.parametrize("per_second", [1, 10**3, 10**6, 10**9])
+def test_a_unix_time_is_read_in_its_own_unit(tmp_path, columns, per_second):
+    first, second = (seconds * per_second for seconds in (1_700_158_546, 1_700_158_550))
+    (tmp_path / "t.csv").write_text(f"{columns}\n{first},5,6\n{second},7,8\n")
+    assert read_trace(tmp_path / "t.csv")["rows"] == "0,5,6 4000,7,8"
+
+
+def test_a_json_array_is_named_as_the_cause(tmp_path):
+    (tmp_path / "t.json").write_text('[{"timestamp": 0, "input_length": 1, "output_length": 1}]')
+    with pytest.raises(BadInput, match="JSON array"):
+        read_trace(tmp_path / "t.json")

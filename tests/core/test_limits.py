@@ -50,6 +50,7 @@ def scenario(backend, changes=""):
         ("deepep-ll", "topology.ranks_per_node=6 model.num_experts=384", "rank_count"),
         ("deepep-ll", "model.num_topk=12", "num_topk"),
         ("deepep-ll", "workload.tokens_per_rank=129 workload.max_tokens_per_rank=128", "capacity"),
+        ("deepep-ll", "faults.0.kind=over_capacity faults.0.rank=1", "capacity"),
         ("deepep-ll", "workload.tokens_per_rank=511", ""),
         ("deepep-ll", "workload.tokens_per_rank=512", "qp_depth"),
         ("deepep-ll", "workload.tokens_per_rank=512 env.NVSHMEM_QP_DEPTH=2048", ""),

@@ -85,6 +85,11 @@ def test_set_reaches_into_sections_and_lists():
     scenario = parse_scenario(DEMO, "s.yaml", changes)
     seen = (scenario.faults[0].rank, scenario.workload.steps, scenario.deadlines.step, scenario.env)
     assert seen == (0, 1000, 0.5, {"NCCL_DEBUG": "INFO"})
+    sglang = "workload: {requests: {}, scheduler: sglang}"
+    scheduler = parse_scenario(
+        sglang, "s.yaml", ["workload.scheduler.max_num_seqs=4"]
+    ).workload.scheduler
+    assert (scheduler.preset, scheduler.max_num_seqs) == ("sglang", 4)
     assert "--set" in problem(DEMO, "workload.step=3")
 
 
