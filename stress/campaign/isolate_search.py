@@ -76,11 +76,18 @@ def slowdowns(trials: Sequence[Trial]) -> dict[Trial, float]:
         if trial.passed and trial.step_s:
             peers[len(trial.hosts), trial.link, trial.attempt].append(trial)
     ratios: dict[Trial, float] = {}
-    for (_, _, attempt), timed in peers.items():
+    yardsticks_s: dict[tuple[int, str], float] = {}
+    for (size, link, _), timed in sorted(peers.items()):
         times_s = sorted(trial.step_s or 0.0 for trial in timed)
-        # One bad node among four spoils half of the pairs, so the median is no yardstick. Later
-        # attempts hold only suspects and one control.
-        yardstick_s = times_s[0 if attempt else (len(times_s) - 1) // 4]
+        controls = {trial.hosts for trial, ratio in ratios.items() if ratio <= 1}
+        if (size, link) not in yardsticks_s:
+            # One bad node among four spoils half of the pairs, so the median is no yardstick.
+            yardsticks_s[size, link] = times_s[(len(times_s) - 1) // 4]
+        elif any(trial.hosts in controls for trial in timed):
+            # Later attempts hold only suspects and one control. If no control was timed, the last
+            # yardstick stays, or a suspect would be measured against itself.
+            yardsticks_s[size, link] = times_s[0]
+        yardstick_s = yardsticks_s[size, link]
         ratios |= {trial: (trial.step_s or 0.0) / yardstick_s for trial in timed}
     return ratios
 

@@ -117,3 +117,23 @@ def test_what_did_not_start_or_finish_is_inconclusive():
 
 def test_one_node_is_no_pass():
     assert isolate(1, lambda group: 0.01)[0].verdict == "inconclusive"
+
+
+def test_a_slow_link_whose_first_try_did_not_start_is_not_its_own_yardstick():
+    tries = itertools.count()
+    conclusion, _ = isolate(
+        4, lambda group: 0.01 if group != ("n1", "n2") else 0.1 if next(tries) else None
+    )
+    assert conclusion.verdict == "inconclusive"
+    assert [one.hosts for one in conclusion.untested] == [("n1", "n2")]
+
+
+def test_a_slow_link_is_not_cleared_by_a_control_that_did_not_start():
+    calls = itertools.count()
+
+    def step_s(group):
+        first_try = next(calls) < 10
+        return 0.1 if group == ("n1", "n2") else 0.01 if first_try else None
+
+    conclusion, _ = isolate(4, step_s)
+    assert (conclusion.verdict, drained(conclusion)) == ("fail", [("n1", "n2")])
