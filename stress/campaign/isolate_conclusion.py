@@ -67,6 +67,8 @@ def conclude(
     elif untested or not finished:
         verdict = Verdict.INCONCLUSIVE
         reason = untested[0].reason if finished else "stopped before the last round"
+    elif outlier := _far_ahead(ratios, slow_factor):
+        verdict, reason = Verdict.INCONCLUSIVE, outlier
     elif not tested:
         verdict, reason = (
             Verdict.INCONCLUSIVE,
@@ -79,6 +81,18 @@ def conclude(
         if len(hosts) < 3:
             reason += "; it takes three nodes to tell whether a link is slow"
     return Conclusion(verdict, reason, drain, suspects, untested, tested, possible)
+
+
+def _far_ahead(ratios: dict[Trial, float], slow_factor: float) -> str | None:
+    """If most groups are slow they set the yardstick, and only a good one stands out."""
+    best = min(ratios, key=ratios.__getitem__, default=None)
+    # One quick trial is never confirmed, so it must stand out further than a slow one.
+    if best is None or ratios[best] * slow_factor**2 >= 1:
+        return None
+    return (
+        f"{' + '.join(best.hosts)} ran {1 / ratios[best]:.1f} times as fast as most, "
+        "so the others may all be slow"
+    )
 
 
 def _seen(state: Health, tries: list[Trial], ratios: dict[Trial, float]) -> str:

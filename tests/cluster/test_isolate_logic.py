@@ -137,3 +137,9 @@ def test_a_slow_link_is_not_cleared_by_a_control_that_did_not_start():
 
     conclusion, _ = isolate(4, step_s)
     assert (conclusion.verdict, drained(conclusion)) == ("fail", [("n1", "n2")])
+
+
+def test_two_slow_nodes_among_four_are_no_pass():
+    conclusion, _ = isolate(4, lambda g: 0.1 if len(g) == 2 and {"n2", "n3"} & set(g) else 0.01)
+    assert (conclusion.verdict, conclusion.drain) == ("inconclusive", [])
+    assert conclusion.reason.startswith("n0 + n1 ran 10.0 times as fast as most")
