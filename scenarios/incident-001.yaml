@@ -15,4 +15,4 @@ backend_options: {timeout: 8s}
 faults:
   - {kind: drop, from_rank: 12, to_rank: 4, step: 3}
   - {kind: drop, from_rank: 15, to_rank: 7, step: 3}
-expect: {failure: collective_timeout, step: 3, culprit: {link: [0, 1]}}
+expect: {failure: collective_timeout, step: 3, phase: dispatch, culprit: {link: [0, 1]}}

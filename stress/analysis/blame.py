@@ -159,6 +159,7 @@ def _absence(evidence: Evidence, first: FailureRow) -> Culprit | None:
     ]
     median = statistics.median(s.rows for s in evidence.first_statuses)
     busy = [s for s in absent if _in_experts(s) and s.rows > HEAVY_LOAD * median]
+    busy += [s for s in absent if s not in busy and _may_be_making_rows(evidence, s)]
     loaded = [s for s in absent if may_be_attending(s, evidence.first_statuses)]
     guilty = [s for s in (*stopped, *absent) if s not in busy and s not in loaded]
     if guilty:
@@ -168,9 +169,19 @@ def _absence(evidence: Evidence, first: FailureRow) -> Culprit | None:
         advice = "that is no fault of a rank or of the fabric: raise deadlines.step or send less"
         return _unknown((s.rank for s in busy), *loads[:3], advice, *_waiters(evidence, loaded))
     if busy:
-        load = f"{numbered('rank', [s.rank for s in busy])} may only be busy: its experts are hot"
+        load = f"{numbered('rank', [s.rank for s in busy])} may only be busy, with far more rows"
         return _unknown((s.rank for s in busy), *reasons, load)
     return None
+
+
+def _may_be_making_rows(evidence: Evidence, status: RankStatus) -> bool:
+    """A batch that is far larger than its peers' takes time to make, and to check afterwards."""
+    tokens = evidence.tokens or [s.load.tokens for s in evidence.first_statuses]
+    ours = tokens[status.rank]
+    return (
+        ours > HEAVY_LOAD * statistics.median_low(tokens)
+        and status.idle_s < ours * evidence.token_s
+    )
 
 
 def _not_arrived(evidence: Evidence, first: FailureRow) -> list[RankStatus]:

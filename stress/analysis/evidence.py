@@ -33,6 +33,10 @@ class Evidence:
     statuses: tuple[RankStatus, ...]
     # Nodes whose agent has died or does not answer. Their ranks' statuses are out of date.
     silent_nodes: frozenset[int] = frozenset()
+    # Each rank's batch where that never changes, and the longest that a busy host should take to
+    # make and check one token of it.
+    tokens: tuple[int, ...] = ()
+    token_s: float = 0.0
     # Each rank's GPU.
     gpus: Mapping[int, str] = field(default_factory=dict)
     # Gathered only when no rank is to blame: each rank's counters, and the probed paths.

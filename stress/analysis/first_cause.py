@@ -4,7 +4,7 @@ import math
 
 from stress.analysis.evidence import Evidence
 from stress.history.records import FailureRow
-from stress.kinds import FailureKind
+from stress.kinds import FailureKind, Phase
 
 # A rank says these of its peers, or of the way to them.
 TIMEOUTS = (FailureKind.STALL, FailureKind.EP_TIMEOUT, FailureKind.COLLECTIVE_TIMEOUT)
@@ -34,7 +34,10 @@ def first_cause(evidence: Evidence) -> FailureRow:
     own = own_errors(evidence)
     if wrong and not (own and _round(own[0]) <= _round(wrong)):
         return wrong
-    return own[0] if own else seen[0]
+    if own or seen[0].rank is None or seen[0].kind not in TIMEOUTS:
+        return own[0] if own else seen[0]
+    # Timeouts expire in no useful order. The ranks further on are waiting for those behind.
+    return min((row for row in seen if row.kind == seen[0].kind), key=_call_order)
 
 
 def wrong_results(evidence: Evidence) -> list[FailureRow]:
@@ -85,6 +88,10 @@ def _round(row: FailureRow) -> tuple[float, float]:
     if row.step is None:
         return (math.inf, 0) if row.phase in (None, "unknown") else (-1, 0)
     return row.step, row.layer or 0
+
+
+def _call_order(row: FailureRow) -> tuple[tuple[float, float], int]:
+    return _round(row), list(Phase).index(Phase(row.phase or Phase.UNKNOWN))
 
 
 def _path_order(row: FailureRow) -> tuple[tuple[float, float], int, int]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from stress.analysis.coverage import load_left_out
 from stress.analysis.evidence import Culprit
 from stress.analysis.wording import counted, numbered
 from stress.history.records import FailureRow
@@ -68,6 +69,8 @@ def judge(scenario: Scenario, happened: Happened) -> tuple[Verdict, str]:
         return Verdict.FAIL, "a bit was flipped, and no check noticed"
     every = scenario.workload.check_every
     checks = "every row checked" if every == 1 else f"only 1 step in {every} checked"
+    if scenario.workload.requests is None and not any(scenario.tokens):
+        checks = "with no row to check"
     if scenario.hunt:
         return Verdict.PASS, f"not reproduced in {_dispatches(scenario, happened)}, {checks}"
     return Verdict.PASS, f"{counted(happened.statuses[0].steps, 'clean step')}, {checks}"
@@ -123,6 +126,10 @@ def _doubts(scenario: Scenario, happened: Happened) -> Iterator[str]:
             due = batches_due(scenario, steps)
             if status.checked_batches != due or not status.done or not steps:
                 yield f"rank {status.rank} checked {status.checked_batches} of {due} batches"
+        if left_out := load_left_out(scenario, steps):
+            yield left_out
+    elif scenario.expect.stragglers is not None:
+        yield "stragglers are not looked for in a run that failed"
     for key, _, seen in _requirements(scenario, happened):
         if seen is None:
             yield f"require.{key} could not be proved"

@@ -22,7 +22,8 @@ _REPRODUCTIONS = {
 def print_summary(result: dict[str, Any], console: Console) -> None:
     title = Text(result["verdict"].upper(), _STYLES[result["verdict"]])
     console.print(
-        Text.assemble(title, f"  {_safe(result['name'])}: {_safe(result['reason'], 1000)}")
+        Text.assemble(title, f"  {_safe(result['name'])}: {_safe(result['reason'], 1000)}"),
+        soft_wrap=True,
     )
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", min_width=7, no_wrap=True)
@@ -69,7 +70,11 @@ def _sections(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
         went_on = f"{steps}, going on without {numbered('rank', survival['lost'])}"
         sections.append(("shrink", [f"{went_on}; masked: {survival['masked']}"]))
     slow = [numbered("rank", result["stragglers"])] if result["stragglers"] else []
-    slow += [f"the link between {numbered('node', pair)}" for pair in result["slow_links"]]
+    hosts = [node["host"] for node in result["placement"]]
+    slow += [
+        f"the link between {numbered('node', pair)} ({', '.join(hosts[node] for node in pair)})"
+        for pair in result["slow_links"]
+    ]
     if slow:
         reasons = [f"- {line}" for line in result["slow_evidence"][:_MAX_EVIDENCE_LINES]]
         sections.append(("slow", ["; ".join(slow), *reasons]))

@@ -13,7 +13,7 @@ from stress.analysis.evidence import Culprit
 from stress.analysis.transport import Carrier
 from stress.analysis.verdict import Happened, judge
 from stress.history.records import FORMAT, FailureRow, RunRow
-from stress.kinds import CulpritKind, FailureKind
+from stress.kinds import CulpritKind, FailureKind, Verdict
 from stress.runner.hardware import Hardware
 from stress.runner.record import Recorder
 from stress.scenario.schema import Scenario
@@ -46,6 +46,11 @@ def document(
     scenario: Scenario, about: About, record: Recorder, happened: Happened, hardware: Hardware
 ) -> dict[str, Any]:
     verdict, reason = judge(scenario, happened)
+    if happened.culprit is not None and verdict is not Verdict.INCONCLUSIVE:
+        # A node's number need not be the one in its host's name, and people drain hosts.
+        hosts = [node["host"] for node in hardware.placement()]
+        if len(set(hosts)) > 1 and happened.culprit.nodes:
+            reason += f"; on {', '.join(hosts[node] for node in happened.culprit.nodes[:4])}"
     failure, gpus = happened.failure, record.gpus
     steps = min(status.steps for status in record.statuses)
     shared = len(set(gpus.values())) < len(gpus)

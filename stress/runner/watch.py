@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _REPORTS_S, _SETTLE_S, _SETTLE_AT_START_S = 0.35, 2.5, 15.0
 # An agent answers four times a second. Between these two, it may be busy or gone.
 _OVERDUE_S, _SILENT_S = 0.6, 2.0
+_CPU_ELEMENT_S, _GPU_ELEMENT_S = 100e-9, 1e-9
 _CALL_S = 2.0
 
 
@@ -79,7 +80,10 @@ class Watch:
     def evidence(self) -> Evidence:
         fleet, record = self._fleet, self._record
         silent = {node for node, seconds in fleet.silence_s.items() if seconds > _SILENT_S}
+        scenario, element_s = self._scenario, _GPU_ELEMENT_S if record.gpus else _CPU_ELEMENT_S
         return Evidence(
+            tokens=() if scenario.workload.requests else tuple(scenario.tokens),
+            token_s=element_s * scenario.model.hidden,
             schedule=self._schedule,
             ranks_per_node=self._scenario.topology.ranks_per_node,
             observations=tuple(record.observations),

@@ -20,6 +20,8 @@ class GroupBatch:
     kv_tokens: int = 0
     # The `long_context` faults whose prompts start in this step.
     faults: tuple[int, ...] = ()
+    # Those whose prompts end in it.
+    prefilled_faults: tuple[int, ...] = ()
 
     @property
     def tokens(self) -> int:
@@ -71,7 +73,8 @@ class GroupScheduler:
         if mixed or not prefills:
             decodes = tuple(have for have, _ in self._decoding)
             self._decoding = [(have + 1, end) for have, end in self._decoding]
-        batch = GroupBatch(decodes, tuple(prefills), self._kv_tokens, tuple(faults))
+        whole = tuple(one.fault for one in prefilled if one.fault is not None)
+        batch = GroupBatch(decodes, tuple(prefills), self._kv_tokens, tuple(faults), whole)
         # The last chunk of a prompt gives the first token of its output.
         self._decoding += [(one.prompt + 1, one.prompt + one.output) for one in prefilled]
         ended = [end for have, end in self._decoding if have == end]

@@ -75,6 +75,19 @@ def test_a_hot_rank_that_is_still_in_its_experts_is_not_accused():
     assert found(STALL, ranks={1: {"position": IN_EXPERTS}}) == ("stall", [1])
 
 
+def test_a_rank_is_given_the_time_that_its_far_larger_batch_takes_and_no_more():
+    ranks, tokens = {1: {"position": BEFORE}}, (0, 60_000, 0, 0)
+    assert found(STALL, ranks=ranks, tokens=tokens, token_s=1e-4) == ("stall", {1})
+    assert found(STALL, ranks=ranks, tokens=tokens, token_s=1e-6) == ("stall", [1])
+
+
+def test_of_several_timeouts_the_one_in_the_earliest_call_is_first():
+    seen = tuple(said(r, "ep_timeout", phase=p) for r, p in enumerate(["combine", "dispatch"]))
+    statuses = tuple(RankStatus(rank, position=WAITING) for rank in range(2))
+    shared = {"schedule": Schedule(layers=1), "ranks_per_node": 2, "observations": seen}
+    assert first_cause(Evidence(**shared, first_statuses=statuses, statuses=statuses)) is seen[1]
+
+
 def test_a_rank_that_the_driver_holds_is_innocent():
     ranks = {0: {"position": BEFORE, "held_at": 6}, 1: {"position": BEFORE}}
     assert found(STALL, ranks=ranks) == ("stall", [1])

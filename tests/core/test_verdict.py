@@ -20,6 +20,9 @@ STALLED = {
     "culprit": Culprit(kind=CulpritKind.RANK, ranks=(3,), nodes=(1,)),
 }
 FREEZE = [{"kind": "freeze", "rank": 3}]
+ONLY_REQUESTS = {"tokens_per_rank": None, "requests": {"rate": 0}}
+SHORT_CHUNKS = {**ONLY_REQUESTS, "scheduler": {"prefill_chunk": 256}}
+PROMPT = {"kind": "long_context", "rank": 0, "step": 2}
 FIRED = {"fired": frozenset({0})}
 UNCHECKED = (*STATUSES[:3], RankStatus(3, **{**DONE, "checked_batches": 11}))
 
@@ -47,6 +50,14 @@ UNCHECKED = (*STATUSES[:3], RankStatus(3, **{**DONE, "checked_batches": 11}))
         ({"expect": {"culprit": "unknown"}}, STALLED, "fail"),
         ({"expect": {"stragglers": [1]}}, {}, "fail"),
         ({"expect": {"stragglers": []}}, STALLED, "fail"),
+        ({"expect": {"failure": "stall", "stragglers": []}}, STALLED, "inconclusive"),
+        ({"workload": SHORT_CHUNKS, "faults": [{**PROMPT, "tokens": 1024}]}, FIRED, "pass"),
+        ({"workload": SHORT_CHUNKS, "faults": [{**PROMPT, "tokens": 1025}]}, FIRED, "inconclusive"),
+        (
+            {"workload": {**ONLY_REQUESTS, "requests": {"rate": 2, "prompt": 500_000}}},
+            {},
+            "inconclusive",
+        ),
         ({"faults": [{"kind": "corrupt", "rank": 0}]}, FIRED, "fail"),
         ({"require": {"hosts": 2}}, {"cut_short": "stopped"}, "fail"),
         ({"require": {"gpus": 1}}, {"gpus": None}, "inconclusive"),
