@@ -23,5 +23,7 @@ lint: $(ENVIRONMENT)
 
 .venv/installed: pyproject.toml constraints.txt
 	python3 -m venv .venv
-	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	.venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# Compiling only what a run imports takes seconds, and compiling everything a minute.
+	.venv/bin/python -c 'import ray.dashboard.agent, stress.launch.fleet, stress.rank.main, stress.runner.run'
 	touch $@
