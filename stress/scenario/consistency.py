@@ -18,6 +18,8 @@ def check_consistency(scenario: Scenario) -> None:
     _check_expect(scenario)
     for index, fault in enumerate(scenario.faults):
         try:
+            if isinstance(fault, Corrupt) and fault in scenario.faults[:index]:
+                raise FieldError((), "is there twice, and would flip the bit back")
             if isinstance(fault, RankFault):
                 _check_rank_fault(scenario, fault)
             else:

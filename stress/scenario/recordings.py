@@ -16,7 +16,7 @@ from stress.scenario.requests import MAX_LENGTH
 
 # As many as fit a resolved scenario.
 MAX_TRACE_ROWS = 30_000
-_TRACE_COLUMNS = {
+_TRACE_COLUMNS: dict[str, tuple[str, ...]] = {
     "time": ("time", "times", "timems", "timestampms", "timestamp", "arrivaltime"),
     "input length": (
         "inputlength",

@@ -50,6 +50,7 @@ def problem(text, *overrides):
             "s.yaml:3: backend_options",
             "'num_sms'",
         ),
+        ("faults:\n" + "- {kind: corrupt, rank: 0}\n" * 2, "s.yaml:3: faults[1]", "twice"),
         ("seed: 1\nseed: 2", "s.yaml:2", "seed"),
         ("a: [1", "s.yaml:1", ""),
         ("", "s.yaml:1", "empty"),
