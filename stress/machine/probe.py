@@ -18,6 +18,8 @@ from pathlib import Path
 
 # Linux sends a lost SYN again after one second, so this allows for two tries.
 BUDGET_S = 1.25
+# A handshake that stood in a slow link's queue must leave enough time to measure that link.
+MIN_TRANSFER_S = 0.6 * BUDGET_S
 BURST_BYTES = 256 * 1024
 BURSTS = 8
 # Few enough that the probes do not congest what they measure.
@@ -79,7 +81,7 @@ class Responder:
 
 
 def probe_all(paths: Sequence[tuple[str, Address]]) -> list[Probe]:
-    """Probe from each local address to its peer's responder, within `BUDGET_S` in all."""
+    """Probe from each local address to its peer's responder, in `BUDGET_S + MIN_TRANSFER_S`."""
     turns = threading.Semaphore(PARALLEL_TRANSFERS)
     with ThreadPoolExecutor(max(1, len(paths))) as pool:
         return list(pool.map(lambda path: _probe(path[0], path[1], turns), paths))
@@ -98,6 +100,7 @@ def _probe(host: str, peer: Address, turns: threading.Semaphore) -> Probe:
         except OSError as error:
             no_path = isinstance(error, TimeoutError) or error.errno in _NO_PATH
             return Probe(reachable=False if no_path else None)
+        end_s = max(end_s, time.monotonic() + MIN_TRANSFER_S)
         if not turns.acquire(timeout=max(0.0, end_s - time.monotonic())):
             return Probe(reachable=True)
         try:
