@@ -24,6 +24,7 @@ lint: $(ENVIRONMENT)
 .venv/installed: pyproject.toml constraints.txt
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	@# Compiling only what a run imports takes seconds, and compiling everything a minute.
-	.venv/bin/python -c 'import ray.dashboard.agent, stress.launch.fleet, stress.rank.main, stress.runner.run'
+	@# pip would compile on one core, and mostly what no run imports.
+	-.venv/bin/python -m compileall -qq -j 0 -x '/(botocore|moto|mypy|pip|rllib|sympy|tests|torch)/' .venv/lib
+	.venv/bin/python -c 'import stress.rank.main'
 	touch $@
