@@ -159,8 +159,8 @@ def _absence(evidence: Evidence, first: FailureRow) -> Culprit | None:
     ]
     median = statistics.median(s.rows for s in evidence.first_statuses)
     busy = [s for s in absent if _in_experts(s) and s.rows > HEAVY_LOAD * median]
-    busy += [s for s in absent if s not in busy and _may_be_making_rows(evidence, s)]
     loaded = [s for s in absent if may_be_attending(s, evidence.first_statuses)]
+    busy += [s for s in absent if s not in (*busy, *loaded) and _may_be_making_rows(evidence, s)]
     guilty = [s for s in (*stopped, *absent) if s not in busy and s not in loaded]
     if guilty:
         return _ranks(evidence, [s.rank for s in guilty], *reasons, *_waiters(evidence, guilty))
