@@ -8,7 +8,7 @@ demo: $(ENVIRONMENT)
 	$(PYTHON) -m stress run frozen-rank
 
 test: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -n 2 --dist loadgroup $(ARGS)
+	$(PYTHON) -m pytest $(ARGS)
 
 test-gpu: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -m gpu $(ARGS)

@@ -23,12 +23,7 @@ def run(cluster, tmp_path):
     return Runner(cluster, tmp_path)
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in items:
-        # `make test` runs two lanes side by side: one lab at a time, and all the rest.
-        in_a_lab = item.path.parent.name == "lab" or item.path.name == "test_in_the_lab.py"
-        item.add_marker(pytest.mark.xdist_group("lab" if in_a_lab else "rest"))
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing:
         import torch
