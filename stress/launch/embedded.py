@@ -53,7 +53,8 @@ class EmbeddedRay:
         here = str(Path.cwd())
         self._surroundings = Launch(
             env={},
-            defaults=interface_defaults("lo"),
+            # torch's rendezvous would ask the name server who ::ffff:127.0.0.1 is.
+            defaults={**interface_defaults("lo"), "RES_OPTIONS": "attempts:0"},
             base_env=dict(os.environ),
             path=[*(entry or here for entry in sys.path), here],
             folder=here,
