@@ -19,7 +19,7 @@ from stress.rank.job import Job
 # The scenario's PYTHONPATH comes first, then whatever let the agent import this package.
 _BOOT = """import json, sys
 sys.path[:] = [*filter(None, sys.path), *json.loads(sys.argv[2])]
-from stress.rank import server
+import stress.rank.server as server
 getattr(server, sys.argv[3])(int(sys.argv[1]))"""
 # Each would start a pool of threads, which does not survive a fork.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
