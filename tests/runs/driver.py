@@ -1,5 +1,6 @@
 """`epstress run` as a process of its own, for what happens to the driver."""
 
+import contextlib
 import json
 import subprocess
 import time
@@ -52,7 +53,8 @@ class Driver:
         self.process.kill()
         self.process.communicate()
         for process in self.survivors():
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def _runs(process):
