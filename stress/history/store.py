@@ -14,26 +14,38 @@ from stress.scenario.remote import Uri, is_uri
 _OBJECT_STORES = ("s3", "gcs")
 
 
-class Store:
-    """The folder of one run, new and empty, on a disk or at a URI."""
+def place_of(location: str, flag: str = "") -> Path | Uri:
+    """A path on this machine, which a file URI is too, or else the URI."""
+    if is_uri(location):
+        uri = Uri.parse(location)
+        if uri.parts.scheme != "file":
+            return uri
+        if uri.parts.netloc not in ("", "localhost"):
+            raise BadInput(f"{flag}{uri}: a file URI has three slashes: file:///path")
+        location = unquote(uri.parts.path) or "/"
+    return Path(os.path.expanduser(location))  # noqa: PTH111
 
-    def __init__(self, out: str, run_id: str) -> None:
-        uri = Uri.parse(out) if is_uri(out) else None
-        if uri is not None and uri.parts.scheme == "file":
-            if uri.parts.netloc not in ("", "localhost"):
-                raise BadInput(f"--out {uri}: a file URI has three slashes: file:///path")
-            out, uri = unquote(uri.parts.path) or "/", None
-        self.is_remote = uri is not None
+
+class Store:
+    """The folder of one run, on a disk or at a URI: new and empty, unless `existing` allows."""
+
+    def __init__(self, out: str, run_id: str, existing: bool = False) -> None:
+        place = place_of(out, "--out ")
+        self.is_remote = isinstance(place, Uri)
         try:
-            self._folder = _Disk(out, run_id) if uri is None else _Remote(uri / run_id)
+            self._folder = (
+                _Remote(place / run_id, existing)
+                if isinstance(place, Uri)
+                else _Disk(place.absolute() / run_id, existing)
+            )
         except OSError as error:
             why = error.strerror or error
-            raise BadInput(f"--out {uri or out}: cannot be written: {why}") from None
+            raise BadInput(f"--out {place}: cannot be written: {why}") from None
         # For people and records, and with any credentials, as the `out` of runs inside it.
         self.location, self.as_out = self._folder.location, self._folder.as_out
 
     def put(self, name: str, data: bytes) -> None:
-        """Create or replace a file. Raises `OSError`."""
+        """Create or replace a file, and the folders above it. Raises `OSError`."""
         self._folder.put(name, data)
 
 
@@ -47,18 +59,18 @@ def _partial(name: str) -> str:
 
 
 class _Disk:
-    def __init__(self, out: str, run_id: str) -> None:
-        self._root = Path(os.path.expanduser(out)).absolute() / run_id  # noqa: PTH111
+    def __init__(self, root: Path, existing: bool) -> None:
+        self._root = root
         self.location = self.as_out = str(self._root)
         self._root.parent.mkdir(parents=True, exist_ok=True)
         try:
-            self._root.mkdir()
+            self._root.mkdir(exist_ok=existing)
         except FileExistsError:
             raise _taken(self.location) from None
 
     def put(self, name: str, data: bytes) -> None:
         path = self._root / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(_partial(path.name))
         try:
             partial.write_bytes(data)
@@ -68,7 +80,7 @@ class _Disk:
 
 
 class _Remote:
-    def __init__(self, uri: Uri) -> None:
+    def __init__(self, uri: Uri, existing: bool) -> None:
         self._uri = uri
         self.location, self.as_out = str(uri), uri.whole
         self._system, self._root = uri.open()
@@ -76,7 +88,7 @@ class _Remote:
             found = self._system.get_file_info(self._root).type
         except (OSError, pa.ArrowException) as error:
             raise OSError(uri.scrubbed(error)) from None
-        if found != FileType.NotFound:
+        if found != FileType.NotFound and not existing:
             raise _taken(self.location)
 
     def put(self, name: str, data: bytes) -> None:

@@ -1,0 +1,167 @@
+"""Reads the folder of a run or a campaign, on a disk or at a URI, whole or cut short."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+from pyarrow.fs import FileSelector, FileType, LocalFileSystem
+
+from stress.errors import BadInput, suggest
+from stress.history.parquet import schema_of
+from stress.history.records import FORMAT, TABLES
+from stress.history.store import place_of
+from stress.history.writer import VERDICT_NAME
+from stress.scenario.document import printable
+from stress.scenario.remote import Uri
+
+SCHEMAS: dict[str, pa.Schema] = {record.table: schema_of(record) for record in TABLES}
+
+
+def is_part(name: str) -> bool:
+    """A file that is still being written starts with a dot."""
+    return name.endswith(".parquet") and not name.startswith((".", "_"))
+
+
+class Folder:
+    """Whatever cannot be read raises `BadInput`."""
+
+    def __init__(self, place: Path | Uri, system: Any, root: str) -> None:
+        self._place = place
+        # A pyarrow filesystem, and the folder's path on it.
+        self.system, self.root = system, root
+        # Where it is now. The verdict's `path` is where it was written.
+        self.location = str(place)
+        # The same with any credentials: for opening, never for showing.
+        self.as_out = place.whole if isinstance(place, Uri) else str(place)
+        self.name = root.rpartition("/")[2]
+
+    @classmethod
+    def open(cls, location: str) -> "Folder":
+        """A run or a campaign, by its folder or its verdict.json."""
+        if location.rpartition("/")[2] == VERDICT_NAME:
+            location = location.removesuffix(VERDICT_NAME) or "."
+        folder = cls.at(location)
+        folder.verdict  # noqa: B018
+        return folder
+
+    @classmethod
+    def at(cls, location: str) -> "Folder":
+        """Any folder that exists, such as one that holds many runs."""
+        if not location:
+            raise BadInput("the folder's name is empty")
+        place = place_of(location)
+        try:
+            if isinstance(place, Uri):
+                system, root = place.open()
+                folder = cls(place, system, root.rstrip("/"))
+            else:
+                place = place.resolve()
+                folder = cls(place, LocalFileSystem(), str(place))
+        except (OSError, ValueError) as error:
+            raise BadInput(f"{printable(str(place))}: cannot be read: {error}") from None
+        with folder.reading():
+            found = folder.system.get_file_info(folder.root).type
+        if found != FileType.Directory:
+            why = "no such folder" if found == FileType.NotFound else "this is a file, not a folder"
+            raise BadInput(f"{printable(folder.location)}: {why}")
+        return folder
+
+    @cached_property
+    def verdict(self) -> dict[str, Any]:
+        data = self.read(VERDICT_NAME)
+        if data is None:
+            inside = self.children()
+            hint = f". It holds runs, such as {inside[-1].location}" if inside else ""
+            raise BadInput(
+                f"{self.location}: this folder has no {VERDICT_NAME}, so it is not a run{hint}"
+            )
+        where = self.child(VERDICT_NAME).location
+        try:
+            document = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise BadInput(f"{where}: damaged, not JSON: {error}") from None
+        if not isinstance(document, dict) or not isinstance(document.get("format"), int):
+            raise BadInput(f"{where}: epstress did not write this: it has no format")
+        refuse_newer(document["format"], self.location)
+        return document
+
+    def read(self, name: str) -> bytes | None:
+        """A file's content, or None if there is no such file."""
+        with self.reading(name):
+            try:
+                with self.system.open_input_stream(f"{self.root}/{name}", compression=None) as file:
+                    return bytes(file.read())
+            except FileNotFoundError:
+                return None
+
+    def files(self, subfolder: str = "", recursive: bool = False) -> list[str]:
+        """The names of the files there, sorted, as `read` takes them."""
+        entries = self._entries(subfolder, recursive)
+        return [info.path.removeprefix(f"{self.root}/") for info in entries if info.is_file]
+
+    def child(self, *names: str) -> "Folder":
+        """A folder inside, which need not exist. Its verdict is read when it is asked for."""
+        place, root = self._place, self.root
+        for name in filter(None, names):
+            place, root = place / name, f"{root}/{name}"
+        return Folder(place, self.system, root)
+
+    def children(self, subfolder: str = "") -> list["Folder"]:
+        """The runs directly in `subfolder`, by name. One killed before any verdict is left out."""
+        folders = [info for info in self._entries(subfolder) if info.type == FileType.Directory]
+        with self.reading(subfolder):
+            found = self.system.get_file_info([f"{one.path}/{VERDICT_NAME}" for one in folders])
+        return [
+            self.child(subfolder, folder.base_name)
+            for folder, verdict in zip(folders, found, strict=True)
+            if verdict.is_file
+        ]
+
+    def dataset(self, name: str) -> ds.Dataset:
+        """A table, unread, in today's schema: a column that an older run lacks is null.
+
+        Scan it inside `with folder.reading(name)`, so that a damaged part is bad input.
+        """
+        if name not in SCHEMAS:
+            raise BadInput(f"no table is called '{name}'. {suggest(name, SCHEMAS)}")
+        parts = [one.path for one in self._entries(name) if one.is_file and is_part(one.base_name)]
+        with self.reading(name):
+            return ds.dataset(parts, SCHEMAS[name], format="parquet", filesystem=self.system)
+
+    def table(
+        self, name: str, columns: Sequence[str] | None = None, filter: ds.Expression | None = None
+    ) -> pa.Table:
+        """The rows in the order written. A table that was never written is empty."""
+        dataset = self.dataset(name)
+        # Outside `reading`: a wrong column or filter is our bug, not the folder's.
+        scanner = dataset.scanner(columns=None if columns is None else list(columns), filter=filter)
+        with self.reading(name):
+            return scanner.to_table()
+
+    @contextlib.contextmanager
+    def reading(self, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pa.ArrowException, UnicodeError) as error:
+            place = self._place
+            why = place.scrubbed(error) if isinstance(place, Uri) else printable(str(error))[:400]
+            where = printable(self.child(name).location)
+            raise BadInput(f"{where}: cannot be read: {why}") from None
+
+    def _entries(self, subfolder: str, recursive: bool = False) -> list[Any]:
+        selector = FileSelector(self.child(subfolder).root, True, recursive)
+        with self.reading(subfolder):
+            return sorted(self.system.get_file_info(selector), key=lambda info: info.path)
+
+
+def refuse_newer(version: int, location: str) -> None:
+    if version > FORMAT:
+        raise BadInput(
+            f"{location}: written in format {version}, and this epstress reads up to format "
+            f"{FORMAT}. Upgrade epstress to read it"
+        )
