@@ -1,3 +1,4 @@
+import fcntl
 import os
 
 import pytest
@@ -23,7 +24,26 @@ def run(cluster, tmp_path):
     return Runner(cluster, tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def turn_on_the_gpu(request, tmp_path_factory):
+    """Under pytest-xdist, tests share the card unless they are marked `alone`."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    folder = tmp_path_factory.getbasetemp().parent
+    with (folder / "gpu.queue").open("w") as queue, (folder / "gpu.lock").open("w") as card:
+        fcntl.flock(queue, fcntl.LOCK_EX)
+        fcntl.flock(card, fcntl.LOCK_EX if _is_alone(request.node) else fcntl.LOCK_SH)
+        fcntl.flock(queue, fcntl.LOCK_UN)
+        yield
+
+
+def _is_alone(item):
+    return item.get_closest_marker("alone") is not None
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=_is_alone)
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing:
         import torch

@@ -5,16 +5,10 @@ import triton
 import triton.language as tl
 
 from stress.markers.board import FaultEvent
+from stress.markers.clock_kernel import now_ns
 
 _FIRED = tl.constexpr(int(FaultEvent.FIRED))
 _UNDONE = tl.constexpr(int(FaultEvent.UNDONE))
-
-
-@triton.jit
-def _now_ns():
-    return tl.inline_asm_elementwise(
-        "mov.u64 $0, %globaltimer;", "=l", [], dtype=tl.int64, is_pure=False, pack=1
-    )
 
 
 @triton.jit(do_not_specialize=["live", "last", "duration_ns"])
@@ -23,10 +17,10 @@ def spin(events, live, last, duration_ns: tl.int64):
     if live:
         speaks = tl.program_id(0) == tl.num_programs(0) - 1
         tl.store(events + _FIRED, 1, mask=speaks)
-        now = _now_ns()
+        now = now_ns()
         end = now + duration_ns
         while now < end:
-            now = _now_ns()
+            now = now_ns()
         tl.store(events + _UNDONE, 1, mask=speaks & (last != 0))
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from stress.markers import position as at
 from stress.markers import ring
+from stress.markers.clock_kernel import now_ns
 from stress.rank import recipe
 
 # The words of a rank's state on its GPU.
@@ -41,13 +42,6 @@ _MIX_FIRST = tl.constexpr(recipe.MIX_FIRST)
 _MIX_SECOND = tl.constexpr(recipe.MIX_SECOND)
 _EXPERTS_EXIT = tl.constexpr(int(at.Point.EXPERTS_EXIT))
 _EXPERTS_EXIT_B = tl.constexpr(int(at.Point.EXPERTS_EXIT_B))
-
-
-@triton.jit
-def now_ns():
-    return tl.inline_asm_elementwise(
-        "mov.u64 $0, %globaltimer;", "=l", [], dtype=tl.int64, is_pure=False, pack=1
-    )
 
 
 @triton.jit

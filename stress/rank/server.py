@@ -16,12 +16,14 @@ from typing import Any, NoReturn
 from stress.machine.processes import signal_on_parent_death
 from stress.rank import wire
 from stress.rank.job import Job
+from stress.rank.preload import do_if_forkable, warm_gpu_libraries
 
 
 class Server:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._pids: dict[int, int] = {}
+        self._gpu_jobs = 0
         self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def serve(self) -> None:
@@ -66,6 +68,10 @@ class Server:
             # Triton asks for no GPU until a kernel is launched. If it is missing, a rank says so.
             with contextlib.suppress(ImportError):
                 import stress.rank.device_work  # noqa: F401
+            self._gpu_jobs += 1
+            # It takes as long as two ranks' starts, so a single run is better off without.
+            if self._gpu_jobs == 2 and do_if_forkable(warm_gpu_libraries):
+                gc.freeze()
 
     def _fork(self, rank: int, *fds: int) -> None:
         server = os.getpid()

@@ -1,4 +1,4 @@
-"""Requests on real GPUs. The incidents fault kernels, so they must not run beside DeepEP's."""
+"""Requests on real GPUs."""
 
 import importlib.metadata
 import importlib.util
@@ -50,6 +50,7 @@ def test_flashinfer_serves_requests(run):
     assert "flashinfer" in dict(result.rows("ranks")[0]["versions"])
 
 
+@pytest.mark.alone
 def test_incident_000_surfaces_in_the_bmm_and_the_rerun_names_the_kernel(cluster, tmp_path):
     result = run_builtin(cluster, tmp_path, "incident-000")
     failure, rerun = result["failure"], result["rerun"]
@@ -65,6 +66,7 @@ def test_incident_002_is_refused_by_the_driver(cluster, tmp_path):
     assert result["verdict"] == "pass"
 
 
+@pytest.mark.alone
 @needs("deep_gemm")
 def test_incident_003_depends_on_the_version(cluster, tmp_path):
     result = run_builtin(cluster, tmp_path, "incident-003")

@@ -9,6 +9,7 @@ GRAPH = {"cuda_graph": True}
 AT = {"rank": 2, "step": 3, "layer": 1}
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("backend", "workload", "fault", "kind", "words"),
     [

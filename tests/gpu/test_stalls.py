@@ -48,6 +48,7 @@ def test_a_stalled_rank_is_named_and_placed(run, backend, cuda_graph, kind, rank
     assert bool(result.rows("phases", phase="graph_replay")) == cuda_graph
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("backend", ["deepep", "deepep-v2"])
 def test_lingering_records_the_librarys_timeout_and_the_launch_failure(run, backend):
     options = {"num_gpu_timeout_secs": 20} if backend == "deepep-v2" else {}

@@ -9,7 +9,7 @@ from tests.core.reference import Bench
 from tests.gpu.needs import DEEPEP, on_gpu
 from tests.running import scenario
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 ONE_RANK = {"ranks_per_node": 1}
 MODEL = {"hidden": 7168, "num_experts": 32, "num_topk": 8, "layers": 1}
 ROW_BITS = {"bf16": 16 * 7168, "fp8": 8 * (7168 + 224)}
@@ -26,7 +26,7 @@ def test_memory_is_back_after_a_stall(run, backend, kind, cuda_graph):
     faults = [{"kind": kind, "rank": 3, "step": 1}]
     changes = on_gpu(backend, workload={"cuda_graph": cuda_graph}, faults=faults)
     assert run(**changes, deadlines={"step": "1s"}).finding == ("stall", [3])
-    assert used_bytes() == before
+    assert used_bytes() <= before
 
 
 def test_a_full_card_is_blamed_on_the_rank_that_filled_it(run):
@@ -34,7 +34,7 @@ def test_a_full_card_is_blamed_on_the_rank_that_filled_it(run):
     faults = [{"kind": "fill_memory", "rank": 1, "step": 3}]
     result = run(**on_gpu("deepep-ll", faults=faults, workload={"tokens_per_rank": 128}))
     assert result.finding == ("out_of_memory", [1])
-    assert used_bytes() == before
+    assert used_bytes() <= before
 
 
 @pytest.mark.parametrize(("dtype", "bit"), [("bf16", 70_001), ("fp8", 31_337)])

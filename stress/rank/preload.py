@@ -1,0 +1,40 @@
+"""What a fork server does once, so that the GPU ranks of each later run need not."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+
+def warm_gpu_libraries() -> None:
+    """Together these are most of the time that a DeepEP rank takes to start."""
+    import torch
+
+    # DeepEP 2 does this when it is imported, which brings in all of Dynamo and Inductor.
+    torch.compile(lambda: None, dynamic=True)
+    # Triton hashes its whole installation before its first launch.
+    with contextlib.suppress(ImportError):
+        from triton.runtime.cache import triton_key
+
+        triton_key()
+
+
+def do_if_forkable(work: Callable[[], None]) -> bool:
+    """Try `work` in a child first: a process with a thread or an open GPU cannot fork ranks."""
+    pid = os.fork()
+    if not pid:
+        try:
+            work()
+            os._exit(0 if _is_forkable() else 1)
+        finally:
+            os._exit(1)
+    harmless = os.waitpid(pid, 0)[1] == 0
+    if harmless:
+        work()
+    return harmless
+
+
+def _is_forkable() -> bool:
+    opened = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    threads = list(Path("/proc/self/task").iterdir())
+    return len(threads) == 1 and not any(name.startswith("/dev/nvidia") for name in opened)
