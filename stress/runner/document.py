@@ -13,7 +13,8 @@ from stress.analysis.evidence import Culprit
 from stress.analysis.transport import Carrier
 from stress.analysis.verdict import Happened, judge
 from stress.history.records import FORMAT, FailureRow, RunRow
-from stress.kinds import CulpritKind, FailureKind, Verdict
+from stress.kinds import CulpritKind, FailureKind, Phase, Verdict
+from stress.markers import position as at
 from stress.runner.hardware import Hardware
 from stress.runner.record import Recorder
 from stress.scenario.schema import Scenario
@@ -81,7 +82,7 @@ def document(
         "gpus": len(set(gpus.values())),
         "shared_gpus": shared,
         "steps_completed": steps,
-        "failure": None if failure is None else _failure(failure, record),
+        "failure": None if failure is None else _failure(failure, culprit, record),
         "culprit": None if culprit is None else _culprit(scenario, culprit, record),
         "consequences": _consequences(failure, record),
         "stragglers": sorted(happened.stragglers),
@@ -127,14 +128,30 @@ def run_row(result: dict[str, Any], about: About) -> RunRow:
     )
 
 
-def _failure(row: FailureRow, record: Recorder) -> dict[str, Any]:
+def _failure(row: FailureRow, culprit: Culprit | None, record: Recorder) -> dict[str, Any]:
     index = next(at for at, seen in enumerate(record.observations) if seen is row)
     fields = {
         name: str(value) if isinstance(value, str) else value
         for name, value in dataclasses.asdict(row).items()
         if name in _ALWAYS or (name not in _NEVER and value not in (None, []))
     }
+    if call := _call_in_warm_up(row, culprit, record):
+        fields["call"] = call.value
     return {**fields, "detected_after_s": round(record.detected_after_s[index], 3)}
+
+
+def _call_in_warm_up(row: FailureRow, culprit: Culprit | None, record: Recorder) -> Phase | None:
+    """The call that the failure's rank is still in. After wrong data, it has gone on."""
+    if row.phase != Phase.WARMUP or row.kind == FailureKind.WRONG_RESULT:
+        return None
+    blamed = culprit.ranks if culprit is not None and culprit.kind is CulpritKind.RANK else ()
+    ranks = [row.rank] if row.rank is not None else blamed or range(len(record.statuses))
+    position = min(record.statuses[rank].position for rank in ranks)
+    if at.stage_of(position) is not at.Stage.WARMUP:
+        return None
+    point = at.unpack(position)[3]
+    is_inside = point is not at.Point.STAGE_ENTER and (point in at.EXITS or "AWAIT" in point.name)
+    return point.phase if is_inside else None
 
 
 def _culprit(scenario: Scenario, culprit: Culprit, record: Recorder) -> dict[str, Any]:
