@@ -1,0 +1,67 @@
+"""Gloo with bugs that show only in some runs, for campaigns to find.
+
+Name one as a scenario's back end: `tests.campaign.planted:AllThree`.
+"""
+
+import dataclasses
+import random
+import time
+
+import torch
+
+from stress.exchange.collective import GlooDirect
+
+
+class AltersAtCapacity(GlooDirect):
+    """The last row of a batch of exactly `max_tokens_per_rank` loses a bit on its way."""
+
+    def dispatch(self, batch):
+        if len(batch.x) == self.setup.max_tokens:
+            batch = dataclasses.replace(batch, x=batch.x.clone())
+            batch.x.view(torch.uint8)[-1, -2] ^= 1
+        return super().dispatch(batch)
+
+
+class HangsWhenEmpty(GlooDirect):
+    """A rank with no tokens never returns from dispatch. Mind `deadlines.warmup`."""
+
+    def dispatch(self, batch):
+        while not len(batch.x):
+            time.sleep(60)
+        return super().dispatch(batch)
+
+
+class StaleNowAndThen(GlooDirect):
+    """At random, once in `backend_options.one_in` (500) dispatches, rank 0 gets an old row."""
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.chance = 1 / setup.options.get("one_in", 500) if setup.rank == 0 else 0
+        self.old_row = None
+        self.is_due = False
+
+    def dispatch(self, batch):
+        arrived = super().dispatch(batch)
+        # As with a race, the scenario's seed has no say.
+        self.is_due |= random.SystemRandom().random() < self.chance
+        return lambda: self.spoil(arrived())
+
+    def spoil(self, received):
+        if len(received.x):
+            rows = received.x.view(torch.uint8)
+            old_row, self.old_row = self.old_row, rows[0].clone()
+            if self.is_due and old_row is not None:
+                rows[0], self.is_due = old_row, False
+        return received
+
+
+class AllThree(HangsWhenEmpty, AltersAtCapacity, StaleNowAndThen):
+    pass
+
+
+class StaleWithReuse(StaleNowAndThen):
+    """Takes any options, and is sound unless `reuse_buffers` is true."""
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.chance *= bool(setup.options.get("reuse_buffers"))
