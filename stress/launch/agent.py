@@ -17,6 +17,8 @@ from stress.launch.forks import ForkServer
 from stress.launch.reports import Launch, NodeInfo, NodeReport
 from stress.launch.witness import Witness
 from stress.machine.probe import Connections, Responder, connections_of
+from stress.machine.processes import Process, is_running, look_up
+from stress.machine.usage import NodeUsage, node_usage
 from stress.markers.board import FaultEvent, Slot
 from stress.markers.status import RankAccount
 from stress.rank.job import Job
@@ -44,6 +46,7 @@ class Agent:
         self._witnesses: dict[int, Witness] = {}
         self._responders: list[Responder] = []
         self._unforked: list[Witness] = []
+        self._undead: list[Process] = []
         self._origin_ns = 0
         self._silence_s = self._looked_s = 0.0
         self._stopping = self._abandoned = self._forking = False
@@ -133,6 +136,14 @@ class Agent:
         with self._changed:
             return {rank: witness.account() for rank, witness in self._witnesses.items()}
 
+    def usage(self) -> NodeUsage:
+        with self._changed:
+            server = self._server.pid if self._server and not self._server.gone else None
+            ranks, undead = self._running(), list(self._undead)
+        return node_usage(
+            server, ranks, [p.pid for p in undead if is_running(p.pid, p.start_ticks)]
+        )
+
     def answer_probes(self, address: str) -> tuple[Connections, dict[str, int]]:
         """Until the run ends. Returns the ranks' connections, and a port on each address in use.
 
@@ -156,6 +167,7 @@ class Agent:
             self._changed.wait_for(self._all_gone, timeout_s)
             report = self._report(final=True)
             if not self._all_gone():
+                self._undead += filter(None, map(look_up, self._running().values()))
                 # What it would still say of these ranks must not be taken for the next run's.
                 self._drop_server()
             for witness in self._witnesses.values():
@@ -175,6 +187,9 @@ class Agent:
 
     def _has_news(self) -> bool:
         return not self._witnesses or any(w.urgent for w in self._witnesses.values())
+
+    def _running(self) -> dict[int, int]:
+        return {rank: w.pid for rank, w in self._witnesses.items() if w.pid and not w.gone}
 
     def _all_gone(self) -> bool:
         return not self._forking and all(w.gone or not w.pid for w in self._witnesses.values())

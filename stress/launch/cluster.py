@@ -31,6 +31,11 @@ class Cluster:
         needs_no_port = self.embedded or self._borrowed or self.address == "auto"
         self._endpoint = None if needs_no_port else _endpoint(self.address or "")
 
+    @property
+    def fleet(self) -> "Fleet | None":
+        """The agents of the current or the last run."""
+        return self._fleet
+
     def connect(self, scenario: Scenario | None = None) -> None:
         """`scenario` is the one that will run first, if that is known."""
         if self._connected:

@@ -74,6 +74,11 @@ class Fleet:
         """Start a function on a node. `collect` takes what this returns, mapped to the node."""
         return self._placement.agents[node].execute.remote(function, *values)
 
+    def ask_usage(self, nodes: Iterable[int]) -> dict[Any, int]:
+        """What `collect` takes, to give each node's `NodeUsage`."""
+        agents = self._placement.agents
+        return {agents[node].usage.remote(): node for node in nodes if node not in self.lost}
+
     def collect(self, pending: dict[Any, int], wait: bool = False) -> dict[int, Any]:
         """Take the calls that have ended out of `pending`. It can `wait` a moment for one."""
         return self._gather(pending, _SLICE_S if wait else 0.0)

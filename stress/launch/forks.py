@@ -30,6 +30,7 @@ class ForkServer:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.ready = self.gone = False
+        self.pid: int | None = None
         self.output = LinePipe()
         self.last_words: list[str] = []
         self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -50,7 +51,8 @@ class ForkServer:
 
     def receive(self) -> list[Any]:
         message, _ = wire.receive(self.channel)
-        self.ready |= message == ["ready"]
+        if message[:1] == ["ready"]:
+            self.ready, self.pid = True, message[1]
         self.gone |= not message
         return message
 

@@ -30,7 +30,7 @@ class Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
         try:
-            wire.send(self._channel, ["ready"])
+            wire.send(self._channel, ["ready", os.getpid()])
             while self._serve_once():
                 pass
         finally:
