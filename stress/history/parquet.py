@@ -17,13 +17,14 @@ _SCALARS = {
     bool: pa.bool_(),
     datetime: pa.timestamp("us", tz="UTC"),
 }
+_UNITS = {"s": "seconds", "bytes": "bytes", "cycles": "GPU cycles"}
 
 
 def schema_of(record: type[Record]) -> pa.Schema:
-    columns = [("run_id", str, "The run"), ("format", int, "The format version")]
-    columns += [(f.name, f.type, f.metadata["doc"]) for f in dataclasses.fields(record)]  # type: ignore[misc]
     fields = [
-        pa.field(name, _arrow_type(kind), metadata={"doc": doc}) for name, kind, doc in columns
+        _field("run_id", str, doc="The run"),
+        _field("format", int, doc="The format version"),
+        *(_field(one.name, one.type, **one.metadata) for one in dataclasses.fields(record)),
     ]
     return pa.schema(fields, metadata={"epstress.format": str(FORMAT)})
 
@@ -43,6 +44,12 @@ def encode(record: type[Record], run_id: str, rows: Sequence[Record]) -> bytes:
         write_statistics=False,
     )
     return bytes(sink.getvalue())
+
+
+def _field(name: str, annotation: Any, doc: str, unit: str | None = None) -> pa.Field:
+    unit = unit or _UNITS.get(name.rpartition("_")[2])
+    metadata = {"doc": doc, "unit": unit} if unit else {"doc": doc}
+    return pa.field(name, _arrow_type(annotation), metadata=metadata)
 
 
 def _plain(value: Any) -> Any:

@@ -50,8 +50,8 @@ class Folder:
         return folder
 
     @classmethod
-    def at(cls, location: str) -> "Folder":
-        """Any folder that exists, such as one that holds many runs."""
+    def at(cls, location: str, check: bool = True) -> "Folder":
+        """Any folder, such as one that holds many runs. With `check`, it must be there."""
         if not location:
             raise BadInput("the folder's name is empty")
         place = place_of(location)
@@ -62,8 +62,10 @@ class Folder:
             else:
                 place = place.resolve()
                 folder = cls(place, LocalFileSystem(), str(place))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RuntimeError) as error:
             raise BadInput(f"{printable(str(place))}: cannot be read: {error}") from None
+        if not check:
+            return folder
         with folder.reading():
             found = folder.system.get_file_info(folder.root).type
         if found != FileType.Directory:

@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 FORMAT = 1
 
 
-def column(doc: str, **default: Any) -> Any:
-    return field(metadata={"doc": doc}, **default)
+def column(doc: str, unit: str | None = None, **default: Any) -> Any:
+    """`unit` is for a quantity whose name does not end in it."""
+    return field(metadata={"doc": doc, "unit": unit}, **default)
 
 
-def optional(doc: str) -> Any:
-    return column(doc, default=None)
+def optional(doc: str, unit: str | None = None) -> Any:
+    return column(doc, unit, default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,13 +37,13 @@ class RunRow(Record):
     reason: str = column("Why the verdict is what it is")
     backend: str = column("The back end that ran")
     transport: str = column("What carried the rows")
-    nodes: int = column("Nodes in the scenario")
-    ranks: int = column("Ranks in the scenario")
-    hosts: int = column("Real hosts that ran ranks")
-    gpus: int = column("Real GPUs that ran ranks")
+    nodes: int = column("Nodes in the scenario", "nodes")
+    ranks: int = column("Ranks in the scenario", "ranks")
+    hosts: int = column("Real hosts that ran ranks", "hosts")
+    gpus: int = column("Real GPUs that ran ranks", "GPUs")
     shared_gpus: bool = column("Whether ranks were time-sliced on a GPU, which voids the timings")
     seed: int = column("The scenario's seed")
-    steps_completed: int = column("The minimum over ranks")
+    steps_completed: int = column("The minimum over ranks", "steps")
     failure_kind: str | None = optional("The kind of the first cause")
     culprit_kind: str | None = optional("rank, node, link or unknown")
     culprit_ranks: list[int] = column("The ranks blamed", default_factory=list)
@@ -69,9 +70,9 @@ class RankRow(Record):
     versions: dict[str, str] = column("The libraries that it loaded", default_factory=dict)
     libraries: list[str] = column("Their files, as mapped", default_factory=list)
     env: dict[str, str] = column("Its environment after init, less secrets", default_factory=dict)
-    steps_completed: int = column("Steps that it finished", default=0)
-    checked_batches: int = column("Batches that went through every check", default=0)
-    marker_overruns: int = column("Markers overwritten before they were read", default=0)
+    steps_completed: int = column("Steps that it finished", "steps", default=0)
+    checked_batches: int = column("Batches that went through every check", "batches", default=0)
+    marker_overruns: int = column("Markers overwritten before they were read", "markers", default=0)
     exit_code: int | None = optional("If it ended by itself; negative for a signal")
     clock_offset_s: float | None = optional("Its host's monotonic clock less the driver's, seconds")
     clock_error_s: float | None = optional("The bound on that offset's error, in seconds")
@@ -91,12 +92,12 @@ class PhaseRow(Record):
     microbatch: int | None = optional("Of a single call: 1 for the second batch of two_batch")
     enter_s: float = column("When the (first) call began, in seconds")
     exit_s: float | None = optional("When the (last) call ended, in seconds; null if it never did")
-    count: int = column("Calls in this row", default=1)
+    count: int = column("Calls in this row", "calls", default=1)
     duration_s: float | None = optional("Their mean duration, in seconds")
     p50_s: float | None = optional("A summary's median duration, in seconds")
     p99_s: float | None = optional("A summary's 99th percentile duration, in seconds")
     max_s: float | None = optional("A summary's longest duration, in seconds")
-    rows: float | None = optional("For experts: rows received per batch")
+    rows: float | None = optional("For experts: rows received per batch", "rows")
     clock: str = column("host, or device if the GPU's stream took the times")
 
 
@@ -109,7 +110,7 @@ class TrafficRow(Record):
     src_rank: int = column("The rank that dispatched the rows")
     dst_rank: int = column("The rank whose experts they chose")
     link: str | None = optional("Where the two are: self, node, domain, rail or cross_rail")
-    rows: int = column("Rows received and checked")
+    rows: int = column("Rows received and checked", "rows")
     dispatch_bytes: int = column("Their logical size from src_rank to dst_rank, in bytes")
     combine_bytes: int = column("Their logical size on the way back, in bytes")
     dispatch_wait_cycles: int | None = optional("GPU cycles that dst_rank waited for src_rank")
@@ -176,12 +177,14 @@ class NicRow(Record):
     kind: str = column("rdma, socket, ipoib, nvlink, or tcp for the host's TCP stack")
     sent_bytes: int | None = optional("Sent, in bytes")
     received_bytes: int | None = optional("Received, in bytes")
-    retransmits: int | None = optional("Packets sent again")
-    sequence_errors: int | None = optional("Packets out of order")
-    congestion_notices: int | None = optional("CNPs sent and handled")
-    pauses: int | None = optional("Pause frames; on InfiniBand, ticks spent waiting for credit")
-    drops: int | None = optional("Packets discarded")
-    link_errors: int | None = optional("Bad symbols and packets, and link resets")
+    retransmits: int | None = optional("Packets sent again", "packets")
+    sequence_errors: int | None = optional("Packets out of order", "packets")
+    congestion_notices: int | None = optional("CNPs sent and handled", "packets")
+    pauses: int | None = optional(
+        "Pause frames; on InfiniBand, ticks spent waiting for credit", "frames or ticks"
+    )
+    drops: int | None = optional("Packets discarded", "packets")
+    link_errors: int | None = optional("Bad symbols and packets, and link resets", "events")
     raw: dict[str, int] = column("The driver's own; empty during the run", default_factory=dict)
 
 

@@ -1,0 +1,92 @@
+"""A run or a campaign as `stress.api` hands it out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from stress.errors import BadInput
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from stress.history.reader import Folder
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The first cause."""
+
+    kind: str
+    step: int | None
+    phase: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """`kind` is rank, node, link, or unknown, and then `suspects` may name ranks."""
+
+    kind: str
+    ranks: list[int]
+    nodes: list[int]
+    hosts: list[str]
+    suspects: list[int]
+    evidence: list[str]
+
+
+class Result:
+    """True only if the verdict is `pass`, so `assert run(...)` lets nothing inconclusive by."""
+
+    def __init__(self, folder: Folder, document: dict[str, Any]) -> None:
+        self._folder = folder
+        # All of verdict.json.
+        self.document = document
+        # Where the folder is now.
+        self.path: str = folder.location
+        self.run_id: str = document["run_id"]
+        # pass, fail or inconclusive.
+        self.verdict: str = document["verdict"]
+        self.reason: str = document["reason"]
+        # clean, failed, interrupted or not_started.
+        self.outcome: str | None = document.get("outcome")
+        self.steps_completed: int | None = document.get("steps_completed")
+        self.stragglers: list[int] = document.get("stragglers", [])
+
+    @classmethod
+    def of(cls, folder: Folder) -> Result:
+        try:
+            return cls(folder, folder.verdict)
+        except KeyError as error:
+            raise BadInput(f"{folder.location}: its verdict has no {error}") from None
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def failure(self) -> Failure | None:
+        if not (seen := self.document.get("failure")):
+            return None
+        return Failure(seen["kind"], seen.get("step"), seen.get("phase"), seen.get("message", ""))
+
+    @property
+    def culprit(self) -> Culprit | None:
+        if not (seen := self.document.get("culprit")):
+            return None
+        lists = ("ranks", "nodes", "hosts", "suspects", "evidence")
+        return Culprit(seen["kind"], **{name: seen.get(name, []) for name in lists})
+
+    def table(self, name: str) -> pa.Table:
+        """One of the run's tables, such as `failures`. Raises `BadInput`."""
+        return self._folder.table(name)
+
+    def trials(self) -> list[Result]:
+        """The runs of a campaign, in order. Raises `BadInput`."""
+        return [Result.of(folder) for folder in self._folder.children("trials")]
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return f"<{self.verdict}: {self.reason} ({self.path})>"

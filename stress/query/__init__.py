@@ -1,0 +1,1 @@
+"""SQL over many runs, through DuckDB."""

@@ -1,0 +1,80 @@
+"""Finds every run and campaign under a folder, at any depth."""
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from stress.errors import BadInput
+from stress.history.reader import SCHEMAS, Folder, is_part
+from stress.history.writer import VERDICT_NAME
+from stress.scenario.document import printable
+
+# An object store takes its time over each file, not over many.
+_PARALLEL_READS = 16
+
+
+@dataclass
+class Found:
+    root: Folder
+    # Each by its path from the root, which no two share, as they may a run id.
+    folders: dict[str, Folder] = field(default_factory=dict)
+    # For each table, the folder and the whole path of each part.
+    parts: dict[str, list[tuple[str, str]]] = field(default_factory=lambda: defaultdict(list))
+    # Why each folder that could not be read was left out.
+    skipped: list[str] = field(default_factory=list)
+
+
+def find_runs(location: str) -> Found:
+    found = Found(root := Folder.at(location))
+    on_disk = root.system.type_name == "local"
+    names = list(_walk(root.root, found.skipped)) if on_disk else root.files(recursive=True)
+    folders = {
+        place or ".": root.child(place)
+        for place, name in map(posixpath.split, names)
+        if name == VERDICT_NAME
+    }
+    with ThreadPoolExecutor(1 if on_disk else _PARALLEL_READS) as pool:
+        for place, problem in zip(folders, pool.map(_problem, folders.values()), strict=True):
+            if problem is None:
+                found.folders[place] = folders[place]
+            else:
+                found.skipped.append(problem)
+    if not found.folders:
+        raise BadInput(found.skipped[0] if found.skipped else f"{root.location}: holds no run")
+    for name in names:
+        above, leaf = posixpath.split(name)
+        place, table = posixpath.split(above)
+        if table in SCHEMAS and is_part(leaf) and (place or ".") in found.folders:
+            found.parts[table].append((place or ".", f"{root.root}/{name}"))
+    return found
+
+
+def _problem(folder: Folder) -> str | None:
+    try:
+        folder.verdict  # noqa: B018
+    except BadInput as error:
+        return str(error)
+    return None
+
+
+def _walk(root: str, skipped: list[str]) -> Iterator[str]:
+    """Links are followed last and once, so that one such as `latest` counts no run twice."""
+    seen: set[str] = set()
+    tops = [root]
+
+    def unreadable(error: OSError) -> None:
+        skipped.append(printable(f"{error.filename}: cannot be read: {error.strerror}"))
+
+    for top in tops:
+        for here, folders, files in os.walk(top, onerror=unreadable):
+            if (real := os.path.realpath(here)) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            folders.sort()
+            inside = (f"{here}/{name}" for name in folders)
+            tops.extend(filter(os.path.islink, inside))
+            yield from (f"{here}/{name}"[len(root) :].lstrip("/") for name in sorted(files))
