@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from stress.errors import suggest
 from stress.scenario.units import Bytes, Count, Index, Seconds, Section
 
-_PLUGIN = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
+PLUGIN_PATTERN = r"[^\W\d][\w.]*:[^\W\d]\w*"
 
 
 class CollectiveOptions(Section):
@@ -141,7 +141,7 @@ BACKENDS = {
 
 def backend_name(value: Any) -> str:
     if isinstance(value, str):
-        if _PLUGIN.fullmatch(value):
+        if re.fullmatch(PLUGIN_PATTERN, value):
             return value
         if value.strip().lower() in BACKENDS:
             return value.strip().lower()
