@@ -2,21 +2,31 @@
 
 import contextlib
 import sys
+from functools import partial
 
 import click
 
 from stress.cli.output import json_option, print_json
 from stress.cli.run_options import options_from, run_options
+from stress.cli.series import MAX_REPEATS, run_series
 from stress.kinds import ExitCode, Verdict
 from stress.runner.interrupt import Interrupt
 
 
 @click.command("run")
 @click.argument("source", metavar="SCENARIO")
+@click.option(
+    "--repeat",
+    "times",
+    type=click.IntRange(1, MAX_REPEATS),
+    metavar="N",
+    help="Run it N times, and say how often it failed.",
+)
 @run_options
 @json_option
 def command(
     source: str,
+    times: int | None,
     overrides: tuple[str, ...],
     out: str,
     address: str | None,
@@ -36,6 +46,12 @@ def command(
 
         scenario = load_scenario(source, overrides)
         options = options_from(out, run_id, labels)
+        if times is not None:
+            from stress.campaign.repeat import failure_in, repeat
+            from stress.report.series import print_repeat
+
+            campaign = partial(repeat, scenario, times, wanted=failure_in(source))
+            return run_series(campaign, print_repeat, options, address, interrupt, as_json)
         stderr = Console(file=sys.stderr)
         # Ray prints some of its warnings on stdout.
         with (

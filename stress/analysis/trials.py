@@ -1,0 +1,166 @@
+"""A run as one sample among many, and what a set of them adds up to."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stress.analysis.signature import Signature, signature_of
+from stress.analysis.statistics import Estimate, count_interval, proportion_interval
+from stress.analysis.wording import counted
+from stress.kinds import Outcome, Verdict
+from stress.scenario.schema import Scenario
+
+# Each is in microseconds: a run's mean over ranks of the median call, and its mean step.
+TIMES = ("dispatch_us", "combine_us", "step_us")
+RATES = ("dispatch_gb_per_s", "combine_gb_per_s")
+CONFIDENCE = 0.95
+_MILLION = 1e6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    path: str
+    verdict: str
+    outcome: str
+    reason: str = ""
+    signature: Signature | None = None
+    # Of the failure. None before the first step.
+    step: int | None = None
+    # Those of the steps, up to and including the one that failed.
+    dispatches: int = 0
+    # Of `TIMES` and `RATES`. Empty unless the run passed clean, on GPUs of its own.
+    speed: Mapping[str, float] = field(default_factory=dict)
+    seed: int = 0
+    backend: str = ""
+    transport: str = ""
+    # Of each node.
+    hosts: tuple[str, ...] = ()
+    gpus: int = 0
+    shared_gpus: bool = False
+    duration_s: float = 0.0
+    replay: str = ""
+
+    @classmethod
+    def of(cls, result: Mapping[str, Any], scenario: Scenario) -> "Trial":
+        """From a run's `verdict.json`."""
+        failure, layers = result["failure"], scenario.model.layers
+        rounds = result["steps_completed"] * layers
+        if failure is not None:
+            rounds = (failure["step"] or 0) * layers + failure.get("layer", 0) + 1
+        same = ("path", "verdict", "outcome", "reason", "seed", "backend", "transport", "gpus")
+        return cls(
+            **{key: result[key] for key in (*same, "shared_gpus", "duration_s", "replay")},
+            signature=signature_of(result),
+            step=failure and failure["step"],
+            dispatches=rounds * scenario.workload.microbatches,
+            speed=_speed(result),
+            hosts=tuple(node["host"] for node in result.get("placement", ())),
+        )
+
+    @property
+    def counts(self) -> bool:
+        """Whether it is evidence. A run that was stopped says nothing of what would have come."""
+        return self.signature is not None or self.verdict != Verdict.INCONCLUSIVE
+
+    def __str__(self) -> str:
+        if self.signature is not None:
+            return (
+                f"{self.signature}, {'before step 0' if self.step is None else f'step {self.step}'}"
+            )
+        return "clean" if self.verdict == Verdict.PASS else f"{self.verdict}, {self.reason}"
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "path": self.path,
+            "verdict": self.verdict,
+            "outcome": self.outcome,
+            "signature": self.signature and self.signature.as_json(),
+            "step": self.step,
+            "dispatches": self.dispatches,
+            "seed": self.seed,
+        }
+
+
+def _speed(result: Mapping[str, Any]) -> dict[str, float]:
+    speed = result["speed"]
+    is_sound = (result["verdict"], result["outcome"]) == (Verdict.PASS, Outcome.CLEAN)
+    if not is_sound or not speed or speed["shared_gpu"] or not speed["steps_per_s"]:
+        return {}
+    figures = {**speed, "step_us": _MILLION / speed["steps_per_s"]}
+    return {key: figures[key] for key in TIMES + RATES if 0 < figures.get(key, 0) < math.inf}
+
+
+def what_ran(trials: Sequence[Trial]) -> dict[str, Any]:
+    """Every result names its back end, its transport, and its real hosts and GPUs."""
+    ran = [trial for trial in trials if trial.outcome != Outcome.NOT_STARTED]
+    return {
+        "backend": ", ".join(dict.fromkeys(trial.backend for trial in ran)) or None,
+        "transport": ", ".join(dict.fromkeys(trial.transport for trial in ran)) or None,
+        "hosts": len({host for trial in ran for host in trial.hosts}),
+        "gpus": max((trial.gpus for trial in ran), default=0),
+        "shared_gpus": any(trial.shared_gpus for trial in ran),
+    }
+
+
+def verdict_of(trials: Sequence[Trial], cut_short: str | None) -> tuple[Verdict, str | None]:
+    """The worst of the runs', and any doubt that the counts alone would not show."""
+    doubtful = [trial for trial in trials if trial.verdict == Verdict.INCONCLUSIVE]
+    failed = [trial for trial in trials if trial.verdict == Verdict.FAIL]
+    doubt = cut_short
+    if doubtful and doubt is None:
+        doubt = f"{counted(len(doubtful), 'run')} inconclusive: {doubtful[0].reason}"
+    if unmet := [trial for trial in failed if trial.signature is None]:
+        said = f"{counted(len(unmet), 'run')} failed otherwise: {unmet[0].reason}"
+        doubt = f"{said}; {doubt}" if doubt else said
+    return Verdict.FAIL if failed else Verdict.INCONCLUSIVE if doubt else Verdict.PASS, doubt
+
+
+def findings_of(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """The failures by signature, the commonest first."""
+    groups: dict[Signature, list[Trial]] = {}
+    for trial in trials:
+        if trial.signature is not None:
+            groups.setdefault(trial.signature, []).append(trial)
+    return [
+        {
+            "signature": signature.as_json(),
+            "title": str(signature),
+            "count": len(group),
+            "expected": all(trial.verdict != Verdict.FAIL for trial in group),
+            "first_trial": group[0].path,
+            "replay": group[0].replay,
+        }
+        for signature, group in sorted(groups.items(), key=lambda item: -len(item[1]))
+    ]
+
+
+def share(hits: int, runs: int) -> dict[str, Any] | None:
+    """A fraction of the runs, with its interval."""
+    return _figure(hits / runs, proportion_interval(hits, runs, CONFIDENCE)) if runs else None
+
+
+def per_million(failures: int, trials: Sequence[Trial]) -> dict[str, Any] | None:
+    """Failures in a million dispatches, as if each dispatch ran the same risk."""
+    dispatches = sum(trial.dispatches for trial in trials)
+    if not dispatches:
+        return None
+    low, high = (min(1.0, count / dispatches) for count in count_interval(failures, CONFIDENCE))
+    return _figure(failures / dispatches * _MILLION, (low * _MILLION, high * _MILLION))
+
+
+def speed_of(trials: Sequence[Trial]) -> dict[str, Any]:
+    """Each figure that a run has. One run gives no interval."""
+    figures = {}
+    for key in TIMES + RATES:
+        values = [trial.speed[key] for trial in trials if key in trial.speed]
+        if len(values) > 1:
+            mean = Estimate.of(values)
+            figures[key] = _figure(mean.value, mean.interval((1 - CONFIDENCE) / 2))
+        elif values:
+            figures[key] = _figure(values[0], None)
+    return figures
+
+
+def _figure(value: float, interval: tuple[float, float] | None) -> dict[str, Any]:
+    return {"value": value, "interval": interval and list(interval)}

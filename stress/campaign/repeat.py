@@ -1,0 +1,96 @@
+"""`run --repeat`: the same run many times, and how often its failure came."""
+
+from typing import Any
+
+from stress.analysis.signature import Signature, signature_of
+from stress.analysis.trials import (
+    CONFIDENCE,
+    Trial,
+    findings_of,
+    per_million,
+    share,
+    speed_of,
+    verdict_of,
+)
+from stress.analysis.wording import counted
+from stress.campaign.series import UNFINISHED, CutShort, Series, Session
+from stress.errors import BadInput
+from stress.history.reader import Folder
+from stress.kinds import Verdict
+from stress.scenario.schema import Scenario
+
+
+def repeat(
+    scenario: Scenario, times: int, session: Session, wanted: Signature | None = None
+) -> dict[str, Any]:
+    """Returns what `verdict.json` holds. `wanted` is the failure of the run being replayed."""
+    series = Series("repeat", [scenario], session)
+    runs = ((scenario, f"run {number + 1} of {times}", {}) for number in range(times))
+    _save(series, scenario, times, wanted, UNFINISHED)
+    try:
+        for _ in series.run_all(runs):
+            _save(series, scenario, times, wanted, UNFINISHED)
+    except CutShort as why:
+        return _save(series, scenario, times, wanted, str(why))
+    return _save(series, scenario, times, wanted, None)
+
+
+def failure_in(source: str) -> Signature | None:
+    """If the source is a run, its failure; if a repeat or a shrink, the one that it chased."""
+    try:
+        document = Folder.open(source).verdict
+    except BadInput:
+        return None
+    chased = document.get("looked_for")
+    return Signature(**chased) if chased else signature_of(document)
+
+
+def _save(
+    series: Series, scenario: Scenario, times: int, wanted: Signature | None, cut_short: str | None
+) -> dict[str, Any]:
+    trials = [trial for trial in series.trials if trial.counts]
+    hits = sum(_reproduces(trial, scenario, wanted) for trial in trials)
+    others = sum(trial.signature is not None for trial in trials) - hits
+    verdict, doubt = verdict_of(series.trials, cut_short)
+    rate = share(hits, len(trials))
+    parts = []
+    if rate is not None:
+        low, high = rate["interval"]
+        bounds = f"{CONFIDENCE:.0%} interval {_percent(low)} to {_percent(high)}"
+        parts.append(f"reproduced {hits} of {len(trials)} ({bounds})")
+    if others:
+        parts.append(f"{counted(others, 'run')} had another failure")
+    return series.save(
+        verdict,
+        "; ".join(filter(None, (*parts, doubt))),
+        finished=cut_short is None,
+        repeat=times,
+        looked_for=wanted and wanted.as_json(),
+        reproduced=hits,
+        counted=len(trials),
+        rate=rate,
+        dispatches=sum(trial.dispatches for trial in trials),
+        failures_per_million=per_million(hits, trials),
+        confidence=CONFIDENCE,
+        findings=findings_of(trials),
+        speed=speed_of(trials),
+    )
+
+
+def _reproduces(trial: Trial, scenario: Scenario, wanted: Signature | None) -> bool:
+    """An unrelated failure must not be taken for the one that is being chased."""
+    if trial.signature is None:
+        return False
+    if wanted is not None:
+        return trial.signature == wanted
+    if scenario.hunt:
+        return trial.signature.kind in scenario.hunt
+    return not scenario.expect.a_failure or trial.verdict != Verdict.FAIL
+
+
+def _percent(fraction: float) -> str:
+    """Never rounded to 0% or 100% unless it is that."""
+    distance = min(fraction, 1 - fraction)
+    return (
+        f"{fraction:.{0 if not distance or distance >= 0.02 else 1 if distance >= 0.002 else 4}%}"
+    )
