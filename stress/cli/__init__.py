@@ -12,7 +12,18 @@ from stress.errors import BadInput, CannotStart, suggest
 from stress.kinds import ExitCode
 
 # Each is a module of this package that defines a click command called `command`.
-COMMANDS = ("run", "check", "list", "triage", "doctor", "isolate", "lab", "query", "schema")
+COMMANDS = (
+    "run",
+    "check",
+    "list",
+    "triage",
+    "compare",
+    "doctor",
+    "isolate",
+    "lab",
+    "query",
+    "schema",
+)
 
 
 class LazyGroup(click.Group):

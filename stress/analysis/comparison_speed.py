@@ -1,0 +1,103 @@
+"""Whether a new build is slower than its base, from the clean runs of the same scenarios."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stress.analysis.statistics import Estimate
+from stress.analysis.trials import TIMES, Trial
+
+MIN_RUNS = 5
+# A pass must rule out a slowdown of this many times the threshold, with this chance of error.
+UNSEEN_FACTOR, _UNSEEN_TAIL = 3, 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairing:
+    """The runs of one scenario on both sides."""
+
+    name: str
+    backend: str
+    has_faults: bool
+    base: Sequence[Trial]
+    new: Sequence[Trial]
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """One time, of one scenario or of many. Each entry is a scenario's runs, base and new."""
+
+    name: str
+    metric: str
+    pairings: Sequence[Pairing]
+
+    def values(self, key: str) -> list[tuple[list[float], list[float]]]:
+        sides = ((_values(one.base, key), _values(one.new, key)) for one in self.pairings)
+        return [(base, new) for base, new in sides if base and new]
+
+    def ratio(self) -> Estimate:
+        """Across scenarios, each gives one ratio, so that their sizes cancel."""
+        values = self.values(self.metric)
+        if len(values) == 1:
+            return Estimate.of(values[0][1]).over(Estimate.of(values[0][0]))
+        mean = statistics.geometric_mean
+        return Estimate.of([mean(new) / mean(base) for base, new in values])
+
+    def means(self, key: str) -> dict[str, float] | None:
+        values, mean = self.values(key), statistics.geometric_mean
+        if not values:
+            return None
+        base, new = (mean(mean(pair[side]) for pair in values) for side in (0, 1))
+        return {"base": base, "new": new}
+
+
+def speed_changes(
+    pairings: Sequence[Pairing], threshold: float, confidence: float
+) -> list[dict[str, Any]]:
+    """One entry for each time that has enough runs. `confidence` holds for all of them at once."""
+    samples = [sample for metric in TIMES for sample in _samples(pairings, metric)]
+    samples.sort(key=lambda sample: sample.name)
+    return [_change(sample, threshold, (1 - confidence) / len(samples)) for sample in samples]
+
+
+def _samples(pairings: Sequence[Pairing], metric: str) -> Iterator[_Sample]:
+    """A scenario with enough runs stands alone. The rest are pooled, by back end."""
+    pools: dict[str, list[Pairing]] = {}
+    for pairing in pairings:
+        runs = min(len(_values(side, metric)) for side in (pairing.base, pairing.new))
+        if runs >= MIN_RUNS:
+            yield _Sample(pairing.name, metric, [pairing])
+        # A delay takes as long in any build, and would water the ratio down.
+        elif runs and not pairing.has_faults:
+            pools.setdefault(pairing.backend, []).append(pairing)
+    for backend, pool in pools.items():
+        if len(pool) >= MIN_RUNS:
+            yield _Sample(f"{len(pool)} scenarios on {backend}", metric, pool)
+
+
+def _change(sample: _Sample, threshold: float, tail: float) -> dict[str, Any]:
+    ratio, limit = sample.ratio(), 1 + threshold
+    low, high = ratio.interval(tail)
+    if ratio.value > limit:
+        judgement = "slower" if low > 1 else "unclear"
+    elif ratio.interval(_UNSEEN_TAIL)[1] >= 1 + UNSEEN_FACTOR * threshold:
+        judgement = "unclear"
+    else:
+        judgement = "faster" if ratio.value < 1 / limit and high < 1 else "same"
+    values = sample.values(sample.metric)
+    return {
+        "scenario": sample.name,
+        "metric": sample.metric,
+        "judgement": judgement,
+        **(sample.means(sample.metric) or {}),
+        "change": ratio.value - 1,
+        "interval": [low - 1, high - 1],
+        "runs": {"base": sum(len(b) for b, _ in values), "new": sum(len(n) for _, n in values)},
+        # The same bytes over that time, so no further test.
+        "gb_per_s": sample.means(sample.metric.replace("_us", "_gb_per_s")),
+    }
+
+
+def _values(trials: Sequence[Trial], key: str) -> list[float]:
+    return [trial.speed[key] for trial in trials if key in trial.speed]

@@ -1,0 +1,229 @@
+"""`compare`: whether a new build fails in new ways, or is slower, than its base."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stress.analysis.comparison_failures import DOUBTS, REGRESSIONS, failure_changes
+from stress.analysis.comparison_speed import MIN_RUNS, Pairing, speed_changes
+from stress.analysis.trials import what_ran
+from stress.analysis.wording import counted
+from stress.campaign.compare_differences import TIMING_HARDWARE, differences
+from stress.campaign.compare_limits import Limit, check_limits
+from stress.campaign.compare_sides import (
+    SETUP,
+    Pair,
+    Run,
+    Side,
+    pair_up,
+    read_side,
+    sightings,
+    work_of,
+)
+from stress.campaign.settings import differing, is_under
+from stress.errors import BadInput, suggest
+from stress.history.reader import Folder
+from stress.history.records import FORMAT
+from stress.kinds import Verdict
+
+_HARDWARE = "hardware"
+_MAX_NAMED = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    threshold: float = 0.1
+    confidence: float = 0.99
+    # Keys of the scenario that differ on purpose, or `hardware`.
+    ignored: tuple[str, ...] = ()
+    failures_only: bool = False
+    limits: tuple[Limit, ...] = ()
+
+
+def compare(base: Folder, new: Folder, rules: Rules | None = None) -> dict[str, Any]:
+    """Each is a run, a campaign or a folder of runs. Raises `BadInput` if one cannot be read."""
+    return _Comparison(read_side("BASE", base), read_side("NEW", new), rules or Rules()).document()
+
+
+class _Comparison:
+    def __init__(self, base: Side, new: Side, rules: Rules) -> None:
+        _refuse_unknown_keys(rules.ignored, [*base.runs, *new.runs])
+        self._base, self._new, self._rules = base, new, rules
+        self._pairs = pairs = pair_up(base, new, rules.ignored)
+        self._runs = sum(len(pair.base) for pair in pairs), sum(len(pair.new) for pair in pairs)
+        self._failures = failure_changes(
+            list(sightings(base, [pair.base for pair in pairs])),
+            list(sightings(new, [pair.new for pair in pairs])),
+            self._runs,
+            rules.confidence,
+        )
+        firsts = [Pair(base.runs[:1], new.runs[:1])] if base.runs and new.runs else []
+        self._differences = differences(pairs or firsts)
+        self._other_hardware = self._differing(_HARDWARE, TIMING_HARDWARE)
+        timed = [] if rules.failures_only or self._other_hardware else _pairings(pairs)
+        self._speed = speed_changes(timed, rules.threshold, rules.confidence)
+        self._limits = check_limits(rules.limits, new.runs)
+
+    def document(self) -> dict[str, Any]:
+        regressions, doubts = list(self._regressions()), list(self._doubts())
+        verdict = Verdict.FAIL if regressions else Verdict.INCONCLUSIVE if doubts else Verdict.PASS
+        return {
+            "format": FORMAT,
+            "type": "compare",
+            "verdict": verdict.value,
+            "reason": "; ".join(regressions[:_MAX_NAMED] or doubts[:1]) or self._all_clear(),
+            "base": _about(self._base, self._runs[0]),
+            "new": _about(self._new, self._runs[1]),
+            "scenarios": len(self._pairs),
+            "regressions": regressions,
+            "doubts": doubts,
+            "failures": self._failures,
+            "speed": self._speed,
+            "limits": self._limits,
+            "differences": self._differences,
+            "threshold": self._rules.threshold,
+            "confidence": self._rules.confidence,
+            "ignored": list(self._rules.ignored),
+            "warnings": list(self._warnings()),
+        }
+
+    def _regressions(self) -> Iterator[str]:
+        for failure in self._changed(*REGRESSIONS):
+            how = "new failure" if failure["change"] == "new" else "more often"
+            yield f"{how}: {failure['title']}"
+        for change in self._speed:
+            if change["judgement"] == "slower":
+                yield f"{_time(change)} is {change['change']:.0%} slower in {change['scenario']}"
+        yield from (limit["said"] for limit in self._limits if limit["met"] is False)
+
+    def _doubts(self) -> Iterator[str]:
+        yield from self._new.gaps
+        if not self._pairs:
+            yield self._why_nothing_pairs()
+            return
+        if not any(run.trial.verdict == Verdict.PASS for p in self._pairs for run in p.new):
+            yield "no run of NEW passed, so a known failure may hide a new one"
+        for failure in self._changed(*DOUBTS):
+            where = "did not run" if failure["change"] == "untried" else "ran without it"
+            yield f"NEW has {failure['title']} in a scenario that BASE {where}"
+        if self._differing("scenario", ["backend"]):
+            yield "the back ends differ. If that is the change under test: --ignore backend"
+        # A soak gets as far as its time allows.
+        left = len(self._base.runs) - self._runs[0]
+        if left and (self._new.type != "soak" or 2 * self._runs[0] < len(self._base.runs)):
+            yield f"NEW did not repeat {left} of BASE's {len(self._base.runs)} runs"
+        if not self._rules.failures_only:
+            yield from self._speed_doubts()
+        yield from (limit["said"] for limit in self._limits if limit["met"] is None)
+
+    def _speed_doubts(self) -> Iterator[str]:
+        for change in self._speed:
+            if change["judgement"] == "unclear":
+                low, high = change["interval"]
+                yield (
+                    f"{_time(change)} is too noisy to judge in {change['scenario']}: "
+                    f"{change['change']:+.0%}, from {low:+.0%} to {high:+.0%}. Add runs"
+                )
+        clean = [(_clean(pair.base), _clean(pair.new)) for pair in self._pairs]
+        clean = [(base, new) for base, new in clean if base and new]
+        if self._speed or not clean:
+            return
+        if self._other_hardware:
+            why = f"the hardware differs ({', '.join(self._other_hardware)}). Use --ignore hardware"
+        elif any(run.trial.shared_gpus for base, new in clean for run in (*base, *new)):
+            why = "ranks shared a GPU. Give each its own"
+        else:
+            base_runs, new_runs = max(((len(base), len(new)) for base, new in clean), key=min)
+            why = (
+                f"that takes {MIN_RUNS} clean runs a side, and BASE has {base_runs} and NEW "
+                f"{new_runs}. Use run --repeat {MIN_RUNS}"
+            )
+        yield f"speed was not judged: {why}, or compare --failures-only"
+
+    def _why_nothing_pairs(self) -> str:
+        base, new = self._base, self._new
+        if empty := [side for side in (base, new) if not side.runs]:
+            return next(iter(empty[0].gaps), f"{empty[0].label} has no run with a result")
+        by_seed = base.type == new.type == "soak"
+        works = (work_of(side.runs[0], self._rules.ignored, by_seed) for side in (base, new))
+        keys = differing(*works)
+        if not keys:
+            return f"no scenario was run by both with the same {', '.join(SETUP)}"
+        named = ", ".join(keys[:_MAX_NAMED]) + (" and more" if len(keys) > _MAX_NAMED else "")
+        advice = "Soak both with one campaign and seed" if by_seed else "--ignore KEY allows one"
+        return f"no scenario was run by both: they differ in {named}. {advice}"
+
+    def _all_clear(self) -> str:
+        said = f"no new failure in {counted(self._runs[1], 'run')}"
+        if self._speed:
+            worst = max(change["interval"][1] for change in self._speed)
+            said += (
+                f", and no slowdown over {self._rules.threshold:.0%} shown (at most {worst:+.0%})"
+            )
+        elif self._rules.failures_only:
+            said += "; speed was not compared"
+        else:
+            said += "; speed was not compared, as no scenario ran clean on both sides"
+        for change, noun in (("fixed", "gone"), ("known", "still there")):
+            if count := len(self._changed(change)):
+                said += f"; {counted(count, 'failure')} {noun}"
+        return said
+
+    def _warnings(self) -> Iterator[str]:
+        yield from self._base.gaps
+        paths = [{run.trial.path for run in side.runs} for side in (self._base, self._new)]
+        if shared := paths[0] & paths[1]:
+            yield f"BASE and NEW have {counted(len(shared), 'run')} in common"
+        if self._pairs and (left := len(self._new.runs) - self._runs[1]):
+            yield f"{left} of NEW's {len(self._new.runs)} runs have no counterpart in BASE"
+
+    def _changed(self, *changes: str) -> list[dict[str, Any]]:
+        return [failure for failure in self._failures if failure["change"] in changes]
+
+    def _differing(self, section: str, keys: Sequence[str]) -> list[str]:
+        """Those that both sides have, unequal, and that the user has not allowed to be."""
+        return [
+            one["key"]
+            for one in self._differences
+            if one["section"] == section and one["key"] in keys and one["base"] and one["new"]
+            if not {section, one["key"]} & set(self._rules.ignored)
+        ]
+
+
+def _refuse_unknown_keys(keys: Sequence[str], runs: Sequence[Run]) -> None:
+    known = {_HARDWARE, *SETUP, *(key for run in runs for key in run.settings)}
+    for key in keys:
+        if runs and not any(is_under(one, [key]) for one in known):
+            sections = {one.partition(".")[0] for one in known}
+            hint = suggest(key, known if "." in key else sections)
+            raise BadInput(f"--ignore {key!r:.60}: neither side's scenario has that key. {hint}")
+
+
+def _pairings(pairs: Sequence[Pair]) -> list[Pairing]:
+    names = [str(pair.new[0].settings["name"]) for pair in pairs]
+    alike = {name for name, count in Counter(names).items() if count > 1}
+    return [
+        Pairing(
+            name=f"{name} ({pair.new[0].folder.name})" if name in alike else name,
+            backend=pair.new[0].trial.backend,
+            has_faults=bool(pair.base[0].settings["faults"] and pair.new[0].settings["faults"]),
+            base=[run.trial for run in pair.base],
+            new=[run.trial for run in pair.new],
+        )
+        for name, pair in zip(names, pairs, strict=True)
+    ]
+
+
+def _clean(runs: Sequence[Run]) -> list[Run]:
+    return [run for run in runs if run.trial.verdict == Verdict.PASS and not run.trial.signature]
+
+
+def _time(change: dict[str, Any]) -> str:
+    return {"step_us": "a step"}.get(change["metric"]) or change["metric"].removesuffix("_us")
+
+
+def _about(side: Side, paired: int) -> dict[str, Any]:
+    trials = [run.trial for run in side.runs]
+    counts = {"runs": len(trials), "paired_runs": paired}
+    return {"path": side.folder.location, "type": side.type, **counts, **what_ran(trials)}

@@ -1,0 +1,159 @@
+"""Reads the runs of each side of a comparison, and pairs them by scenario."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from stress.analysis.comparison_failures import Sighting
+from stress.analysis.signature import Signature
+from stress.analysis.trials import Trial
+from stress.campaign.settings import Data, frozen, is_under, settings_of
+from stress.errors import BadInput
+from stress.history.reader import Folder
+from stress.history.writer import VERDICT_NAME
+from stress.kinds import FailureKind, Verdict
+from stress.scenario.document import decode
+from stress.scenario.loading import RESOLVED_NAME, parse_scenario
+
+# These say nothing of what ran.
+REMARKS = ("name", "description", "reproduction")
+# How a build is set up and where it runs, which is what a release changes. The rest is the work.
+SETUP = ("backend", "backend_options", "env")
+_PLACE = ("topology.hosts", "topology.labels", "topology.data_interface")
+_JUDGING = ("deadlines", "require", "hunt")
+# An object store answers slowly, and a soak has thousands of trials.
+_READERS = 16
+_UNMET = Signature("unmet_expectation")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Folder
+    trial: Trial
+    settings: Data
+    version: str | None
+
+
+@dataclass
+class Side:
+    label: str
+    folder: Folder
+    # A campaign's type, `run`, or `folder` for runs that merely lie together.
+    type: str
+    document: dict[str, Any]
+    runs: list[Run] = field(default_factory=list)
+    # Why some of its runs are no evidence.
+    gaps: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Pair:
+    base: list[Run]
+    new: list[Run]
+
+
+def read_side(label: str, folder: Folder) -> Side:
+    """Raises `BadInput` if it holds no run that can be read."""
+    members = [] if folder.read(VERDICT_NAME) is not None else folder.children()
+    document = {} if members else folder.verdict
+    side = Side(label, folder, "folder" if members else document.get("type", "run"), document)
+    places = [run for member in members or [folder] for run in _runs_in(member)]
+    with ThreadPoolExecutor(_READERS) as threads:
+        read = list(threads.map(_read_run, places))
+    damaged = [one for one in read if isinstance(one, str)]
+    if damaged and len(damaged) == len(read):
+        raise BadInput(damaged[0])
+    runs = [one for one in read if isinstance(one, Run)]
+    side.runs = [run for run in runs if run.trial.counts]
+    if damaged:
+        side.gaps.append(f"{len(damaged)} of {label}'s runs cannot be read: {damaged[0]}")
+    if not document.get("finished", True):
+        side.gaps.append(f"{label} did not finish")
+    # A soak has its own rule for how many of these it can bear.
+    elif side.type != "soak" and (left := [run for run in runs if not run.trial.counts]):
+        said = f"{len(left)} of {label}'s {len(runs)} runs" if len(runs) > 1 else label
+        side.gaps.append(f"{said} gave no result: {left[0].trial.reason}")
+    return side
+
+
+def _runs_in(folder: Folder) -> list[Folder]:
+    try:
+        return folder.children("trials") if "type" in folder.verdict else [folder]
+    except BadInput:
+        return [folder]
+
+
+def _read_run(folder: Folder) -> Run | str:
+    """Or else why it cannot be read."""
+    try:
+        result, where = folder.verdict, folder.child(RESOLVED_NAME).location
+        data = folder.read(RESOLVED_NAME)
+        if data is None:
+            return f"{where} is missing"
+        scenario = parse_scenario(decode(data, where), where)
+        # The folder may have been moved since it was written.
+        trial = Trial.of({**result, "path": folder.location}, scenario)
+    except BadInput as error:
+        return str(error)
+    except (KeyError, TypeError, AttributeError) as error:
+        return f"{folder.child(VERDICT_NAME).location}: damaged, not a run's verdict: {error!r}"
+    return Run(folder, trial, settings_of(scenario), result.get("epstress_version"))
+
+
+def work_of(run: Run, ignored: Iterable[str], by_seed: bool) -> Data:
+    """What must be equal in two runs for them to be compared."""
+    left_out = [*REMARKS, *SETUP, *_PLACE, *_JUDGING, *ignored]
+    # Without requests, another seed gives other rows and the same load.
+    if not by_seed and not any(is_under(key, ["workload.requests"]) for key in run.settings):
+        left_out.append("seed")
+    return {key: value for key, value in run.settings.items() if not is_under(key, left_out)}
+
+
+def pair_up(base: Side, new: Side, ignored: Sequence[str]) -> list[Pair]:
+    by_seed = base.type == new.type == "soak"
+    before, after = (_grouped(side, ignored, by_seed) for side in (base, new))
+    return [pair for work in after if work in before for pair in _pairs(before[work], after[work])]
+
+
+def _grouped(side: Side, ignored: Sequence[str], by_seed: bool) -> dict[str, dict[str, list[Run]]]:
+    """By work, and then by set-up."""
+    groups: dict[str, dict[str, list[Run]]] = {}
+    for run in side.runs:
+        kept = [key for key in run.settings if is_under(key, SETUP) and not is_under(key, ignored)]
+        setups = groups.setdefault(frozen(work_of(run, ignored, by_seed)), {})
+        setups.setdefault(frozen({key: run.settings[key] for key in kept}), []).append(run)
+    return groups
+
+
+def _pairs(before: dict[str, list[Run]], after: dict[str, list[Run]]) -> Iterator[Pair]:
+    """Where a side ran the work in several set-ups, as a sweep does, only equal ones pair."""
+    if len(before) == len(after) == 1:
+        yield Pair(*before.values(), *after.values())
+    else:
+        yield from (Pair(before[setup], after[setup]) for setup in after if setup in before)
+
+
+def sightings(side: Side, groups: Sequence[Sequence[Run]]) -> Iterator[Sighting]:
+    """Its unexpected failures. `groups` are its runs of each scenario that both sides ran."""
+    pairings = {run.trial.path: number for number, runs in enumerate(groups) for run in runs}
+    for trial in (run.trial for run in side.runs):
+        # A soak has words of its own for a trial that fails with no failure.
+        if trial.verdict == Verdict.FAIL and (trial.signature or side.type != "soak"):
+            signature = trial.signature or _UNMET
+            yield Sighting(
+                title=str(signature),
+                signature=signature.as_json(),
+                pairing=pairings.get(trial.path),
+                path=trial.path,
+            )
+    for finding in side.document.get("findings", ()) if side.type == "soak" else ():
+        # These are of the soak as a whole, such as a leak, and no trial's verdict shows them.
+        if finding["kind"] not in set(FailureKind):
+            yield Sighting(
+                title=finding["signature"],
+                signature=Signature(finding["kind"], finding.get("phase")).as_json(),
+                pairing="soak" if groups else None,
+                path=side.folder.location,
+                count=finding["count"],
+            )

@@ -1,0 +1,50 @@
+"""A scenario as plain data, for campaigns that change it or hold two against each other."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from stress.machine.environment import is_secret
+from stress.scenario.schema import Scenario
+
+Data = dict[str, Any]
+HIDDEN = "(secret)"
+
+
+def data_of(scenario: Scenario) -> Data:
+    """A copy of its own, with every default spelled out."""
+    data = scenario.model_dump(mode="json", exclude_none=True)
+    data["backend_options"] = scenario.options.model_dump(mode="json", exclude_none=True)
+    return data
+
+
+def settings_of(scenario: Scenario) -> Data:
+    """By dotted key, as `--set` takes them. A list is one value."""
+    return dict(_flat(data_of(scenario), ""))
+
+
+def is_under(key: str, sections: Iterable[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [key for key in {**before, **after} if before.get(key) != after.get(key)]
+
+
+def frozen(value: Any) -> str:
+    """For use as a key."""
+    return json.dumps(value, sort_keys=True)
+
+
+def public(key: str, value: Any) -> Any:
+    """What may be stored and shown of a setting."""
+    name = key.removeprefix("env.")
+    return HIDDEN if name != key and value is not None and is_secret(name, str(value)) else value
+
+
+def _flat(data: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in data.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,84 @@
+"""A comparison of two builds, for a terminal."""
+
+from typing import Any
+
+from rich.console import Console
+
+from stress.report.series import View, number, ran_in_words
+
+_CHANGES = {
+    "new": ("new", "red", ""),
+    "worse": ("worse", "red", ""),
+    "untried": ("untried", "yellow", "; only in scenarios that BASE did not run"),
+    "spread": ("spread", "yellow", "; also in a scenario that BASE ran without it"),
+    "known": ("known", "dim", ""),
+    "not_retried": ("unknown", "dim", "; only in scenarios that NEW did not run"),
+    "fixed": ("fixed", "green", ""),
+}
+_MAX_DIFFERENCES, _MAX_VALUE_CHARACTERS = 20, 70
+
+
+def print_comparison(document: dict[str, Any], console: Console) -> None:
+    view = View(document, console)
+    view.headline()
+    for label in ("base", "new"):
+        side = document[label]
+        ran = f": {ran_in_words(side, side['runs'])}" if side["runs"] else ""
+        view.lines(label.upper(), [side["path"] + ran])
+    for failure in document["failures"]:
+        label, style, remark = _CHANGES[failure["change"]]
+        view.lines(label, [_failure(failure) + remark, failure["path"]], style)
+    if document["speed"]:
+        view.table("speed", _speed_rows(document))
+    view.lines("limit", [limit["said"] for limit in document["limits"]])
+    view.lines("differs", _differences(document["differences"]))
+    doubts = [doubt for doubt in document["doubts"] if doubt != document["reason"]]
+    view.lines("doubt", doubts, "yellow")
+    view.footer()
+
+
+def _failure(failure: dict[str, Any]) -> str:
+    base, new = failure["base"], failure["new"]
+    if not base["count"] and not new["count"]:
+        return str(failure["title"])
+    counts = f"{base['count']} of {base['runs']} runs before, {new['count']} of {new['runs']} now"
+    is_open = failure["change"] == "fixed" and not failure["significant"]
+    return f"{failure['title']}: {counts}{', too few to rule out luck' if is_open else ''}"
+
+
+def _speed_rows(document: dict[str, Any]) -> list[tuple[str, ...]]:
+    change = f"change ({document['confidence'] * 100:g}% bounds)"
+    rows: list[tuple[str, ...]] = [("", "", "us", "GB/s", change, "runs", "")]
+    for one in document["speed"]:
+        low, high = one["interval"]
+        rows.append(
+            (
+                one["scenario"],
+                one["metric"].removesuffix("_us"),
+                _before_and_after(one),
+                _before_and_after(one["gb_per_s"]),
+                f"{one['change']:+.1%} ({low:+.0%} to {high:+.0%})",
+                f"{one['runs']['base']}, {one['runs']['new']}",
+                one["judgement"],
+            )
+        )
+    several = len({one["scenario"] for one in document["speed"]}) > 1
+    return rows if several else [row[1:] for row in rows]
+
+
+def _before_and_after(pair: dict[str, Any] | None) -> str:
+    return "-" if pair is None else f"{number(pair['base'])} -> {number(pair['new'])}"
+
+
+def _differences(differences: list[dict[str, Any]]) -> list[str]:
+    lines = [
+        f"{one['section']} {one['key']}: {_values(one['base'])} -> {_values(one['new'])}"
+        for one in differences[:_MAX_DIFFERENCES]
+    ]
+    more = len(differences) - len(lines)
+    return [*lines, f"and {more} more, in --json"] if more else lines
+
+
+def _values(values: list[str]) -> str:
+    text = ", ".join(values) if values else "(none)"
+    return text if len(text) <= _MAX_VALUE_CHARACTERS else f"{text[:_MAX_VALUE_CHARACTERS]}..."
