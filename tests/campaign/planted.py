@@ -65,3 +65,20 @@ class StaleWithReuse(StaleNowAndThen):
     def __init__(self, setup):
         super().__init__(setup)
         self.chance *= bool(setup.options.get("reuse_buffers"))
+
+
+class Slowed(GlooDirect):
+    """Each call takes longer by `backend_options.slowdown` of its own time."""
+
+    def dispatch(self, batch):
+        return self.stretched(super().dispatch, batch)
+
+    def combine(self, rows, batch, received):
+        return self.stretched(super().combine, rows, batch, received)
+
+    def stretched(self, call, *arguments):
+        began = time.perf_counter()
+        result = call(*arguments)()
+        # Spinning would take the processor from the peers, and slow them by more than this.
+        time.sleep((time.perf_counter() - began) * self.setup.options["slowdown"])
+        return lambda: result
