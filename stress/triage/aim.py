@@ -15,7 +15,7 @@ from stress.kinds import FailureKind as Kind
 from stress.kinds import Phase
 from stress.scenario.loading import parse_scenario
 from stress.scenario.presets import PRESETS
-from stress.triage import notes, shape
+from stress.triage import notes, serving, shape
 from stress.triage.diagnosis import Case
 from stress.triage.findings import Observation
 from stress.triage.lines import printable
@@ -70,9 +70,15 @@ class _Draft:
             return
         yield f"{section}:"
         keys = [path for path in self.values if path.startswith(f"{section}.")]
+        opened = ""
         for at, path in enumerate(keys):
-            indent = "  " if section != "faults" else "    " if at else "  - "
-            yield _entry(indent, path.partition(".")[2], self.values[path])
+            inner, _, key = path.partition(".")[2].rpartition(".")
+            if inner not in ("", opened):
+                yield f"  {inner}:"
+            opened = inner
+            indent = "  - " if section == "faults" and not at else "  "
+            indent = "    " if inner or (section == "faults" and at) else indent
+            yield _entry(indent, key, self.values[path])
 
 
 def scenario_text(case: Case, failure: Observation) -> str:
@@ -137,15 +143,11 @@ def _add_load(
 ) -> None:
     job, values = case.evidence.job, draft.values
     backend = values["backend"].value
-    tokens: Value[Any] = shape.tokens(job, backend, failure.phase)
     values["workload.steps"] = assumed(STEPS, "raise it to hunt a rare failure")
-    if failure.kind is Kind.DP_BATCH_MISMATCH or failure.phase is Phase.DUMMY_BATCH:
-        idle = int(job.text("engine") != "sglang")
-        busy = int(target.value == 0 and ranks > 1)
-        batches = [tokens.value if rank == busy else idle for rank in range(ranks)]
-        tokens = Value(batches, f"{tokens.comment}; the other ranks are idle")
-        draft.remarks.append("It has one busy rank beside idle ones, but not the engine's padding.")
-    values["workload.tokens_per_rank"] = tokens
+    if serving.applies(case, failure):
+        values.update(serving.values(case, failure, backend, ranks, STEPS))
+    else:
+        values["workload.tokens_per_rank"] = shape.tokens(job, backend, failure.phase)
     if backend == "deepep-ll":
         values["workload.max_tokens_per_rank"] = shape.capacity(job)
     routing = assumed({"kind": "zipf", "alpha": 1.2}, "real routing is skewed")
@@ -169,7 +171,9 @@ def _add_fault(draft: _Draft, case: Case, failure: Observation, target: Value[in
     if "tokens_per_rank" in failure.message and backend in ("deepep-ll", "deepep-v2"):
         kind = "over_capacity" if failure.kind is Kind.EP_ASSERTION else kind
     if kind is None or (kind == "capture_violation" and not graphs):
-        draft.remarks.append("No fault is injected: a run that fails has found the cause itself.")
+        found = "a run that fails has found the cause itself"
+        why = "the scheduler models the cause" if "expect.failure" in values else found
+        draft.remarks.append(f"No fault is injected: {why}.")
         return
     values["faults.kind"] = Value(kind)
     values["faults.rank"] = target
@@ -179,7 +183,9 @@ def _add_fault(draft: _Draft, case: Case, failure: Observation, target: Value[in
         values["faults.phase"] = assumed("warmup", "later steps reuse cached memory")
     else:
         values["faults.step"] = assumed(FAULT_STEP, "late, so that a real failure comes first")
-        exact = failure.phase in (Phase.DISPATCH, Phase.COMBINE) and kind != "over_capacity"
+        phases = [Phase.DISPATCH, Phase.COMBINE]
+        phases += [Phase.SYNC, Phase.ATTENTION] if serving.applies(case, failure) else []
+        exact = failure.phase in phases and kind != "over_capacity"
         values["faults.phase"] = (
             Value(str(failure.phase), "from the log")
             if exact

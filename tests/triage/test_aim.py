@@ -30,7 +30,8 @@ def test_every_failure_gives_a_scenario_of_its_kind(case_of, aim, signature, con
     scenario, _ = aim(context, line)
     assert scenario.name == f"triage-{signature.kind}".replace("_", "-")
     assert scenario.expect.failure in (None, signature.kind)
-    assert bool(scenario.faults) == scenario.expect.a_failure
+    modelled = scenario.scheduler.dummy_requests == "padded"
+    assert bool(scenario.faults or modelled) == scenario.expect.a_failure
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,47 @@ def test_a_timeout_is_aimed_at_the_suspect_and_not_the_reporter(aim):
 
 def test_a_dummy_batch_has_one_busy_rank(aim):
     scenario, _ = aim("vllm serve a/b -dp 4", "AssertionError: Do not capture num_reqs > max_num_reqs")  # fmt: skip
-    assert scenario.tokens == [8192, 1, 1, 1]
+    assert (scenario.workload.requests.burst.size, scenario.workload.requests.poisson_rate) == (1, 0)  # fmt: skip
+    assert scenario.scheduler.dummy_requests == "padded"
+    assert scenario.expect.failure == "dp_batch_mismatch"
+
+
+def test_a_dummy_batch_that_would_fit_is_not_expected_to_fail(aim):
+    command = "vllm serve a/b -dp 4 --max-num-seqs 512 --max-num-batched-tokens 512"
+    scenario, _ = aim(command, "AssertionError: Do not capture num_reqs > max_num_reqs")
+    assert scenario.expect.failure is None
+
+
+def test_a_long_context_is_served_to_its_end(aim):
+    scenario, text = aim(
+        "sglang serve a/b --tp 8 --dp 4 --enable-dp-attention --chunked-prefill-size 1024"
+        " --max-running-requests 64",
+        "python -m sglang.bench_serving --random-input-len 500000",
+        ILLEGAL,
+    )
+    scheduler = scenario.scheduler
+    assert (scheduler.preset, scheduler.attention_tp, scheduler.max_num_seqs) == ("sglang", 2, 16)
+    assert scenario.workload.steps * scheduler.prefill_chunk >= 500_000
+    assert scheduler.kv_tokens > scenario.workload.requests.prompt.tokens == 500_000
+    assert "prompt" not in guesses(text)
+
+
+def test_a_hang_under_dp_attention_gets_mixed_requests(aim):
+    hang = "Watchdog timeout (self.watchdog_timeout=300)"
+    assert aim("sglang serve a/b --tp 8 --dp 8 --enable-dp-attention", hang)[0].workload.requests
+    assert aim("sglang serve a/b --tp 8", hang)[0].workload.requests is None
+
+
+@pytest.mark.parametrize("tp", [1, 3, 16])
+@pytest.mark.parametrize("mode", ["low_latency", "normal"])
+def test_requests_fit_the_buffer_and_the_ranks(aim, tp, mode):
+    scenario, _ = aim(
+        f"sglang serve a/b --tp {tp} --moe-a2a-backend deepep --deepep-mode {mode}"
+        " --max-running-requests 4000000 --chunked-prefill-size 4000000",
+        "RuntimeError: Detected mismatch between collectives on ranks",
+    )
+    assert scenario.workload.requests
+    assert max(scenario.tokens) <= scenario.capacity
 
 
 def test_a_capacity_assertion_goes_over_capacity(aim):
