@@ -8,7 +8,7 @@ from stress.kinds import Phase
 from stress.triage.frames import EXCEPTION, Traceback
 from stress.triage.lines import Line
 from stress.triage.pages import Page
-from stress.triage.signatures import Role, Signature
+from stress.triage.signatures import Role, Signature, match
 
 CUES = ("Error:", "Exception:", "what():", "AssertionError", "Traceback (most recent")
 
@@ -20,6 +20,7 @@ _OF_DP = Signature("dp_shapes", Kind.DP_BATCH_MISMATCH, Role.FAULT, ())
 _OF_A_CHECK = Signature("result_check", Kind.WRONG_RESULT, Role.FAULT, ())
 _OF_MEMORY = Signature("host_memory", Kind.OUT_OF_MEMORY, Role.FAULT, ())
 _OF_A_START = Signature("start_exception", Kind.TRANSPORT_INIT, Role.CRASH, (), phase=Phase.INIT)
+_OF_A_CHILD = Signature("aborted", Kind.PROCESS_DIED, Role.AFTERMATH, ())
 SECONDARY = Signature("secondary_exception", Kind.UNKNOWN, Role.AFTERMATH, ())
 
 # What is raised in the processes around one that failed.
@@ -28,7 +29,13 @@ _ECHO = re.compile(
     r"|MaxRetry|InternalServer|APIError|EngineGenerate|TransferEncoding|ProcessLookup"
     r"|ProcessRaised|RayTaskError"
 )
-_ECHO_TEXT = re.compile(r"RuntimeError: (?:cancelled|Event loop|Executor failed|Worker failed)")
+_ECHO_TEXT = re.compile(
+    r"RuntimeError: (?:cancelled|Event loop|Executor failed|Worker failed|reentrant call)"
+    r"|\w{1,40}: (?:Server (?:process|failed to start|is not ready)|Initialization failed|res=<)"
+)
+_AWAITS_A_CHILD = re.compile(
+    r"distribute\w{0,2}/launch\.py|accelerate/commands/|multiprocessing/connection\.py:_recv"
+)
 _ENDS_A_WORKER = re.compile(
     r":(?:run_scheduler_process|run_engine_core|worker_busy_loop|worker_main|forward_thread_func"
     r"|_bootstrap|_wrap|<module>|execute_method|_run_worker_process|run_mp_engine|execute_model)$",
@@ -47,6 +54,7 @@ _MAKES_A_GROUP = re.compile(
     r"ncclCommInitRank|init_process_group|new_group|init_distributed_environment|NCCLUtils"
     r"|init_model_parallel_group|initialize_model_parallel|pynccl\.py:__init__|eager_connect"
     r"|deep_ep/\S{1,30}\.py:__init__|_create_c10d_store"
+    r"|_verify_param\w{0,10}_across_processes|nn/parallel/distributed\.py:__init__|:init_distrib"
 )
 # The innermost frame of an exception that a transport raised as it started.
 _STARTS_A_TRANSPORT = re.compile(
@@ -57,8 +65,9 @@ _STARTS_A_TRANSPORT = re.compile(
     r"|transfer_engine\.py:(?:initialize|\w{0,10}register)$|_symmetric_memory/\S{1,30}:rendezvous$"
 )
 _A_SLIP = re.compile(r"(?:Import|ModuleNotFound|Attribute|Type|Name|Key|Index)Error")
+_QUOTED = re.compile(r"(?<![\w.])[\w.]{0,100}[a-zA-Z](?:Error|Exception): \S")
 _AFTER_A_PREFIX = re.compile(r"[\]|:>\d] {1,4}(?=[\w.]{1,100}(?:Error|Exception): )")
-_AMBIGUOUS = (
+AMBIGUOUS = (
     *("nccl_system", "nccl_error", "nccl_cuda_error"),
     *("unreachable", "peer_reset", "store_lost", "peer_closed", "gloo_traffic"),
 )
@@ -72,6 +81,12 @@ def behind_a_prefix(line: Line) -> Line | None:
     """The line as an exception behind a prefix that `lines.py` does not know, if it may be one."""
     found = _AFTER_A_PREFIX.search(line.body, 0, 300)
     return replace(line, body=line.body[found.end() :]) if found else None
+
+
+def quoted_at(line: Line) -> int | None:
+    """Where a sentence or a title quotes an exception."""
+    found = None if line.logged else _QUOTED.search(line.text)
+    return found.start() if found else None
 
 
 def classify(line: Line, traceback: Traceback) -> Signature | None:
@@ -88,8 +103,10 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
         return None
     if name != "AssertionError" and _starts_a_transport(line, traceback):
         return _OF_A_START
+    if name.endswith(("CalledProcessError", "EOFError")) and _AWAITS_A_CHILD.search(stack):
+        return _OF_A_CHILD
     if _ECHO.search(name) or _ECHO_TEXT.match(line.body):
-        return SECONDARY if stack and not _ONE_REQUEST.search(stack) else None
+        return SECONDARY if (stack or not line.logged) and not _ONE_REQUEST.search(stack) else None
     if name == "MemoryError":
         return _OF_MEMORY
     if name == "AssertionError" and stack:
@@ -98,27 +115,42 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
         if "test" in traceback.frames[0] and _COMPARES_RESULTS.search(traceback.statement):
             return _OF_A_CHECK
     own = [frame for frame in traceback.frames if "/torch/" not in frame][:2]
-    if _ABOUT_SIZES.search(line.body) and _DP_CODE.search("\n".join(own)):
+    about_sizes = _ABOUT_SIZES.search(line.body) and not _A_SLIP.match(line.body)
+    if about_sizes and _DP_CODE.search("\n".join(own)):
         return _OF_DP
     if _ENDS_A_WORKER.search(stack) or line.rank is not None:
         return UNCAUGHT
     return _OF_A_REQUEST if _ONE_REQUEST.search(stack) else STRAY
 
 
-def is_cut_off(page: Page, index: int) -> bool:
-    """Whether the traceback at `index`, which no exception ends, is still that of a failure."""
+def cut_off(page: Page, index: int) -> Signature | None:
+    """The traceback at `index`, which no exception ends, if it is still that of a failure."""
     lines = [page[at] for at in range(max(index - 2, 0), min(index + 100, len(page)))]
     text = "\n".join(line.body for line in lines)
-    return not page[index].quiet and 'File "' in text and not _NO_FAILURE.search(text)
+    if page[index].quiet or 'File "' not in text or _NO_FAILURE.search(text):
+        return None
+    return STRAY if "hit an exception" in page[index].body and _says_nothing(lines) else SECONDARY
+
+
+def _says_nothing(lines: list[Line]) -> bool:
+    """Whether no known cause is among the lines. A damaged traceback's may read as prose."""
+    found = (match(line.text) for line in lines)
+    return all(known is None or known.role in (Role.AFTERMATH, Role.HINT) for known in found)
 
 
 def in_context(signature: Signature, line: Line, traceback: Traceback) -> Signature:
     """A failure to make a group is worded like the failure of one that worked."""
     texts = (line.body, *traceback.frames)
-    in_a_group = signature.name in _AMBIGUOUS and any(map(_MAKES_A_GROUP.search, texts))
-    if in_a_group or (signature.name == "cuda_error" and _starts_a_transport(line, traceback)):
-        return replace(signature, kind=Kind.TRANSPORT_INIT, phase=Phase.INIT)
-    return signature
+    ambiguous = signature.name in AMBIGUOUS
+    if signature.name == "cuda_error":
+        if _starts_a_transport(line, traceback):
+            return replace(signature, kind=Kind.TRANSPORT_INIT, phase=Phase.INIT)
+        ambiguous = "NCCL error" in line.body
+    if not (ambiguous and any(map(_MAKES_A_GROUP.search, texts))):
+        return signature
+    # With this much known of it, NCCL's bare code says more than the crash that follows.
+    role = Role.FRAMED if signature.role is Role.AFTERMATH else signature.role
+    return replace(signature, kind=Kind.TRANSPORT_INIT, phase=Phase.INIT, role=role)
 
 
 def _starts_a_transport(line: Line, traceback: Traceback) -> bool:

@@ -14,7 +14,10 @@ MAX_MILESTONE_LINES = 60
 
 EXCEPTION = re.compile(
     r"(?:E {3,40}|`{1,3}|\*\*)?"
-    r"((?:\w{1,40}\.){0,8}\w{0,60}(?:Error|Exception))(?:\(\w{1,40}\))?(?::|$)"
+    r"((?:\w{1,40}\.){0,8}\w{0,60}(?:Error|Exception)|Stop(?:Async)?Iteration"
+    # A library's class is printed with its module, whatever its name ends in.
+    r"|(?:[a-z_]\w{1,40}\.){1,8}[A-Z][a-z]\w{1,60}(?=: )|_?queue\.(?:Empty|Full))"
+    r"(?:\(\w{1,40}\))?(?::|$)"
 )
 _FRAME = re.compile(r'File "([^"]{1,400})", line \d{1,7},? in (\S{1,100})')
 _CHAINED = ("During handling of the above", "The above exception was the direct")

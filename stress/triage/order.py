@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from stress.kinds import FailureKind as Kind
 from stress.triage.evidence import Event
+from stress.triage.exceptions import AMBIGUOUS
 from stress.triage.signatures import Role
 from stress.triage.waits import WaitGraph
 
@@ -21,6 +22,8 @@ _HOUR_S, _MAX_ZONE_HOURS, _LONGEST_TIMEOUT_S = 3600, 24, 720
 GIST_CHARS = 40
 
 _KERNEL = re.compile(r"NVRM|Xid|oom-kill|Out of memory: Kill|segfault at")
+# No failure of a GPU or a peer is raised as one of these.
+_OF_THE_HOST = re.compile(r"(?:Attribute|Type|Name|Key|Value|NotImplemented)Error")
 _STRENGTH = {role: 2 * at for at, role in enumerate(Role)}
 _MENTIONED = _STRENGTH[Role.AFTERMATH] - 1
 # The roles that are the cause of a stronger one when they are printed before it.
@@ -53,7 +56,15 @@ def first_cause(events: Iterable[Event], graph: WaitGraph) -> Event | None:
     for event in failures[1:]:
         if _overtakes(event, first, graph, traps[:8]):
             first = event
-    return first
+    return next((event for event in failures if _places(event, first)), first)
+
+
+def _places(event: Event, first: Event) -> bool:
+    """Whether `event` is the exception that shows a lost peer to have been lost during set-up."""
+    lost = first.role is Role.PEER_LOST and first.signature.name in AMBIGUOUS
+    placed = event.kind is Kind.TRANSPORT_INIT and event.signature.name in AMBIGUOUS
+    near = event.file == first.file and abs(event.line - first.line) < NEARBY_LINES
+    return lost and placed and near and first.kind is Kind.NETWORK_ERROR and not event.mentioned
 
 
 def lead_s(event: Event, other: Event, roughly: bool = False) -> int | None:
@@ -108,6 +119,8 @@ def _overtakes(event: Event, first: Event, graph: WaitGraph, traps: list[Event])
         soon = earlier and first.line - event.line < NEARBY_LINES and (lead or 0) < STALE_S
         vague = first.role is Role.DEATH or first.kind in (Kind.UNKNOWN, Kind.STALL)
         return soon and vague and first.signature.name != "killed"
+    if event.signature.name == "nccl_system" and first.role is Role.FRAMED:
+        return False  # it is the code that NCCL returns after that warning, wherever it is pasted
     if event.role is Role.STRAY:
         fresh = earlier if lead is None else 0 <= lead < STALE_S
         if first.kind is Kind.STALL and event.signature.name == "exception":
@@ -129,6 +142,8 @@ def _overtakes(event: Event, first: Event, graph: WaitGraph, traps: list[Event])
         return earlier if not lead else lead > 0
     if lead is not None and abs(lead) > 2:
         earlier = lead > 0
+    if first.role is Role.FAULT and event.role is Role.CRASH:
+        return earlier and bool(_OF_THE_HOST.match(event.message))
     if first.role is Role.FAULT and first.kind is Kind.ILLEGAL_ADDRESS:
         return earlier and event.role in (Role.LINK, Role.WAIT) and not _is_awaited(first, graph)
     if first.signature.name == "killed_job":

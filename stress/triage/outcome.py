@@ -15,6 +15,7 @@ from stress.triage.pages import Page
 from stress.triage.signatures import Role, Signature
 
 MAX_LINES_AHEAD = 300
+MAX_SUMMARY_LINES = 60
 ANOTHER_JOB_S = 7200  # well over the longest default timeout, which is Gloo's half hour
 # PyTorch warns once or twice if the store's host exits first, and every second if it is lost.
 MAX_WARNINGS_AT_EXIT = 4
@@ -43,6 +44,8 @@ def with_outcome(
         # That request did fail, but it is no cause of what comes later.
         lived = _comes_next(either, page, index)
         return replace(signature, role=Role.AFTERMATH) if lived else signature
+    if name == "killed_job" and _follows_a_summary(page, index):
+        return replace(signature, role=Role.AFTERMATH)
     if name == "ib_port":
         sign = either + b"|port active"
     elif name == "request_exception" and _BAD_REQUEST.match(line.body):
@@ -60,6 +63,12 @@ def with_outcome(
     else:
         return signature
     return signature.as_hint() if _comes_next(sign, page, index) else signature
+
+
+def _follows_a_summary(page: Page, index: int) -> bool:
+    """An engine whose child has failed says so, and then kills its own process tree."""
+    near = b"\n".join(page.raw[max(index - MAX_SUMMARY_LINES, 0) : index + 3]).lower()
+    return b"sigquit" in near or b"fatal signal from worker" in near
 
 
 def _comes_next(sign: bytes, page: Page, index: int) -> bool:

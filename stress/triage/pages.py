@@ -45,6 +45,7 @@ _TIME_KEYS = ("time", "timestamp", "@timestamp", "ts", "asctime")
 _STARTS_A_MESSAGE = re.compile(
     r"[\w.]{0,80}(?:Error|Exception)\b|DeepEP|Warning|WARN|terminate called|what\(\)|Traceback"
     r"|File \"|frame #|NVRM|Failed:|Assertion failed|Fatal|During handling|```|  "
+    r"|\S{1,80}: Test (?:NCCL|CUDA) failure|Last error:|Possible solutions"
     r"|(?:Killed|Segmentation fault)$|[A-Z][a-z ]{5,30}\(core dumped"
 )
 _PATH = re.compile(r"\[?\.{0,2}/\w{1,30}/")

@@ -73,4 +73,5 @@ def voice(line: Line, cue_at: int) -> Voice:
             return Voice.PRINTED
         if not (_PERSONAL.search(line.body) or _NARRATIVE.search(before) or "`" in before):
             return Voice.PRINTED
-    return Voice.IRRELEVANT if _DENIAL.search(before) else Voice.MENTIONED
+    # A "not" inside the quoted error denies nothing.
+    return Voice.IRRELEVANT if _DENIAL.search(before.partition("Error: ")[0]) else Voice.MENTIONED

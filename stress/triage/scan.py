@@ -6,7 +6,7 @@ from functools import cache
 from typing import TypeVar
 
 from stress.kinds import FailureKind
-from stress.triage import deepep, exceptions, job, watchdog
+from stress.triage import deepep, exceptions, job, nccl, nearby, watchdog
 from stress.triage.evidence import (
     MAX_EVENTS,
     MAX_MESSAGE_CHARS,
@@ -24,8 +24,6 @@ from stress.triage.repeats import Repeats, shape_of
 from stress.triage.signatures import SIGNATURES, Role, Signature, match_cue, squeeze
 from stress.triage.sources import Source, Unreadable
 
-DUMP_LINES = 14
-
 # Under this layout, lines that could decode differently under any other do so too.
 _WIDEST = deepep.Layout(scale_up=64, ranks=deepep.MAX_RANKS, hybrid=True)
 _VAGUE = (Role.AFTERMATH, Role.PEER_LOST, Role.FRAMED, Role.WARNING)
@@ -36,7 +34,7 @@ _KERNEL_TIMEOUT = next(known for known in SIGNATURES if known.name == "ep_kernel
 @cache
 def _cues() -> Cues:
     known = (cue for signature in SIGNATURES for cue in signature.cues)
-    return Cues((*known, *exceptions.CUES, *job.CUES, *watchdog.CUES))
+    return Cues((*known, *exceptions.CUES, *job.CUES, *watchdog.CUES, nccl.LAST_ERROR))
 
 
 def scan(sources: Iterable[Source]) -> Evidence:
@@ -95,6 +93,9 @@ class _Scanner:
         self._evidence.job.read(page, first, alone, self._file)
         if collective := watchdog.parse(whole, self._file, page.numbers[first]):
             self._keep(self._evidence.collectives, watchdog.identity(collective), collective)
+        if nccl.LAST_ERROR in alone.text and (warning := nccl.last_warning(page, first)):
+            at, signature = warning
+            return self._read_message(page, at, at, page[at], signature, ""), max(at, last)
         found = match_cue(whole.text)
         if found and (start, stop) != (first, last) and found[1] not in squeeze(alone.text):
             # That the lines are one is a guess, so another line's message must not replace ours.
@@ -113,21 +114,31 @@ class _Scanner:
         if "Traceback (most" in line.body:
             # An exception with no message has no cue of its own.
             end = exception_after(page, index)
-            if end is None and exceptions.is_cut_off(page, index):
-                return self._record(page, index, line, exceptions.SECONDARY, Traceback(), False, 0)
+            if end is None and (signature := exceptions.cut_off(page, index)):
+                return self._record(page, index, line, signature, Traceback(), False, 0)
             if end is None or _cues().occur_in(page.raw[end]):
                 return None
             index, line = end, page[end]
         plain = exceptions.is_exception(line)
         exception = line if plain else exceptions.behind_a_prefix(line)
-        if exception is None or line.quiet:
+        if line.quiet:
             return None
+        if exception is None:
+            return self._read_quotation(page, index, line)
         traceback = traceback_before(page, index, line.writer)
         signature = exceptions.classify(exception, traceback)
-        if signature is None or not (plain or traceback.frames):
+        if signature is None:
             return None
+        if not (plain or traceback.frames):
+            return self._read_quotation(page, index, line)
         mentioned = voice(line, len(line.text) - len(line.body)) is not Voice.PRINTED
         return self._record(page, index, line, signature, traceback, mentioned, 0)
+
+    def _read_quotation(self, page: Page, index: int, line: Line) -> Event | None:
+        at = exceptions.quoted_at(line)
+        if at is None or voice(line, at) is Voice.IRRELEVANT:
+            return None
+        return self._record(page, index, line, exceptions.STRAY, Traceback(), True, at)
 
     def _read_message(
         self, page: Page, start: int, index: int, line: Line, signature: Signature, cue: str
@@ -136,12 +147,15 @@ class _Scanner:
         heard = voice(line, at)
         if heard is Voice.IRRELEVANT:
             return None
-        traceback = Traceback()
-        if exceptions.is_exception(line):
+        traceback, context = Traceback(), line
+        if (head := nccl.exception_above(page, index)) is not None:
+            traceback = traceback_before(page, head, page[head].writer)
+            context = nccl.as_one(page[head], line)
+        elif exceptions.is_exception(exceptions.behind_a_prefix(line) or line):
             traceback = traceback_before(page, start, line.writer)
         if traceback.ignored and signature.kind is FailureKind.UNKNOWN:
             return None
-        signature = exceptions.in_context(signature, line, traceback)
+        signature = exceptions.in_context(signature, context, traceback)
         return self._record(page, index, line, signature, traceback, heard is Voice.MENTIONED, at)
 
     def _record(
@@ -159,9 +173,9 @@ class _Scanner:
         author = traceback.header if traceback.header and line.rank is None else line
         rank = author.rank
         if rank is None and signature.name == "ep_host_timeout":
-            rank = _global_rank_before(page, index, line)
+            rank = nearby.global_rank_before(page, index, line)
         if signature.role is Role.DEATH:
-            rank = _root_cause_rank(page, index, rank)
+            rank = nearby.root_cause_rank(page, index, rank)
         timeouts = deepep.parse(line.text) if signature is _KERNEL_TIMEOUT else iter(())
         timeout = next(timeouts, None)
         printed = timeout.phase if timeout else signature.phase
@@ -180,7 +194,7 @@ class _Scanner:
             event.count += 1
             if event.dump or signature.kind is not FailureKind.TMA_DESCRIPTOR:
                 return event
-        dump = _dump(page, index) if signature.kind is FailureKind.TMA_DESCRIPTOR else ()
+        dump = nearby.dump(page, index) if signature.kind is FailureKind.TMA_DESCRIPTOR else ()
         if event:
             event.dump = dump
             return event
@@ -234,29 +248,3 @@ def _excerpt(line: Line, cue_at: int) -> str:
     # A bracket before the cue, such as NCCL's `[Rank 3]` or Gloo's file, is part of the message.
     start = max(start, cue_at - MAX_MESSAGE_CHARS // 2)
     return printable(line.text[start : start + MAX_MESSAGE_CHARS].strip())[:MAX_MESSAGE_CHARS]
-
-
-def _dump(page: Page, index: int) -> tuple[str, ...]:
-    """FlashInfer prints a descriptor's fields after the error, and CUTLASS before it."""
-    after = range(index + 1, min(index + DUMP_LINES // 2, len(page)))
-    before = range(max(index - DUMP_LINES, 0), index)
-    for lines, mark in ((after, "Stride:"), (before, "globalStrides")):
-        bodies = tuple(page[at].body[:300] for at in lines)
-        if any(body.startswith(mark) for body in bodies):
-            return bodies
-    return ()
-
-
-def _root_cause_rank(page: Page, index: int, otherwise: int | None) -> int | None:
-    """The rank that torchrun's summary gives for the exit code at `index`."""
-    above = "\n".join(page[at].body for at in range(max(index - 5, 0), index + 1))
-    found = re.search(r"(?s)first observed failure.*\nrank +: (\d{1,4}) .*\nexitcode +: -", above)
-    return int(found[1]) if found else otherwise
-
-
-def _global_rank_before(page: Page, index: int, line: Line) -> int | None:
-    """DeepEP's own line before a host timeout, if no other rank's could be mistaken for it."""
-    near = (page[at] for at in range(max(index - 400, 0), index))
-    texts = [other.body for other in near if other.writer == line.writer]
-    ranks = set(re.findall(r"Global rank: (\d{1,4}), num_recv", "\n".join(texts)))
-    return int(ranks.pop()) if len(ranks) == 1 else None

@@ -32,7 +32,9 @@ CUES = tuple((squeeze(cue), signature) for signature in SIGNATURES for cue in si
 
 # A program can get over these. After a kernel's fault it cannot, whatever it says.
 _RECOVERABLE = (Kind.OUT_OF_MEMORY, Kind.TRANSPORT_INIT, Kind.GRAPH_CAPTURE, Kind.UNKNOWN)
-_RECOVERS = re.compile(r"[.,;](?:retrying|fall(?:ing)?backto|disabling|ignoring|continuing)")
+_RECOVERS = re.compile(
+    r"[.,;](?:retrying|fall(?:ing)?backto|disabling|ignoring|continuing|tosilence)"
+)
 
 
 def match(line: str) -> Signature | None:

@@ -17,6 +17,7 @@ CHECKS = (
                "leave no GPU memory for the KV cache", "memory occurred when warming up",
                "is less than desired GPU memory utilization", "than the available KV cache memory",
                "maximum number of tokens that can be stored in KV cache",
+               "Error: Not enough memory",
                "Error: Not enough GPU memory", "not enough GPU memory available to serve",
                "Error: The memory capacity is unbalanced"),
               phase=Phase.INIT),
@@ -48,10 +49,12 @@ CHECKS = (
                "Hang detected on rank", "GetTimeoutError", "shm exchange timed out",
                "other ranks that didn't finish loading",
                "Timed out waiting for engine core processes",
-               "Timed out waiting for new engine core")),
+               "Timed out waiting for new engine core", "reason :GPU Hang")),
     Signature("engine_waiting", Kind.STALL, Role.HINT,
-              ("No available shared memory broadcast block found",
-               "Server couldn't get a response from detokenizer")),
+              ("No available shared memory broadcast block found",)),
+    Signature("engine_unhealthy", Kind.STALL, Role.WARNING,
+              ("Server couldn't get a response from detokenizer",
+               "waiting for remainder of ranks for more than")),
 )
 
 PROCESSES = (
@@ -72,14 +75,17 @@ PROCESSES = (
                "exit code 139"),
               unless=r"""common causes | potential root causes | such as sigsegv
                        | (?:install|regist) [a-z]{0,30} handler | handlers? for
-                       | signals? [=:] [a-z,]{0,40} sigsegv"""),
+                       | signals? [=:] [a-z,]{0,40} sigsegv
+                       | calledprocesserror (?! .{0,40} python)"""),
+    Signature("crashed", Kind.PROCESS_DIED, Role.DEATH, ("Fatal Python error:",),
+              unless=r"error: aborted"),
     Signature("worker_died", Kind.PROCESS_DIED, Role.DEATH,
               ("died unexpectedly", "ActorDiedError", "RayActorError", "WorkerCrashedError",
                "NodeDiedError", "A worker died or was killed", "has been marked dead",
                "Worker exit type: SYSTEM_ERROR", "ActorUnavailableError", "died, exit code:",
                "scheduler is dead", "ChildProcessError: worker died",
                "crashed with exit code"),
-              unless=r"error raised in its creation task"),
+              unless=r"error raised in its creation task | exit code: -15"),
     Signature("aborted", Kind.PROCESS_DIED, Role.AFTERMATH,
               ("Fatal Python error: Aborted", "Aborted (core dumped)", "(SIGABRT)",
                "SIGABRT received", "signal SIGABRT", "signal 6 (Aborted)", "ChildFailedError",
@@ -89,6 +95,8 @@ PROCESSES = (
                "WorkerProc initialization failed", "Engine process failed to start",
                "exited on signal", "mpirun detected that one or more processes exited",
                "Exited with exit code", "Root Cause (first observed failure)",
+               "died, exit code:", "Signal: Aborted (6)", "(): invalid pointer",
+               "corrupted size vs. prev_size", "corrupted double-linked list",
                "exits with return code", "died with exit code", "double free or corruption",
                "Scheduler or DataParallelController", "Ray scheduler actor terminated"),
               unless=r"exit code 0 | terminated with 0"),

@@ -37,20 +37,24 @@ _TEARDOWN = r"destroy | dereg | dealloc | reclaim | cleanup | finaliz | unlink |
 # comes just before an error is returned. A plugin puts its function in place of the file.
 _NCCL = ("NCCL WARN",)
 _NCCL_AT = r"(?:\.(?:cc|cu|h|cpp|c))? : \d{1,5} (?:\(\w{1,60}\))? nccl warn"
+_NCCL_MISUSED = r"already been destroyed | corrupted comm object | attempt to use communicator"
 _NCCL_START = rf"""(?:init | bootstrap | mnnvl | transport | net | net_ib | net_socket | coll_net
     | nvls | p2p | shm | topo | xml | paths | search | connect | rings | \w{{0,8}}wrap | shmutils
     | ipcsocket | alloc | allocator | proxy | channel | dev_runtime | gin\w{{0,20}}) {_NCCL_AT}"""
-_NCCL_CALL = (
-    rf"(?:enqueue|argcheck|group|collectives|strongstream|sched|ce_coll|manager) {_NCCL_AT}"
-)
+# The words are for PyTorch's copy of a warning, which has no file.
+_NCCL_CALL = rf"""(?:enqueue|argcheck|group|collectives|strongstream|sched|ce_coll|manager)
+      {_NCCL_AT}
+    | not a valid pointer | argument is null | invalid (?:root | type | reduction) | allocated on
+    | no algorithm | not in a group | {_NCCL_MISUSED}"""
 _NCCL_TRAFFIC = r"""post_(?:send|recv) | poll_cq | completion | cqe | cq (?:read|err) | fi_cq_read
     | nccl warn .{0,40} (?:isend | irecv | iflush | socketprogress | progressing | proxy progress)
     | call to (?:recv|send|read|write) | could not receive | resiliency | net_ib/p2p | (?<!\w) ras/
-    | unable to (?:post|send|receive) | connection (?:closed|reset)"""
+    | commprogress | unable to (?:post|send|receive) | connection (?:closed|reset)"""
 _OFI_FALLS_BACK = r"""net/ofi (?:failed to initialize | unable to find a protocol | only efa
     | aws-ofi-nccl init | gdrcopy | cuda flush | no eligible)"""
 _NCCL_GOES_ON = rf"""{_GOES_ON} | {_TEARDOWN} | {_OFI_FALLS_BACK} | async event | event type
-    | gid table | plugin (?:load|name) | libibverbs | dlvsym | accept failed | wrong magic
+    | gid table | plugin (?:load|name) | libibverbs | dlvsym | thread\] accept failed | wrong magic
+    | optimal provider
     | unable to (?:open device | query port) | real path | nccl warn warning | unknown value
     | userbuff | find cuda library | incoming cpu | maximum retry reached"""
 _OFI = ("NET/OFI",)
@@ -82,7 +86,7 @@ _UCX_LOST = r"timeout | timed out | reset by | unhandled | completion | flush"
 _FABRIC = ("libfabric:",)
 
 # `Emmdd time thread file:line] text`, as Mooncake and NIXL log through glog and Abseil.
-_GLOG_ERROR = r"[ef] \d{6,10} :\d\d:\d\d \. \d{1,24}"
+_GLOG_ERROR = r"(?:[ef] \d{6,10} :\d\d:\d\d \. \d{1,24} | ^ [ef] \d{4})"
 _KV = (
     *("rdma_context.cpp", "rdma_endpoint.cpp", "_transport.cpp", "worker_pool.cpp", "topology.cpp"),
     *("transfer_metadata", "transfer_engine", "nixl_agent.cpp", "nixl_plugin_manager.cpp"),
@@ -108,6 +112,7 @@ CUDA_CALLS = (
 )
 
 ROWS = (
+    Signature("nccl_call", Kind.UNKNOWN, Role.FRAMED, _NCCL, _NCCL_MISUSED),
     _harmless("nccl_notice", _NCCL, _NCCL_GOES_ON),
     _traffic("nccl_traffic", _NCCL, _NCCL_TRAFFIC),
     Signature("nccl_call", Kind.UNKNOWN, Role.FRAMED, _NCCL, _NCCL_CALL),
@@ -154,6 +159,11 @@ ROWS = (
     _start("kv_start", _KV, rf"{_GLOG_ERROR} .{{0,120}} (?:{_KV_START})", _TEARDOWN),
     _traffic("kv_traffic", _KV, rf"{_GLOG_ERROR} \w{{1,40}} \.cpp", _TEARDOWN),
 
+    # A failed check, or any other line at glog's fatal level, is followed by `abort`.
+    Signature("fatal_check", Kind.UNKNOWN, Role.CRASH, ("] Check failed:", ": F tensorflow/"),
+              r"f \d{3,10} :\d\d:\d\d | :f tensorflow/"),
+    Signature("c_assertion", Kind.UNKNOWN, Role.CRASH, ("Assertion `",),
+              r"\.(?:c|cc|cpp|cu|h|hpp) :\d{1,6}: .{0,600} assertion` .{0,600} failed"),
     # Any other program's error level. An exception on such a line is read with its traceback.
     Signature("logged_error", Kind.UNKNOWN, Role.WARNING, ("] [E] ", "[ERROR]"),
               r"\] \[e\] | \[error\]",

@@ -1,9 +1,11 @@
 """Messages of the GPU driver, CUDA, cuBLAS and TMA, as each library words them."""
 
 from stress.kinds import FailureKind as Kind
+from stress.kinds import Phase
 from stress.triage.signatures.model import Role, Signature
 
 _XID = ("NVRM: Xid", "Xid (PCI", "SXid")
+_CAPTURE_FAILED = ("Capture cuda graph failed", "Capture piecewise cuda graph failed")
 _TMA = ("Failed to initialize the TMA descriptor",)
 
 
@@ -58,6 +60,7 @@ DRIVER = (
 CUDA = (
     Signature("illegal_address", Kind.ILLEGAL_ADDRESS, Role.FAULT,
               ("illegal memory access", "CUDA_ERROR_ILLEGAL_ADDRESS", "cudaErrorIllegalAddress",
+               "hipErrorIllegalAddress",
                "misaligned address", "CUDA_ERROR_MISALIGNED_ADDRESS", "cudaErrorMisalignedAddress",
                "Warp Illegal Address", "Warp Out-of-range Address", "Warp MMU Fault",
                "Invalid __global__ read", "Invalid __global__ write", "Invalid __shared__",
@@ -94,7 +97,8 @@ CUDA = (
                "cudaErrorSymbolNotFound", "a PTX JIT compilation failed",
                "the launch timed out and was terminated",
                "PTX was compiled with an unsupported toolchain", "device kernel image is invalid",
-               "OutOfResources: out of resource")),
+               "OutOfResources: out of resource", "Failed to launch the CUTLASS kernel",
+               "hipErrorNoBinaryForGpu", "hipErrorInvalidDeviceFunction")),
     # Encoding a descriptor runs no kernel, so these codes are an earlier kernel's.
     Signature("tma_after_fault", Kind.ILLEGAL_ADDRESS, Role.RELAY, _TMA, needs=_after(700, 716)),
     Signature("tma_after_trap", Kind.LAUNCH_FAILURE, Role.RELAY, _TMA, needs=_after(715, 719)),
@@ -111,6 +115,7 @@ CUDA = (
                "legacy stream depend on a capturing", "dependency created on uncaptured work",
                "event last recorded in a capturing stream", "capture was not ended in the same",
                "merge of separate capture sequences", "terminate a thread-local capture sequence",
+               "hipErrorCapturedEvent", "hipErrorStreamCaptureUnsupported",
                "CUDA graphs must be captured on a non-default stream",
                "CUDA graph capturing detected at an inappropriate time")),
     Signature("capture_refused", Kind.GRAPH_CAPTURE, Role.FAULT,
@@ -152,10 +157,15 @@ LAST_RESORT = (
     Signature("allocation", Kind.OUT_OF_MEMORY, Role.FAULT,
               ("Error: Failed to allocate", "Error: Unable to allocate", "Error: Cannot allocate",
                "Buffer overflow when allocating memory", "CUDNN_STATUS_ALLOC_FAILED",
-               "HSA_STATUS_ERROR_OUT_OF_RESOURCES", "hipErrorOutOfMemory"),
-              needs=r"memory | bytes | [kmg]i?b | status_"),
-    Signature("capture_failed", Kind.GRAPH_CAPTURE, Role.AFTERMATH,
-              ("Capture cuda graph failed", "Capture piecewise cuda graph failed")),
+               "HSA_STATUS_ERROR_OUT_OF_RESOURCES", "hipErrorOutOfMemory",
+               "Error: unable to mmap"),
+              needs=r"memory | bytes (?!from) | [kmg]i?b | status_",
+              unless=r"nccl warn net/"),
+    # SGLang words any exception during capture so. Those of capture itself have rows above.
+    Signature("capture_failed", Kind.UNKNOWN, Role.STRAY, _CAPTURE_FAILED,
+              needs=r"graph failed: \W{0,3} \w", unless=r"failed: (?:possible solutions | nccl)",
+              phase=Phase.GRAPH_CAPTURE),
+    Signature("capture_failed", Kind.GRAPH_CAPTURE, Role.AFTERMATH, _CAPTURE_FAILED),
 )
 
 UNEXPLAINED = (
@@ -165,6 +175,9 @@ UNEXPLAINED = (
                "CUDA driver error", "CUDA runtime error", "Triton Error [CUDA]",
                "Error: HIP error", "Triton Error [HIP]",
                "NCCL WARN Cuda failure", "] cuda failed with", "Test CUDA failure")),
+    # As the check macros of kernel libraries print it, with no exception around it.
+    Signature("cuda_error", Kind.UNKNOWN, Role.RELAY, ("CUDA error", "Cuda failure"),
+              needs=r"^ cuda (?:error | failure) (?: [:(] | at )", unless=r"no error"),
     Signature("nccl_cuda_error", Kind.UNKNOWN, Role.AFTERMATH,
               ("ncclUnhandledCudaError", "unhandled cuda error")),
 )
