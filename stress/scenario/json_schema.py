@@ -17,6 +17,8 @@ from stress.scenario.presets import NO_PRESET, PRESETS
 Schema = dict[str, Any]
 
 _NUMBER = r"[-+]?([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+_BOUNDS["multiple_of"] = "multipleOf"
 _TEXT: Schema = {"type": ["string", "number", "boolean"]}
 _FILE: Schema = {"type": "string", "description": "A file, named from the scenario's folder"}
 
@@ -24,7 +26,17 @@ _FILE: Schema = {"type": "string", "description": "A file, named from the scenar
 def json_schema(section: type[BaseModel]) -> Schema:
     schema = section.model_json_schema(schema_generator=_AsWritten)
     schema["allOf"] = _backend_options(schema["$defs"])
-    return {"$schema": _AsWritten.schema_dialect, **schema}
+    return {"$schema": _AsWritten.schema_dialect, **_with_bounds(schema)}
+
+
+def _with_bounds(node: Any) -> Any:
+    """pydantic leaves a bound that is put on top of a validator under its own name."""
+    if isinstance(node, list):
+        return [_with_bounds(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    bounds = {_BOUNDS[key]: value for key, value in node.items() if key in _BOUNDS}
+    return {key: _with_bounds(value) for key, value in node.items() if key not in _BOUNDS} | bounds
 
 
 def _any_case(words: list[str]) -> Schema:
