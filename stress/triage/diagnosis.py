@@ -185,6 +185,8 @@ def _caveats(
 def _about_first(first: Event, events: list[Event]) -> Iterator[str]:
     if first.mentioned:
         yield "The first cause is taken from prose or source code: no printed line shows it."
+    elif first.signature.name in ("nccl_system", "nccl_error", "nccl_cuda_error"):
+        yield "This is only NCCL's error code. With NCCL_DEBUG=WARN it prints the reason."
     elif first.role in (Role.AFTERMATH, Role.PEER_LOST):
         yield "This message follows another process's failure, and that one is not in the log."
     elif first.role is Role.WARNING:

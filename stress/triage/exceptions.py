@@ -56,6 +56,7 @@ _MAKES_A_GROUP = re.compile(
     r"|deep_ep/\S{1,30}\.py:__init__|_create_c10d_store"
     r"|_verify_param\w{0,10}_across_processes|nn/parallel/distributed\.py:__init__|:init_distrib"
 )
+_RETURNED_BY_A_CALL = re.compile(r"NCCL error in\b|NCCL Error 2:|ncclCommInit")
 # The innermost frame of an exception that a transport raised as it started.
 _STARTS_A_TRANSPORT = re.compile(
     r"distributed/(?:elastic/)?rendezvous|:(?:init_process_group|_new_process_group_helper)$"
@@ -146,7 +147,9 @@ def in_context(signature: Signature, line: Line, traceback: Traceback) -> Signat
         if _starts_a_transport(line, traceback):
             return replace(signature, kind=Kind.TRANSPORT_INIT, phase=Phase.INIT)
         ambiguous = "NCCL error" in line.body
-    if not (ambiguous and any(map(_MAKES_A_GROUP.search, texts))):
+    # A call only enqueues its transfers, so a system error that it returns is from connecting.
+    returned = signature.name == "nccl_system" and _RETURNED_BY_A_CALL.search(line.body)
+    if not (returned or (ambiguous and any(map(_MAKES_A_GROUP.search, texts)))):
         return signature
     # With this much known of it, NCCL's bare code says more than the crash that follows.
     role = Role.FRAMED if signature.role is Role.AFTERMATH else signature.role

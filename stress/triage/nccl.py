@@ -29,7 +29,7 @@ def exception_above(page: Page, index: int) -> int | None:
 
 def last_warning(page: Page, index: int) -> tuple[int, Signature] | None:
     """The warning that `Last error:` at `index` announces, if only its frame would place it."""
-    if exception_above(page, index) is None:
+    if not re.search(r"NCCL error|nccl\w{1,30}:", page.joined(max(index - 2, 0), index).text):
         return None
     text = page[index].text.partition(LAST_ERROR)[2].strip()
     if not text and index + 1 < len(page):

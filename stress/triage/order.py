@@ -60,9 +60,10 @@ def first_cause(events: Iterable[Event], graph: WaitGraph) -> Event | None:
 
 
 def _places(event: Event, first: Event) -> bool:
-    """Whether `event` is the exception that shows a lost peer to have been lost during set-up."""
+    """Whether `event` shows a lost peer to have been lost during set-up."""
     lost = first.role is Role.PEER_LOST and first.signature.name in AMBIGUOUS
-    placed = event.kind is Kind.TRANSPORT_INIT and event.signature.name in AMBIGUOUS
+    placed = event.signature.name in (*AMBIGUOUS, "nccl_connect")
+    placed = placed and event.kind is Kind.TRANSPORT_INIT
     near = event.file == first.file and abs(event.line - first.line) < NEARBY_LINES
     return lost and placed and near and first.kind is Kind.NETWORK_ERROR and not event.mentioned
 

@@ -46,6 +46,7 @@ _NCCL_CALL = rf"""(?:enqueue|argcheck|group|collectives|strongstream|sched|ce_co
       {_NCCL_AT}
     | not a valid pointer | argument is null | invalid (?:root | type | reduction) | allocated on
     | no algorithm | not in a group | {_NCCL_MISUSED}"""
+_NCCL_CONNECTS = r"(?:operation =? | failed \() (?:connect | setup)"
 _NCCL_TRAFFIC = r"""post_(?:send|recv) | poll_cq | completion | cqe | cq (?:read|err) | fi_cq_read
     | nccl warn .{0,40} (?:isend | irecv | iflush | socketprogress | progressing | proxy progress)
     | call to (?:recv|send|read|write) | could not receive | resiliency | net_ib/p2p | (?<!\w) ras/
@@ -114,11 +115,17 @@ CUDA_CALLS = (
 ROWS = (
     Signature("nccl_call", Kind.UNKNOWN, Role.FRAMED, _NCCL, _NCCL_MISUSED),
     _harmless("nccl_notice", _NCCL, _NCCL_GOES_ON),
+    _start("nccl_connect", _NCCL, rf"{_NCCL_CONNECTS} .{{0,40}} (?:res=|retcode) 6",
+           role=Role.PEER_LOST),
+    _start("nccl_connect", _NCCL, _NCCL_CONNECTS),
     _traffic("nccl_traffic", _NCCL, _NCCL_TRAFFIC),
     Signature("nccl_call", Kind.UNKNOWN, Role.FRAMED, _NCCL, _NCCL_CALL),
     _start("ofi_start", _OFI, rf"warn .{{0,80}} net/ofi .{{0,200}} (?:{_FAILED})", _NCCL_GOES_ON),
     _start("nccl_start", _NCCL, _NCCL_AT, r"net/ofi"),
     _start("transport_warning", _NCCL, rf"net/ofi | {_FAILED}", role=Role.WARNING),
+    # NCCL logs each caller that an error returns through. These are the callers that connect.
+    _start("nccl_connect", ("NCCL INFO bootstrap.cc:", "NCCL INFO transport.cc:", "[Async thread]"),
+           r"nccl info .{1,80} -> [1-6]", role=Role.WARNING),
     # PyTorch repeats NCCL's last warning without its frame.
     _start("verbs_call", ("Call to ibv_", "Call to mlx5dv_"), "failed",
            rf"nccl info | {_NCCL_TRAFFIC} | {_NCCL_GOES_ON}"),

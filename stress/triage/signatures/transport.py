@@ -14,6 +14,9 @@ _OF_A_STORE = r"(?<![a-z]) runtimeerror: (?:broken pipe | connection reset)"
 _COMPLETION = ("Got completion from peer", "Got completion with error", "Got CQE with error")
 
 # fmt: off
+_CONNECT = ("socketStartConnect", "socketPollConnect", "socketFinalizeConnect",
+            "NCCL WARN Connect to", "Net : Connect to", "Call to connect")
+
 DEEPEP = (
     Signature("ep_host_timeout", Kind.EP_TIMEOUT, Role.WAIT,
               ("DeepEP error: CPU recv timeout", "DeepEP error: timeout",
@@ -133,7 +136,7 @@ START = (
               unless=r"nccl info", phase=Phase.INIT),
     Signature("gloo_setup", Kind.TRANSPORT_INIT, Role.FAULT,
               ("Gloo connectFullMesh failed", "Unable to find address for:",
-               "Unable to find interface for:"),
+               "Unable to find interface for:", "Failed to initialize custom process group"),
               phase=Phase.INIT),
     Signature("kv_transfer_setup", Kind.TRANSPORT_INIT, Role.FAULT,
               ("Transfer Engine initialization failed", "TransferEngine failed to start",
@@ -145,12 +148,11 @@ START = (
               ("ZMQError: Address already in use", "ZMQError: Cannot assign requested address",
                "EADDRINUSE", "[Errno 98]"),
               unless=r"listen on \[", phase=Phase.INIT),
+    Signature("no_connection", Kind.TRANSPORT_INIT, Role.LINK, _CONNECT,
+              r"timed out | no route | unreachable", r"retrying | nccl info", Phase.INIT),
     # A peer that has died refuses connections too, so this is no stronger than a lost peer.
-    Signature("no_connection", Kind.TRANSPORT_INIT, Role.PEER_LOST,
-              ("socketStartConnect", "socketPollConnect", "socketFinalizeConnect",
-               "NCCL WARN Connect to", "Net : Connect to", "Call to connect"),
-              needs=r"fail | exceeded | refused | timed out | no route | unreachable",
-              unless=r"retrying | nccl info", phase=Phase.INIT),
+    Signature("no_connection", Kind.TRANSPORT_INIT, Role.PEER_LOST, _CONNECT,
+              r"fail | exceeded | refused", r"retrying | nccl info", Phase.INIT),
     Signature("ep_backend", Kind.TRANSPORT_INIT, Role.FRAMED, ("NCCL exception (",),
               needs=r"kernels/backend/", unless=r"cuda graph failed", phase=Phase.INIT),
     Signature("store_listen", Kind.TRANSPORT_INIT, Role.FAULT,
