@@ -1,6 +1,5 @@
 """The back ends that a scenario can name, and the `backend_options` of each."""
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -8,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from stress.errors import suggest
+from stress.scenario.document import parse_json
 from stress.scenario.units import Bytes, Count, Index, Seconds, Section
 
 PLUGIN_PATTERN = r"[^\W\d][\w.]*:[^\W\d]\w*"
@@ -43,8 +43,8 @@ def _from_json(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
+        return parse_json(value)
+    except ValueError as error:
         raise ValueError(f"is not JSON: {error}") from None
 
 

@@ -1,6 +1,8 @@
 """YAML as plain values, with the line that each came from."""
 
 import codecs
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path as FilePath
 from typing import Any
@@ -13,6 +15,8 @@ from stress.scenario.problems import Path
 MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 16
 MAX_VALUES = 100_000
+# Of all text, once aliases are expanded.
+MAX_CHARACTERS = 4 * MAX_FILE_BYTES
 _CORE = "tag:yaml.org,2002:"
 # `1.10`, `007` and `on` mean just those characters here, whatever YAML would make of them.
 _TEXT = (("name",), ("description",), ("env",), ("topology", "hosts"), ("topology", "labels"))
@@ -69,13 +73,13 @@ def parse(text: str, source: str, at: Path = (), numbered: bool = True) -> Docum
     """Parse `text` as the value at `at`."""
     builder = _Builder(Document(source), numbered)
     try:
-        builder.refuse_deep_nesting(text)
+        builder.refuse_excess(text)
         node = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        where = builder.place(error.problem_mark or error.context_mark)
+        mark = error.problem_mark or error.context_mark
         problem = ", ".join(part for part in (error.context, error.problem) if part)
-        hint = " (indent with spaces, not tabs)" if "'\\t'" in problem else ""
-        raise BadInput(f"{where}: not valid YAML: {problem}{hint}") from None
+        hint = _hint(problem, text)
+        raise BadInput(f"{builder.place(mark)}: not valid YAML: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise BadInput(f"{source}:{line}: not valid YAML: {error.reason}") from None
@@ -85,24 +89,64 @@ def parse(text: str, source: str, at: Path = (), numbered: bool = True) -> Docum
     return builder.document
 
 
+def parse_json(text: str) -> Any:
+    """Raises `ValueError`, also for a key that is given twice."""
+    try:
+        return json.loads(text, object_pairs_hook=_each_key_once)
+    except RecursionError:
+        raise ValueError("it nests too deep") from None
+
+
+def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r:.60} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+def _hint(problem: str, text: str) -> str:
+    """What an editor, or a copy from a web page, may have put there unseen."""
+    if "'\\t'" in problem:
+        return " (indent with spaces, not tabs)"
+    if "'`'" in problem:
+        return " (take out the ``` lines)"
+    if (at := text.find("\xa0")) >= 0:
+        line = text.count("\n", 0, at) + 1
+        return f" (line {line} has a no-break space: use a plain one)"
+    return ""
+
+
 class _Builder:
     def __init__(self, document: Document, numbered: bool) -> None:
         self.document = document
         self._numbered = numbered
-        self._values = 0
+        self._values = self._characters = 0
 
     def place(self, mark: Any) -> str:
         source = self.document.source
         return f"{source}:{mark.line + 1}" if self._numbered and mark else source
 
-    def refuse_deep_nesting(self, text: str) -> None:
-        """PyYAML composes by recursion, so the depth is checked on its flat events first."""
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
+    def refuse_excess(self, text: str) -> None:
+        """PyYAML composes slowly and by recursion, so limits are held on its flat events first."""
+        try:
+            self._count_events(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        except (yaml.YAMLError, UnicodeError):
+            # The quick parser refuses a little more than the one that has the last word.
+            self._count_events(yaml.parse(text, yaml.SafeLoader))
+
+    def _count_events(self, events: Iterable[Any]) -> None:
+        depth = nodes = 0
+        for event in events:
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
+            nodes += isinstance(event, yaml.NodeEvent)
             if depth > MAX_DEPTH:
                 raise BadInput(f"{self.place(event.start_mark)}: nests over {MAX_DEPTH} deep")
+            # A value may have a key, which is a node too.
+            if nodes > 2 * MAX_VALUES:
+                raise BadInput(f"{self.place(event.start_mark)}: has over {MAX_VALUES} values")
 
     def build(self, node: yaml.Node, path: Path, merges: int = 0) -> Any:
         self._values += 1
@@ -130,6 +174,7 @@ class _Builder:
                         raise BadInput(f"{where}: '<<' takes a mapping or a list of them")
                     merged = {**self.build(base, path, merges + 1), **merged}
                 continue
+            self._count_text(key)
             here = (*path, key.value)
             if key.value in own:
                 raise BadInput(f"{where}: {dotted(here)}: is given twice")
@@ -137,8 +182,15 @@ class _Builder:
             own[key.value] = self.build(value, here, merges)
         return {**merged, **own}
 
+    def _count_text(self, node: yaml.Node) -> None:
+        self._characters += len(node.value)
+        if self._characters > MAX_CHARACTERS:
+            limit = f"{MAX_CHARACTERS} characters"
+            raise BadInput(f"{self.place(node.start_mark)}: expands past the limit of {limit}")
+
     def _scalar(self, node: yaml.Node, path: Path) -> Any:
         text: str = node.value
+        self._count_text(node)
         if not node.tag.startswith(_CORE) or "python" in node.tag:
             raise BadInput(f"{self.place(node.start_mark)}: {dotted(path)}: tags are not allowed")
         tag = node.tag.removeprefix(_CORE)

@@ -13,7 +13,7 @@ from stress.scenario.document import Document, dotted, parse, printable, read_te
 from stress.scenario.explain import explain
 from stress.scenario.overrides import apply_override
 from stress.scenario.recordings import inline_recordings
-from stress.scenario.remote import read_scenario_text
+from stress.scenario.remote import Uri, read_scenario_text
 from stress.scenario.schema import Scenario
 
 RESOLVED_NAME = "scenario.yaml"
@@ -30,7 +30,9 @@ def builtin_scenarios() -> dict[str, Path]:
 def load_scenario(source: str | Path, overrides: Iterable[str] = ()) -> Scenario:
     """Load a file, a built-in name or an earlier run's folder. Raises `BadInput`."""
     if "://" in str(source):
-        return parse_scenario(read_scenario_text(str(source)), str(source), overrides)
+        # Messages name the source, so it loses its credentials.
+        shown = str(Uri.parse(str(source)))
+        return parse_scenario(read_scenario_text(str(source)), shown, overrides)
     path = _locate(str(source))
     return parse_scenario(read_text(path), str(path), overrides)
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from stress.scenario.numerals import DecimalMark
 from stress.scenario.problems import ByKind, FieldError
 from stress.scenario.units import Count, Seconds, Section
 
@@ -100,6 +101,8 @@ class Requests(Section):
     prompt: Lengths = Fixed(tokens=1024)
     output: Lengths = Fixed(tokens=128)
     trace: Trace | None = None
+    # Of the trace's file, where its own numbers do not show it.
+    decimal_mark: DecimalMark | None = None
     # How much of a trace's time passes in one step.
     step_time: Annotated[Seconds, Field(ge=1e-6)] = 0.05
 

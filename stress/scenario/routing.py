@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from stress.scenario.numerals import DecimalMark
 from stress.scenario.problems import ByKind, one_or_many
 from stress.scenario.units import Count, Fraction, Index, Section, parse_count
 
@@ -77,6 +78,8 @@ class Recorded(_Routing):
 
     kind: Literal["recorded"]
     loads: list[Annotated[float, Field(ge=0, le=1e30)]]
+    # Of the file, where its own numbers do not show it.
+    decimal_mark: DecimalMark | None = None
 
 
 Routing = Annotated[

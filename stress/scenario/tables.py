@@ -5,7 +5,7 @@ import csv
 import gzip
 import io
 import itertools
-import json
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -13,15 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from stress.errors import BadInput
+from stress.scenario.document import parse_json
 
 _DELIMITERS = ",;\t|"
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,\s']\d{3})+")
 # A spreadsheet's `#DIV/0!` is a bad cell, and no comment.
 _COMMENT = re.compile(r"\s*(#(?![A-Z/0]{3,}[!?]|N/A)|//|```)")
-_MAX_LINE = 2**24
+MAX_LINE_BYTES = 64 * 2**20
+# A header is looked for in this many lines.
+_HEAD_LINES = 20
 
 
-def lines_of(path: Path) -> Iterator[tuple[int, str]]:
+def lines_of(path: Path, max_bytes: float = math.inf) -> Iterator[tuple[int, str]]:
     """The lines that hold something, each with its number."""
     try:
         with path.open("rb") as file:
@@ -29,7 +31,13 @@ def lines_of(path: Path) -> Iterator[tuple[int, str]]:
             is_utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             # Only numbers and ASCII names are read, so other text may be in any encoding.
             text = io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-            for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE), ""), 1):
+            size, stored = 0, path.stat().st_size
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES + 1), ""), 1):
+                size += len(line)
+                if max(size, stored) > max_bytes:
+                    raise BadInput(f"{path}: is larger than the limit of {max_bytes} bytes")
+                if len(line) > MAX_LINE_BYTES:
+                    raise BadInput(f"{path}:{number}: is over the limit of {MAX_LINE_BYTES} bytes")
                 line = line.lstrip("\ufeff").rstrip("\n")
                 if line.strip(f' "\x1a{_DELIMITERS}') and not _COMMENT.match(line):
                     yield number, line
@@ -58,7 +66,7 @@ def name_of(column: str) -> str:
 def records(path: Path, columns: dict[str, tuple[str, ...]]) -> Iterator[tuple[int, Any]]:
     """For each row, its line and, for each key of `columns`, the name and value that it has."""
     lines = lines_of(path)
-    head = list(itertools.islice(lines, 20))
+    head = list(itertools.islice(lines, _HEAD_LINES))
     if head and re.match(r"\s*\[\s*(\{|$)", head[0][1]):
         raise BadInput(f"{path}: is a JSON array: write one object on each line instead")
     if head and head[0][1].lstrip().startswith("{"):
@@ -73,13 +81,16 @@ def records(path: Path, columns: dict[str, tuple[str, ...]]) -> Iterator[tuple[i
         yield number, found
 
 
-def number_of(value: Any) -> float:
-    """Raises `ValueError` unless it is a number from 0 to 2**63."""
-    text = str(value).strip()
-    number = float(re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text.replace(",", "."))
-    if not 0 <= number < 2**63:
-        raise ValueError(text)
-    return number
+def header_of(
+    lines: list[tuple[int, str]], columns: dict[str, tuple[str, ...]]
+) -> tuple[int, str, list[str]] | None:
+    """The index, delimiter and names of the first line with every column, below any title."""
+    head = enumerate(lines[:_HEAD_LINES])
+    for (index, (_, line)), delimiter in itertools.product(head, _DELIMITERS + " "):
+        header = [name_of(cell) for cell in cells_of(line, delimiter)]
+        if all(set(names) & set(header) for names in columns.values()):
+            return index, delimiter, header
+    return None
 
 
 def _pick(row: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any] | None:
@@ -89,10 +100,11 @@ def _pick(row: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any] | None
 def _json_rows(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
     for number, line in lines:
         try:
-            row = json.loads(line)
+            row = parse_json(line)
             named = {name_of(key): value for key, value in row.items()}
-        except (ValueError, AttributeError, RecursionError):
-            raise BadInput(f"{path}:{number}: expected one JSON object on each line") from None
+        except (ValueError, AttributeError) as error:
+            why = f": {error}" if isinstance(error, ValueError) else ""
+            raise BadInput(f"{path}:{number}: expected one JSON object on each line{why}") from None
         yield number, named
 
 
@@ -102,16 +114,16 @@ def _csv_rows(
     rest: Iterator[tuple[int, str]],
     columns: dict[str, tuple[str, ...]],
 ) -> Iterator[tuple[int, Any]]:
-    """The header is the first line that has every column. A title may stand above it."""
-    for (index, (_, line)), delimiter in itertools.product(enumerate(head), _DELIMITERS + " "):
-        header = [name_of(cell) for cell in cells_of(line, delimiter)]
-        if all(set(names) & set(header) for names in columns.values()):
-            for number, text in itertools.chain(head[index + 1 :], rest):
-                cells = cells_of(text, delimiter)
-                if any(cells[len(header) :]):
-                    raise BadInput(f"{path}:{number}: has more cells than the header has names")
-                if [name_of(cell) for cell in cells] != header:
-                    yield number, dict(zip(header, cells, strict=False))
-            return
-    wanted = "; ".join(f"{key} ({', '.join(names)})" for key, names in columns.items())
-    raise BadInput(f"{path}: expected JSON Lines, or CSV with a header that names: {wanted}")
+    if (found := header_of(head, columns)) is None:
+        wanted = "; ".join(f"{key} ({', '.join(names)})" for key, names in columns.items())
+        raise BadInput(f"{path}: expected JSON Lines, or CSV with a header that names: {wanted}")
+    index, delimiter, header = found
+    for name in itertools.chain(*columns.values()):
+        if header.count(name) > 1:
+            raise BadInput(f"{path}:{head[index][0]}: the column {name} is given twice")
+    for number, text in itertools.chain(head[index + 1 :], rest):
+        cells = cells_of(text, delimiter)
+        if any(cells[len(header) :]):
+            raise BadInput(f"{path}:{number}: has more cells than the header has names")
+        if [name_of(cell) for cell in cells] != header:
+            yield number, dict(zip(header, cells, strict=False))

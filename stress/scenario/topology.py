@@ -82,6 +82,12 @@ class Topology(Section):
         return value
 
     @model_validator(mode="after")
+    def _is_bounded(self) -> "Topology":
+        if self.ranks > MAX_RANKS:
+            raise FieldError((), f"{self.ranks} ranks are more than the limit of {MAX_RANKS}")
+        return self
+
+    @model_validator(mode="after")
     def _can_be_placed(self) -> "Topology":
         if (self.nvlink_domain or 0) % self.ranks_per_node:
             raise FieldError(
@@ -97,12 +103,6 @@ class Topology(Section):
         for index, host in enumerate(self.hosts):
             if self.hosts.index(host) < index:
                 raise FieldError(("hosts", index), f"{host} is named twice")
-        return self
-
-    @model_validator(mode="after")
-    def _is_bounded(self) -> "Topology":
-        if self.ranks > MAX_RANKS:
-            raise FieldError((), f"{self.ranks} ranks are more than the limit of {MAX_RANKS}")
         return self
 
 
