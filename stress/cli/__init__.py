@@ -17,6 +17,7 @@ COMMANDS = (
     "check",
     "list",
     "triage",
+    "report",
     "compare",
     "doctor",
     "isolate",

@@ -28,7 +28,7 @@ def print_summary(result: dict[str, Any], console: Console) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", min_width=7, no_wrap=True)
     table.add_column(overflow="fold")
-    for label, lines in _sections(result):
+    for label, lines in sections_of(result):
         for index, line in enumerate(lines):
             if console.is_terminal:
                 table.add_row("" if index else label, Text(_safe(line)))
@@ -48,7 +48,7 @@ def _safe(text: str, limit: int = _MAX_CHARACTERS) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
-def _sections(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
+def sections_of(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
     sections = [("ran", [_what_ran(result)])]
     if result.get("reproduction"):
         sections.append(("basis", [_REPRODUCTIONS[result["reproduction"]]]))
@@ -57,7 +57,7 @@ def _sections(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
     if result["speed"]:
         sections.append(("speed", [_speed(result["speed"])]))
     if result["failure"]:
-        sections += [("failure", _failure(result)), ("culprit", _culprit(result["culprit"]))]
+        sections += [("failure", failure_lines(result)), ("culprit", _culprit(result["culprit"]))]
         sections.append(("seen", _hardware(result)))
     if result.get("rerun"):
         sections.append(("rerun", [result["rerun"]["message"]]))
@@ -70,15 +70,19 @@ def _sections(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
         went_on = f"{steps}, going on without {numbered('rank', survival['lost'])}"
         sections.append(("shrink", [f"{went_on}; masked: {survival['masked']}"]))
     slow = [numbered("rank", result["stragglers"])] if result["stragglers"] else []
-    hosts = [node["host"] for node in result["placement"]]
-    slow += [
-        f"the link between {numbered('node', pair)} ({', '.join(hosts[node] for node in pair)})"
-        for pair in result["slow_links"]
-    ]
+    slow += slow_links(result)
     if slow:
         reasons = [f"- {line}" for line in result["slow_evidence"][:_MAX_EVIDENCE_LINES]]
         sections.append(("slow", ["; ".join(slow), *reasons]))
     return [*sections, ("warning", result["warnings"][:_MAX_WARNINGS])]
+
+
+def slow_links(result: dict[str, Any]) -> list[str]:
+    hosts = [node["host"] for node in result["placement"]]
+    return [
+        f"the link between {numbered('node', pair)} ({', '.join(hosts[node] for node in pair)})"
+        for pair in result["slow_links"]
+    ]
 
 
 def _what_ran(result: dict[str, Any]) -> str:
@@ -107,9 +111,9 @@ def _speed(speed: dict[str, Any]) -> str:
     return ", ".join(parts) + ("; shared GPU, so not the hardware's" if speed["shared_gpu"] else "")
 
 
-def _failure(result: dict[str, Any]) -> list[str]:
+def failure_lines(result: dict[str, Any]) -> list[str]:
     failure = result["failure"]
-    place = failure["phase"]
+    place = failure["phase"] or "an unknown phase"
     if failure["step"] is not None:
         place += f" of step {failure['step']}, layer {failure.get('layer', 0)}"
     if "operation" in failure:

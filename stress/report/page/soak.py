@@ -1,0 +1,133 @@
+"""The page of a soak: its findings, with the first of them drawn, and what it covered."""
+
+import json
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from stress.errors import BadInput
+from stress.history.reader import Folder
+from stress.report.page import facts, style
+from stress.report.page.run import incident
+from stress.report.page.style import Chart, lasting, plain
+from stress.report.results import Result, result_in
+from stress.report.view.run import Run
+from stress.report.view.waiting import Waiting
+
+MAX_DRAWN, MAX_DRIFTS = 3, 9
+_BINS = 80
+_RESULTS = {
+    "failed": style.RED,
+    "inconclusive": "#e0a526",
+    "contained": "#3b78c9",
+    "clean": "#a9cdb5",
+}
+_SCALES = {"bytes": ("MB", 1e6), "us": ("µs", 1)}
+
+
+def soak_content(result: Result) -> dict[str, Any]:
+    document, entries = result.document, _ledger(result.folder)
+    findings = [
+        finding | (_drawn(result.folder, finding) if index < MAX_DRAWN else {})
+        for index, finding in enumerate(document["findings"])
+    ]
+    axes = defaultdict(list)
+    for cell in document["coverage"]["table"]:
+        axes[cell["axis"]].append(cell)
+    drifts = sorted(document["drift"], key=lambda drift: drift["state"] != "drifted")
+    return {
+        "findings": findings,
+        "trials": _trials(entries),
+        "axes": axes,
+        "environment": facts.environment(_ranks_of_a_trial(result.folder, entries)),
+        "drifts": [_drift(drift) for drift in drifts[:MAX_DRIFTS]],
+        "drifts_left_out": len(drifts[MAX_DRIFTS:]),
+    }
+
+
+def _drawn(folder: Folder, finding: dict[str, Any]) -> dict[str, Any]:
+    if not finding.get("first_trial"):
+        return {}
+    try:
+        run = Run(result_in(folder.child("trials", finding["first_trial"])))
+        # Otherwise the trial's culprit is the fault that it was given, and not what was found.
+        if (run.failure or {}).get("kind") != finding["kind"]:
+            return {}
+        return {"incident": incident(run, Waiting(run))}
+    except BadInput as error:
+        return {"unread": str(error)}
+
+
+def _ledger(folder: Folder) -> list[dict[str, Any]]:
+    names = [name for name in folder.files("ledger") if name.endswith(".jsonl")]
+    try:
+        return [
+            json.loads(line)
+            for name in names
+            for line in (folder.read(name) or b"").split(b"\n")
+            if line.strip()
+        ]
+    except ValueError as error:
+        raise BadInput(f"{folder.child('ledger').location}: damaged: {error}") from None
+
+
+def _ranks_of_a_trial(folder: Folder, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    names = [entry["run_id"] for entry in entries if entry["result"] == "clean"] or [
+        entry["run_id"] for entry in entries
+    ]
+    return folder.child("trials", names[0]).table("ranks").to_pylist() if names else []
+
+
+def _trials(entries: list[dict[str, Any]]) -> Chart:
+    title = "Trials over time"
+    if not entries:
+        return Chart("trials", title, ["No trial has ended."])
+    end_s = max(entry["elapsed_s"] for entry in entries) or 1.0
+    edges = np.linspace(0, end_s, min(_BINS, max(10, len(entries))) + 1)
+    unit, size = ("s", 1) if end_s < 600 else ("min", 60) if end_s < 36_000 else ("h", 3600)
+    data = []
+    for name, color in _RESULTS.items():
+        times_s = [entry["elapsed_s"] for entry in entries if entry["result"] == name]
+        data.append(
+            {"type": "bar", "name": f"{name}: {len(times_s):,}", "marker": {"color": color}}
+            | {"x": ((edges[1:] + edges[:-1]) / 2 / size).tolist()}
+            | {"y": np.histogram(times_s, edges)[0].tolist()}
+            | {"hovertemplate": f"%{{y}} {name}<extra></extra>"}
+        )
+    tallest = int(np.sum([bars["y"] for bars in data], axis=0).max())
+    figure = style.figure(
+        data,
+        200,
+        barmode="stack",
+        bargap=0.12,
+        showlegend=True,
+        legend={"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"},
+        xaxis=style.axis("into the soak", ticksuffix=f" {unit}", showgrid=False),
+        yaxis=style.axis("trials", dtick=math.ceil(tallest / 4)),
+    )
+    notes = [
+        f"By when they ended, {lasting(edges[1])} to a bar.",
+        "A contained trial had a lethal fault injected, and handled it as it should.",
+    ]
+    return Chart("trials", title, notes, figure)
+
+
+def _drift(drift: dict[str, Any]) -> Chart:
+    title = f"{drift['metric']} of {drift['of']}: {drift['state']}".replace("_", " ")
+    notes = [drift["why"]] if drift["why"] else []
+    if not drift["series"]:
+        return Chart("drift", title, notes)
+    unit, size = _SCALES.get(drift["unit"], (plain(drift["unit"]), 1))
+    color = {"drifted": style.RED, "flat": "#3b78c9"}.get(drift["state"], style.STAGE_COLOR)
+    line = {"type": "scatter", "mode": "lines+markers", "line": {"color": color}}
+    line |= {"x": [time_s for time_s, _ in drift["series"]], "marker": {"size": 4}}
+    values = [value / size for _, value in drift["series"]]
+    figure = style.figure(
+        [line | {"y": values, "hovertemplate": "%{y:,.4~r} at %{x:,.0f} s<extra></extra>"}],
+        170,
+        xaxis=style.axis("seconds into the soak"),
+        yaxis=style.axis(unit, range=[0, 1.15 * max(values) or 1]),
+    )
+    return Chart("drift", title, notes, figure, timed=drift["metric"] == "latency")

@@ -1,0 +1,273 @@
+"""Rank by time, around the failure. A long standstill is drawn on an axis of its own."""
+
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from stress.analysis.wording import counted
+from stress.kinds import CulpritKind
+from stress.report.page import style
+from stress.report.page.style import INK, MUTED, ROLE_COLORS, Chart, Json, label, lasting, plain
+from stress.report.view.calls import Call
+from stress.report.view.run import Role, Run
+from stress.report.view.waiting import Waiting
+
+MAX_ROWS = 16
+_CALLS_IN_VIEW = 19
+# Shares of the width: the calls, the standstill, and then each rank's state in words.
+_CALLS_END, _STILL_START, _STILL_END = 0.54, 0.55, 0.68
+_ROLES_START = 0.84
+_TOP_PX, _BOTTOM_PX = 46, 44
+
+
+@dataclass(frozen=True)
+class _Axis:
+    name: str
+    start_s: float
+    end_s: float
+    zero_s: float
+
+    @property
+    def unit(self) -> tuple[str, float]:
+        return style.unit_for(self.end_s - self.start_s)
+
+    def x(self, time_s: float) -> float:
+        return round((time_s - self.zero_s) / self.unit[1], 6)
+
+    def layout(self, title: str, domain: list[float]) -> Json:
+        ends = [self.x(self.start_s), self.x(self.end_s)]
+        return style.axis(title, range=ends, domain=domain, ticksuffix=f" {self.unit[0]}")
+
+
+def timeline(run: Run, waiting: Waiting) -> Chart:
+    if not any(run.calls):
+        return Chart("timeline", "Timeline", ["The history holds no call of any rank."])
+    return _Timeline(run, waiting).chart()
+
+
+def ranks_to_show(run: Run, waiting: Waiting) -> list[int]:
+    """Those that the verdict names, their neighbours, one of every state, and an even spread."""
+    by_node = sorted(run.roles, key=lambda rank: rank % run.ranks_per_node)
+    witness = (run.failure or {}).get("rank")
+    wanted = [*by_node[: MAX_ROWS // 2], *([witness] if witness in range(run.ranks) else [])]
+    states = {stand: rank for rank, stand in reversed(list(enumerate(waiting.stands)))}
+    neighbours = [rank for first in wanted[:1] for rank in run.ranks_of(run.node_of(first))[:8]]
+    wanted += [*(states[stand] for stand in sorted(states)[:4]), *neighbours]
+    for count in (max(1, MAX_ROWS - len(set(wanted))), MAX_ROWS):
+        wanted += np.linspace(0, run.ranks - 1, count).round().astype(int).tolist()
+    wanted.append(next(rank for rank, calls in enumerate(run.calls) if calls))
+    shown = list(dict.fromkeys(wanted))[:MAX_ROWS]
+    return sorted(shown if any(run.calls[rank] for rank in shown) else [*shown[:-1], wanted[-1]])
+
+
+class _Timeline:
+    def __init__(self, run: Run, waiting: Waiting) -> None:
+        self._run, self._waiting = run, waiting
+        self._rows = {rank: row for row, rank in enumerate(ranks_to_show(run, waiting))}
+        self._failed_s = run.failed_s if run.has_last_calls else None
+        self._axes = self._choose_axes()
+        has_states = waiting.applies or len(self._axes) > 1
+        self._words_at = (
+            _STILL_END if has_states else _ROLES_START if run.failure or run.roles else 1
+        )
+        self._shapes: list[Json] = []
+        self._labels: list[Json] = []
+
+    def chart(self) -> Chart:
+        run, calls_axis = self._run, self._axes[0]
+        self._draw_rows()
+        data = [*self._bars(), *self._faults()]
+        self._draw_failure()
+        end = _CALLS_END if len(self._axes) > 1 else self._words_at
+        axes = {
+            "xaxis": calls_axis.layout(f"0 is {calls_axis.zero_s:,.3f} s into the run", [0, end])
+        }
+        for still in self._axes[1:]:
+            domain = [_STILL_START, _STILL_END]
+            axes["xaxis2"] = still.layout("standstill", domain) | {"nticks": 4, "fixedrange": True}
+        rows = style.axis(
+            tickvals=list(self._rows.values()),
+            ticktext=[self._name(rank) for rank in self._rows],
+            range=[len(self._rows) - 0.5, -0.5],
+            showgrid=False,
+            fixedrange=True,
+        )
+        height = len(self._rows) * (30 if len(self._rows) <= 8 else 21) + _TOP_PX + _BOTTOM_PX
+        figure = style.figure(
+            data,
+            height,
+            **axes,
+            yaxis=rows,
+            barmode="overlay",
+            showlegend=True,
+            legend={"orientation": "h", "x": 0, "y": 1, "yref": "container", "yanchor": "top"},
+            margin={"l": 64, "r": 8, "t": _TOP_PX, "b": _BOTTOM_PX},
+            shapes=self._shapes,
+            annotations=self._labels,
+        )
+        which = "around the failure" if run.failure else "of the last calls"
+        title = f"Timeline {which if run.has_last_calls else 'of the first calls'}"
+        return Chart("timeline", title, self._notes(), figure, timed=True)
+
+    def _choose_axes(self) -> list[_Axis]:
+        run, failed_s = self._run, self._failed_s
+        shown = [run.calls[rank] for rank in self._rows if run.calls[rank]]
+        shown = [[call for call in calls if call.step is not None] or calls for calls in shown]
+        zero_s = max(call.latest_s for calls in shown for call in calls)
+        starts = [calls[-_CALLS_IN_VIEW:][0].enter_s for calls in shown]
+        start_s = statistics.median_low(starts) if failed_s else min(c[0].enter_s for c in shown)
+        for rank in self._rows.keys() & run.roles.keys():
+            at_fault = [call for call in run.calls[rank] if self._is_at_fault(call)]
+            start_s = min([start_s, *(c.enter_s for c in at_fault + run.calls[rank][-3:])])
+        span_s = max(zero_s - start_s, 1e-5)
+        near = [row["time_s"] for row in run.faults if row["event"] == "fired"]
+        end_s = max([zero_s, *(t for t in near if t < zero_s + span_s)]) + 0.06 * span_s
+        if failed_s is not None and failed_s - end_s > span_s / 2:
+            still = _Axis("x2", end_s, failed_s + 0.01 * (failed_s - end_s), zero_s)
+            return [_Axis("x", zero_s - span_s, end_s, zero_s), still]
+        end_s = max(end_s, (failed_s or 0.0) + 0.03 * span_s)
+        return [_Axis("x", zero_s - span_s, end_s, zero_s)]
+
+    def _is_at_fault(self, call: Call) -> bool:
+        failure = self._run.failure or {}
+        return (call.step, call.layer) == (failure.get("step", -1), failure.get("layer"))
+
+    def _name(self, rank: int) -> str:
+        name, role = f"rank {rank}", self._run.roles.get(rank)
+        if role:
+            name = f'<b><span style="color:{ROLE_COLORS[role][0]}">{name}</span></b>'
+        node = self._run.node_of(rank)
+        is_first = rank == min(other for other in self._rows if self._run.node_of(other) == node)
+        return (
+            f'<span style="color:{MUTED}">node {node}</span>   {name} ' if is_first else f"{name} "
+        )
+
+    def _draw_rows(self) -> None:
+        run, previous = self._run, None
+        for rank, row in self._rows.items():
+            role = run.roles.get(rank)
+            across: Json = {"xref": "paper", "layer": "below"}
+            if role:
+                tint = ROLE_COLORS[role][1]
+                self._shapes.append(style.box(0, 1, row - 0.5, row + 0.5, tint, **across))
+            if previous not in (None, run.node_of(rank)):
+                rule = across | {"type": "line", "line": {"color": "#c5ccd6", "width": 1}}
+                self._shapes.append(style.box(0, 1, row - 0.5, row - 0.5, "", **rule))
+            previous = run.node_of(rank)
+            if self._run.failure or run.roles:
+                text = self._state(rank) if self._waiting.applies else ""
+                text = ": ".join(filter(None, (role and f"<b>{role}</b>", text)))
+                color = ROLE_COLORS[role][0] if role else MUTED
+                place = {"xref": "paper", "xanchor": "left", "xshift": 8}
+                self._labels += [label(text, self._words_at, row, color, **place)] * bool(text)
+
+    def _state(self, rank: int) -> str:
+        run, waiting = self._run, self._waiting
+        stand = waiting.stands[rank]
+        if rank in waiting.inside:
+            return plain(f"waits {stand.words}")
+        for wait in waiting.waits:
+            # A node that fell silent may have gone further than its last report says.
+            is_whole = run.culprit["kind"] != CulpritKind.NODE
+            if is_whole and not wait.named and rank in wait.awaited and stand.words[:3] != "in ":
+                missed = min((waiting.inside[other] for other in wait.ranks), key=lambda c: c.order)
+                return plain(f"never entered {missed.place}")
+        return plain(stand.words if stand.unknown else f"last seen {stand.words}")
+
+    def _bars(self) -> list[Json]:
+        groups: dict[tuple[str, str], list[tuple[int, float, float, str]]] = defaultdict(list)
+        for rank in self._rows:
+            calls, went_on = self._run.calls[rank], self._waiting.went_on(rank)
+            for call in calls:
+                said = f"rank {rank}: {plain(call.place)}<br>"
+                if call.exit_s is not None:
+                    said += lasting(call.exit_s - call.enter_s)
+                    said += "" if call.rows is None else f", {counted(round(call.rows), 'row')}"
+                    groups[call.phase, ""].append((rank, call.enter_s, call.exit_s, said))
+                elif not went_on:
+                    end_s = max(call.enter_s, self._failed_s or self._axes[0].end_s)
+                    groups[call.phase, "/"].append((rank, call.enter_s, end_s, f"{said}unfinished"))
+            if went_on:
+                start_s = max((call.latest_s for call in calls), default=self._axes[0].start_s)
+                end_s = float(self._run.phases.windows.ended_s[rank])
+                groups["only summarised", "."].append((rank, start_s, end_s, "only summarised"))
+        bars = []
+        # Those that hold other calls are drawn first, and so behind them.
+        for phase, pattern in sorted(groups, key=lambda key: (key[0] != "graph_replay", key[1])):
+            bars += [self._bar(phase, pattern, groups[phase, pattern], axis) for axis in self._axes]
+        return bars
+
+    def _bar(
+        self, phase: str, pattern: str, spans: list[tuple[int, float, float, str]], axis: _Axis
+    ) -> Json:
+        color = style.PHASE_COLORS.get(phase, style.STAGE_COLOR)
+        hatch = {"shape": pattern, "fgcolor": color, "bgcolor": "white", "size": 6, "solidity": 0.3}
+        in_view = any(end_s > axis.start_s for _, _, end_s, _ in spans)
+        name = plain(f"{phase}, unfinished" if pattern == "/" else phase)
+        return {
+            "type": "bar",
+            "orientation": "h",
+            "name": name,
+            "legendgroup": name,
+            "showlegend": axis is self._axes[0] and in_view,
+            "legendrank": [*style.PHASE_COLORS, phase].index(phase) + 10 * bool(pattern),
+            "xaxis": axis.name,
+            "y": [self._rows[rank] for rank, *_ in spans],
+            "base": [axis.x(start_s) for _, start_s, _, _ in spans],
+            "x": [round(axis.x(end_s) - axis.x(start_s), 6) for _, start_s, end_s, _ in spans],
+            "width": 0.84 if phase == "graph_replay" else 0.64,
+            "hovertext": [said for *_, said in spans],
+            "hoverinfo": "text",
+            "marker": {"color": color} | ({"pattern": hatch} if pattern else {}),
+        }
+
+    def _axis_of(self, time_s: float) -> _Axis:
+        return self._axes[-1] if time_s > self._axes[0].end_s else self._axes[0]
+
+    def _faults(self) -> list[Json]:
+        marks, run = [], self._run
+        for fault in (row for row in run.faults if row["event"] == "fired"):
+            axis, nodes = self._axis_of(fault["time_s"]), fault["nodes"] or []
+            x, name = axis.x(fault["time_s"]), plain(f"injected {fault['kind']}")
+            if fault["rank"] is None:
+                rows = [row for rank, row in self._rows.items() if run.node_of(rank) in nodes]
+            else:
+                rows = [row for rank, row in self._rows.items() if rank == fault["rank"]]
+            self._shapes.append(style.upright(x, INK, "dot", axis.name))
+            if axis.start_s <= fault["time_s"] <= axis.end_s:
+                above = {"xref": axis.name, "yref": "paper", "yanchor": "bottom"}
+                self._labels.append(label(f"{name} ◆", x, 1, xanchor="right", xshift=7, **above))
+            marker = {"symbol": "diamond", "size": 12, "color": INK}
+            marks.append(
+                {"type": "scatter", "mode": "markers", "x": [x] * len(rows), "y": rows}
+                | {"xaxis": axis.name, "hovertext": name, "hoverinfo": "text", "showlegend": False}
+                | {"marker": marker | {"line": {"color": "white", "width": 1.5}}}
+            )
+        return marks
+
+    def _draw_failure(self) -> None:
+        if self._failed_s is None or self._run.failure is None:
+            return
+        axis = self._axis_of(self._failed_s)
+        x, text = axis.x(self._failed_s), f"<b>{plain(self._run.failure['kind'])}</b> seen"
+        self._shapes.append(style.upright(x, INK, "dash", axis.name))
+        if axis.start_s <= self._failed_s:
+            above = {"xref": axis.name, "yref": "paper", "yanchor": "bottom"}
+            self._labels.append(label(text, x, 1, xanchor="left", xshift=8, **above))
+
+    def _notes(self) -> list[str]:
+        run, notes = self._run, []
+        if len(self._rows) < run.ranks:
+            named = "those that the verdict names, their neighbours and " if run.roles else ""
+            notes.append(f"{len(self._rows)} of {run.ranks:,} ranks: {named}a sample.")
+        if run.has_last_calls:
+            notes.append("Only a rank's last calls are kept singly; earlier ones are summarised.")
+        else:
+            notes.append("Only the first calls were kept singly; later ones are summarised.")
+        if any(row["rank"] is None for row in run.faults):
+            notes.append("Ranks are held, outside any call, while a cluster fault is applied.")
+        if Role.CULPRIT in run.roles.values() and run.culprit["kind"] == CulpritKind.NODE:
+            notes.append("The last calls of a node that stopped answering may be missing.")
+        return notes

@@ -1,0 +1,145 @@
+"""Opens the result of any command, and says it again on a terminal."""
+
+import contextlib
+import json
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from stress.errors import BadInput
+from stress.history.reader import Folder, refuse_newer
+from stress.history.writer import VERDICT_NAME
+from stress.kinds import Verdict
+from stress.scenario.document import printable
+
+_ISOLATE_NAME = "isolate.json"
+
+
+class _Part(BaseModel):
+    """Only what a report leans on. A default stands for a field that an early release lacked."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class _Any(_Part):
+    format: int
+    run_id: str
+    verdict: Literal["pass", "fail", "inconclusive"]
+    reason: str
+    warnings: list[str] = []
+
+
+class _Failure(_Part):
+    kind: str
+    step: int | None
+    phase: str | None
+    message: str = ""
+    detected_after_s: float
+
+
+class _Culprit(_Part):
+    kind: str
+    ranks: list[int]
+    nodes: list[int]
+    suspects: list[int] = []
+    machines: list[dict[str, Any]] = []
+    evidence: list[str] = []
+
+
+class _Checks(_Part):
+    every: int
+    rows: int
+
+
+class _Run(_Any):
+    name: str
+    outcome: str
+    backend: str
+    transport: str
+    transport_evidence: str | None = None
+    nodes: int = Field(gt=0)
+    ranks: int = Field(gt=0, le=2**16)
+    hosts: int
+    gpus: int
+    shared_gpus: bool
+    steps_completed: int
+    failure: _Failure | None
+    culprit: _Culprit | None
+    consequences: list[str] = []
+    stragglers: list[int] = []
+    slow_links: list[list[int]] = []
+    slow_evidence: list[str] = []
+    loaded: list[int] = []
+    load_evidence: list[str] = []
+    survival: dict[str, Any] | None = None
+    checks: _Checks
+    speed: dict[str, Any] | None = None
+    placement: list[dict[str, Any]] = []
+    hardware: dict[str, Any] = {"xids": [], "nics": []}
+    labels: dict[str, str] = {}
+    first_step_s: float | None = None
+    path: str
+    replay: str
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> "_Run":
+        if self.ranks % self.nodes:
+            raise ValueError("the ranks do not divide among the nodes")
+        if (self.failure is None) != (self.culprit is None):
+            raise ValueError("a failure and a culprit come together")
+        return self
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Folder
+    # run, isolate, or the `type` of a campaign.
+    type: str
+    # The file as it is, and with defaults filled in and the place where the folder is now.
+    written: dict[str, Any]
+    document: dict[str, Any]
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict(self.document["verdict"])
+
+    @contextlib.contextmanager
+    def trusting(self) -> Iterator[None]:
+        """Around a view that reads more of the document than was validated."""
+        try:
+            yield
+        except KeyError as error:
+            raise BadInput(f"{self.folder.location}: damaged: the result has no {error}") from None
+
+
+def open_result(location: str) -> Result:
+    """Raises `BadInput`."""
+    if location.rpartition("/")[2] in (VERDICT_NAME, _ISOLATE_NAME):
+        location = location.rpartition("/")[0] or "."
+    return result_in(Folder.at(location))
+
+
+def result_in(folder: Folder) -> Result:
+    isolation = folder.read(_ISOLATE_NAME)
+    name = VERDICT_NAME if isolation is None else _ISOLATE_NAME
+    try:
+        written = folder.verdict if isolation is None else json.loads(isolation)
+        kind = str(written.get("type", "run")) if isolation is None else "isolate"
+        document = (_Run if kind == "run" else _Any).model_validate(written).model_dump()
+    except ValueError as error:
+        raise BadInput(f"{folder.child(name).location}: damaged: {_problem(error)}") from None
+    refuse_newer(document["format"], folder.location)
+    if kind == "run":
+        was, now = (shlex.quote(path) for path in (document["path"], folder.location))
+        document["replay"] = document["replay"].replace(f" run {was}", f" run {now}", 1)
+    return Result(folder, kind, written, document | {"path": folder.location})
+
+
+def _problem(error: ValueError) -> str:
+    if not isinstance(error, ValidationError):
+        return f"not JSON: {error}"
+    first = error.errors()[0]
+    return printable(": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"]))))
