@@ -29,7 +29,7 @@ T = TypeVar("T")
 POLL_S = 0.25
 # An agent that hears nothing from its driver for this long kills its ranks.
 LEASE_S = 20.0
-_TICK_S = 0.05
+_TICK_S, _CALM_TICK_S = 0.05, 0.25
 _LOOK_S = 0.5
 _DUMP_S = 0.15
 
@@ -49,7 +49,7 @@ class Agent:
         self._undead: list[Process] = []
         self._origin_ns = 0
         self._silence_s = self._looked_s = 0.0
-        self._stopping = self._abandoned = self._forking = False
+        self._stopping = self._abandoned = self._forking = self._told_done = False
         self._cannot_start: str | None = None
         threading.Thread(target=self._monitor, name="monitor", daemon=True).start()
 
@@ -108,7 +108,7 @@ class Agent:
                 self._fork_next()
 
     def poll(self) -> NodeReport:
-        """Answers at once if something has gone wrong, and otherwise after a short while."""
+        """Answers at once if something has gone wrong or all is done, or else after a while."""
         with self._changed:
             self._silence_s = 0.0
             self._changed.wait_for(self._has_news, POLL_S)
@@ -186,7 +186,9 @@ class Agent:
             self._drop_server()
 
     def _has_news(self) -> bool:
-        return not self._witnesses or any(w.urgent for w in self._witnesses.values())
+        witnesses = self._witnesses.values()
+        just_done = not self._told_done and all(witness.done for witness in witnesses)
+        return not witnesses or just_done or any(witness.urgent for witness in witnesses)
 
     def _running(self) -> dict[int, int]:
         return {rank: w.pid for rank, w in self._witnesses.items() if w.pid and not w.gone}
@@ -198,6 +200,7 @@ class Agent:
         ranks = [witness.report(final) for witness in self._witnesses.values()]
         lacks = [self._cannot_start, *(w.cannot_start for w in self._witnesses.values())]
         self._looked_s = time.monotonic()
+        self._told_done = not final and all(part.status.done for part in ranks)
         return NodeReport(
             node=self._node,
             time_s=(time.monotonic_ns() - self._origin_ns) / 1e9,
@@ -207,15 +210,19 @@ class Agent:
         )
 
     def _monitor(self) -> None:
+        tick_s = _CALM_TICK_S
         try:
             while True:
                 before = time.monotonic()
-                ready = self._selector.select(_TICK_S)
+                ready = self._selector.select(tick_s)
                 with self._changed:
                     self._handle(ready)
                     # Time for which this process was itself stopped is not the driver's silence.
-                    self._tick(min(time.monotonic() - before, 10 * _TICK_S))
-                    self._changed.notify_all()
+                    self._tick(min(time.monotonic() - before, 2 * _CALM_TICK_S))
+                    if ready or self._has_news():
+                        self._changed.notify_all()
+                    busy = any(witness.needs_ticks for witness in self._witnesses.values())
+                    tick_s = _TICK_S if busy else _CALM_TICK_S
         except BaseException as error:
             # With nobody watching, the run would end in a stall and an accusation.
             self._cannot_start = f"the agent of node {self._node} failed: {error!r}"

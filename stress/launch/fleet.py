@@ -17,7 +17,7 @@ from stress.launch.reports import Launch, NodeInfo, NodeReport, interface_defaul
 from stress.rank.job import Job
 from stress.scenario.schema import Scenario
 
-_SLICE_S = 0.05
+_SLICE_S = 0.1
 _CLOCK_SAMPLES = 3
 # A longer gap between two looks means that the driver itself was not running.
 _LONGEST_SLICE_S = 0.5
@@ -157,8 +157,8 @@ class Fleet:
         if not pending:
             time.sleep(wait_s)
             return {}
-        if wait_s:
-            ray.wait(list(pending), timeout=wait_s)
+        if wait_s and not ray.wait(list(pending), timeout=wait_s)[0]:
+            return {}
         answers = {}
         for ref in ray.wait(list(pending), num_returns=len(pending), timeout=0)[0]:
             node = pending.pop(ref)

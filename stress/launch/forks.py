@@ -11,14 +11,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import stress
 from stress.launch.pipes import LinePipe
 from stress.launch.reports import Launch
 from stress.rank import wire
 from stress.rank.job import Job
 
-# The scenario's PYTHONPATH comes first, then whatever let the agent import this package.
-_BOOT = """import json, sys
+# The scenario's PYTHONPATH comes first, then the agent's path. But this package is always the
+# agent's own copy, whatever other one is installed.
+_BOOT = """import importlib.util, json, sys
 sys.path[:] = [*filter(None, sys.path), *json.loads(sys.argv[2])]
+spec = importlib.util.spec_from_file_location("stress", sys.argv[4])
+sys.modules["stress"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["stress"])
 import stress.rank.server as server
 getattr(server, sys.argv[3])(int(sys.argv[1]))"""
 # Each would start a pool of threads, which does not survive a fork.
@@ -102,7 +107,7 @@ def _spawn(launch: Launch, role: str, fd: int, output_fd: int) -> "subprocess.Po
     base = os.environ if launch.base_env is None else launch.base_env
     path = json.dumps([entry for entry in launch.path or sys.path if entry])
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOT, str(fd), path, role],
+        [sys.executable, "-c", _BOOT, str(fd), path, role, stress.__file__],
         env={**_ONE_THREAD, **launch.defaults, **base, **launch.env},
         cwd=launch.folder,
         stdin=subprocess.DEVNULL,

@@ -60,6 +60,7 @@ class FaultLedger:
             or (isinstance(fault, Drop) and fault.from_rank == rank)
         }
         self._told: set[tuple[int, FaultEvent]] = set()
+        self.may_thaw = any(isinstance(f, Freeze) and f.duration for f in self._faults.values())
 
     def thaw_is_due(self, now_ns: int) -> bool:
         """Stays true until the rank has woken, so a SIGCONT that came too early is repeated."""

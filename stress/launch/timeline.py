@@ -50,10 +50,15 @@ class Timeline:
         return self._host.overruns + self._device.overruns
 
     @property
-    def clock(self) -> str:
-        return clock_of(self._board.slots[Slot.DEVICE_CLOCK_OFFSET_NS] != 0)
+    def on_gpu(self) -> bool:
+        return self._board.slots[Slot.DEVICE_CLOCK_OFFSET_NS] != 0
 
-    def drain(self, now_ns: int) -> None:
+    @property
+    def clock(self) -> str:
+        return clock_of(self.on_gpu)
+
+    def drain(self, now_ns: int) -> NDArray[np.int64]:
+        """Returns the new markers."""
         overruns = self.overruns
         markers = self._host.drain()
         offset_ns = self._board.slots[Slot.DEVICE_CLOCK_OFFSET_NS]
@@ -71,6 +76,7 @@ class Timeline:
             loads = markers[markers[:, POSITION] & at.POINT_MASK == Point.ATTENTION_ENTER, VALUE]
             self.load = Load.unpack(int(loads[-1])) if len(loads) else self.load
         self._drained_ns = now_ns
+        return markers
 
     def take(self, now_ns: int, final: bool) -> list[PhaseRow]:
         if self._window and (final or now_ns - self._window_start_ns >= WINDOW_NS):

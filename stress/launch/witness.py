@@ -20,7 +20,6 @@ from stress.markers import position as at
 from stress.markers.board import Board, Slot
 from stress.markers.pace import PaceMeter
 from stress.markers.position import Place, Schedule, Stage
-from stress.markers.ring import TIME, RingReader
 from stress.markers.status import RankAccount, RankStatus
 from stress.rank.diagnosis import Check
 from stress.scenario.schema import MAX_STEPS, Scenario
@@ -44,7 +43,6 @@ class Witness:
         self._timeline.progress_ns = self.now_ns()
         self._traffic = TrafficLedger(scenario, rank, self.board)
         self._pace = PaceMeter(self._schedule)
-        self._rings = RingReader(self.board.host_ring), RingReader(self.board.device_ring)
         self._testimony = Testimony(scenario, rank)
         self._lines: list[str] = []
         self._characters = self._dropped_lines = 0
@@ -64,6 +62,11 @@ class Witness:
     @property
     def done(self) -> bool:
         return self._timeline.spans.last_position == at.stage_exit(Stage.STEPS)
+
+    @property
+    def needs_ticks(self) -> bool:
+        """Whether anything must be done for it between one report and the next."""
+        return self._timeline.on_gpu or self.faults.may_thaw
 
     @property
     def has_marked(self) -> bool:
@@ -97,14 +100,13 @@ class Witness:
 
         A rank reports a mismatch, then ends the step, then marks that it is done.
         """
-        self._timeline.drain(self.now_ns())
+        self._drain()
         self._progress = self.board.slots[Slot.PROGRESS]
         described = self.board.slots[Slot.REPORTED_MISMATCHES]
         self._undescribed = self._progress & at.POINT_MASK & ~described
         events, lines = self.events.read(), self.output.read(final)
         if events or lines:
-            self._timeline.drain(self.now_ns())
-        self._time_steps()
+            self._drain()
         now_s = self.now_ns() / 1e9
         self._look_at_markers(now_s, final)
         for line in lines:
@@ -146,20 +148,18 @@ class Witness:
 
     def note_starvation(self) -> None:
         """The kernel counts the time for which the rank was ready to run and had no core."""
-        if self.pid and not self.gone:
+        if self.pid and not self.gone and self._timeline.on_gpu:
             with contextlib.suppress(OSError, IndexError):
                 total_ns = int(Path(f"/proc/{self.pid}/schedstat").read_bytes().split()[1])
-                self._pace.note_starvation(time.monotonic_ns(), total_ns)
+                self._pace.note_starvation(self.now_ns(), total_ns)
 
     def close(self) -> None:
         self.output.close()
         self.events.close()
         os.close(self.board.fd)
 
-    def _time_steps(self) -> None:
-        offset_ns = self.board.slots[Slot.DEVICE_CLOCK_OFFSET_NS]
-        markers = self._rings[bool(offset_ns)].drain()
-        markers[:, TIME] += offset_ns
+    def _drain(self) -> None:
+        markers = self._timeline.drain(self.now_ns())
         self.note_starvation()
         self._pace.add(markers)
 

@@ -15,6 +15,8 @@ from stress.markers.position import Point, Schedule, Stage
 from stress.markers.ring import POSITION, TIME, VALUE
 
 MAX_BINS = 256
+# Folding costs about the same for ten markers as for a thousand.
+_FOLD_MARKERS = 2048
 _STEP, _OWN, _CALLS, _ROWS, _STARVED, _COUNT, _LOADS = range(7)
 
 
@@ -43,7 +45,7 @@ class PaceMeter:
         self._waits = np.array([schedule.waits(at.pack(Stage.STEPS, point=p)) for p in Point])
         self._experts_exits = (Point.EXPERTS_EXIT, Point.EXPERTS_EXIT_B)
         self._points = len(schedule.round_points) * schedule.layers
-        self._unfinished = np.empty((0, 3), np.int64)
+        self._unfolded = np.empty((0, 3), np.int64)
         self._attends = schedule.attention_tp > 0
         self._bins = np.empty((0, _LOADS + self._attends * len(Load._fields)))
         self._width = 1
@@ -57,18 +59,13 @@ class PaceMeter:
         self._starvation.append((now_ns, total_ns))
 
     def add(self, markers: NDArray[np.int64]) -> None:
-        """[n, 3], in order. A step is complete once the next has begun."""
-        markers = markers[markers[:, POSITION] > at.pack(Stage.STEPS)]
-        if not len(markers):
-            return
-        markers = np.concatenate([self._unfinished, markers])
-        steps = markers[:, POSITION] >> at.STEP_SHIFT & at.STEP_MASK
-        starts = np.flatnonzero(np.diff(steps, prepend=-1))
-        self._unfinished = markers[starts[-1] :]
-        if len(starts) > 1:
-            self._keep(self._steps_of(markers[: starts[-1] + 1], steps, starts))
+        """[n, 3], in order."""
+        self._unfolded = np.concatenate([self._unfolded, markers])
+        if len(self._unfolded) >= _FOLD_MARKERS:
+            self._fold()
 
     def pace(self) -> Pace:
+        self._fold()
         bins = self._bins
         return Pace(
             first_steps=bins[:, _STEP].astype(np.int64),
@@ -78,6 +75,15 @@ class PaceMeter:
             starved_s=bins[:, _STARVED] / bins[:, _COUNT] / 1e9,
             loads=bins[:, _LOADS:] if self._attends else None,
         )
+
+    def _fold(self) -> None:
+        """A step is complete once the next has begun."""
+        markers = self._unfolded[self._unfolded[:, POSITION] > at.pack(Stage.STEPS)]
+        steps = markers[:, POSITION] >> at.STEP_SHIFT & at.STEP_MASK
+        starts = np.flatnonzero(np.diff(steps, prepend=-1))
+        self._unfolded = markers[starts[-1] :] if len(starts) else markers
+        if len(starts) > 1:
+            self._keep(self._steps_of(markers[: starts[-1] + 1], steps, starts))
 
     def _steps_of(
         self, markers: NDArray[np.int64], steps: NDArray[np.int64], starts: NDArray[np.intp]

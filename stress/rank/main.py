@@ -55,6 +55,8 @@ def main(job: Job, recipe: Recipe, rank: int, fds: list[int]) -> NoReturn:
         # In shrink mode a kernel prints which peer it gave up on, and goes on.
         torch.cuda.synchronize()
     libc.fflush(None)
+    # Any event makes the agent look at once.
+    send("done", {})
     _park()
 
 

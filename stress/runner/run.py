@@ -162,8 +162,7 @@ class _Run:
     def _finish(self) -> dict[str, Any]:
         record, inquest, hurried = self._record, self._inquest, self._interrupt.reason is not None
         troubled = bool(record.observations) or self._outcome is Outcome.INTERRUPTED
-        if troubled:
-            record.keep_last_calls()
+        record.keep_last_calls()
         if inquest is not None:
             inquest.before_stop()
         if self._fleet is not None:

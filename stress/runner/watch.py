@@ -60,9 +60,12 @@ class Watch:
     def settle(self) -> None:
         """Wait for what must follow a first observation before it can be read rightly."""
         began = time.monotonic()
-        self._record.keep_last_calls()
+        if self._record.observations[0].source in ("check", "markers"):
+            # The ranks go on, and would push the calls around the failure out of the record.
+            self._record.keep_last_calls()
         while not self._is_settled(self.evidence(), time.monotonic() - began):
             self._tick()
+        self._record.keep_last_calls()
 
     def linger(self, seconds: float, lost: Collection[int]) -> None:
         """Wait for the library's own timeout to end the ranks that are not `lost`."""
