@@ -24,14 +24,29 @@ class History:
             for facts in [{"versions": {"torch": "2.9.1"}, "env": {"NCCL_DEBUG": "WARN"}}]
         ]
         self.verdict = {
-            **{"format": 1, "run_id": path.name, "path": str(path), "name": "made-up"},
-            **{"verdict": "pass", "reason": f"{step} clean steps", "outcome": "clean"},
-            **{"backend": "deepep-ll", "transport": "rdma", "nodes": nodes, "hosts": nodes},
-            **{"ranks": len(self.ranks), "gpus": len(self.ranks), "shared_gpus": False},
-            **{"steps_completed": step, "failure": None, "culprit": None, "first_step_s": 1.0},
+            "format": 1,
+            "run_id": path.name,
+            "path": str(path),
+            "name": "made-up",
+            "verdict": "pass",
+            "reason": f"{step} clean steps",
+            "outcome": "clean",
+            "backend": "deepep-ll",
+            "transport": "rdma",
+            "nodes": nodes,
+            "hosts": nodes,
+            "ranks": len(self.ranks),
+            "gpus": len(self.ranks),
+            "shared_gpus": False,
+            "steps_completed": step,
+            "failure": None,
+            "culprit": None,
+            "first_step_s": 1.0,
             "checks": {"every": 1, "batches": 1, "rows": step * 2048 * len(self.ranks)},
             "placement": [{"node": node, "host": f"gpu-{node:03d}"} for node in range(nodes)],
-            **{"replay": f"epstress run {path}", "seed": 1, "epstress_version": "0.1.0"},
+            "replay": f"epstress run {path}",
+            "seed": 1,
+            "epstress_version": "0.1.0",
             "started_at": "2026-01-01T00:00:00.000+00:00",
         }
 
@@ -85,10 +100,15 @@ class History:
         nodes = nodes or sorted({rank // self.per_node for rank in blamed})
         devices = {"kubernetes_node": None, "gpu_uuids": [], "nics": []}
         self.verdict |= {
-            **{"verdict": "fail", "outcome": "failed", "reason": f"unexpected {kind}"},
+            "verdict": "fail",
+            "outcome": "failed",
+            "reason": f"unexpected {kind}",
             "failure": failure | {"detected_after_s": DEADLINE_S},
             "culprit": {
-                **{"kind": culprit, "ranks": blamed, "nodes": nodes, "evidence": list(evidence)},
+                "kind": culprit,
+                "ranks": blamed,
+                "nodes": nodes,
+                "evidence": list(evidence),
                 "suspects": list(ranks) if culprit == "unknown" else [],
                 "machines": [{"node": n, "host": f"gpu-{n:03d}", **devices} for n in nodes],
             },
