@@ -14,6 +14,7 @@ from stress.kinds import ExitCode
 # Each is a module of this package that defines a click command called `command`.
 COMMANDS = (
     "run",
+    "soak",
     "check",
     "list",
     "triage",

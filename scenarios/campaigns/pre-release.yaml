@@ -1,0 +1,81 @@
+name: pre-release
+description: Eight hours of DeepEP's decode, prefill and serving paths on 2 x 8 GPUs.
+seed: 1
+topology: {nodes: 2, ranks_per_node: 8}
+backend: deepep-ll
+model: {preset: deepseek-v3, layers: 4, dtype: fp8}
+workload: {steps: 2000, max_tokens_per_rank: 128, cuda_graph: true, routing: group_limited}
+deadlines: {step: 30s}
+soak:
+  duration: 8h
+  stall_deadline: 15s
+  grace: 20s
+  vary:
+    model.dtype: {values: [fp8, bf16], weights: [2, 1]}
+    model.layers: {min: 1, max: 8}
+    workload.overlap: [none, two_batch]
+    workload.routing:
+      - uniform
+      - group_limited
+      - {kind: zipf, alpha: 0.8, group_limited: true}
+      - {kind: zipf, alpha: 2, group_limited: true}
+      - {kind: hot_experts, experts: 8, group_limited: true}
+      - {kind: hot_rank, group_limited: true}
+      - {kind: hot_node, group_limited: true}
+      - {kind: moving_hotspot, group_limited: true}
+  cases:
+    decode:
+      weight: 5
+      vary:
+        workload.steps: {min: 16, max: 20k}
+        workload.max_tokens_per_rank: {min: 4, max: 256, multiple_of: 4}
+        workload.cuda_graph: {values: [true, false], weights: [3, 1]}
+        backend_options.return_recv_hook: [true, false]
+    prefill:
+      weight: 3
+      set: {backend: deepep, workload.cuda_graph: false}
+      vary:
+        workload.steps: {min: 16, max: 1000}
+        workload.max_tokens_per_rank: {min: 1, max: 4096}
+        backend_options.num_sms: [20, 24]
+        backend_options.async_finish: [true, false]
+    serving:
+      weight: 2
+      set:
+        backend: deepep-auto
+        workload.steps: 300
+        workload.scheduler: {preset: sglang, max_num_seqs: 64}
+        workload.requests: {output: {kind: lognormal, median: 64, max: 512}}
+      vary:
+        workload.cuda_graph: [true, false]
+        workload.requests.rate: {min: 0.1, max: 4.0}
+        workload.requests.prompt:
+          - {kind: lognormal, median: 1000, max: 32k}
+          - {kind: ladder, max: 16k}
+        workload.scheduler.idle_batch: [empty, dummy]
+    # It needs DeepEP 2: --set soak.cases.elastic.weight=3
+    elastic:
+      weight: 0
+      set: {backend: deepep-v2}
+      vary:
+        workload.steps: {min: 16, max: 5000}
+        workload.max_tokens_per_rank: {min: 1, max: 1024}
+        workload.cuda_graph: [true, false]
+  batches: {full: 3, below_full: 1, power_of_two: 1, single: 1, empty: 0.5,
+            one_full: 1, one_empty: 2, lone: 1, ragged: 3}
+  faults:
+    none: 12
+    delay: {weight: 3, duration: {min: 1ms, max: 1s}}
+    pause: {kind: freeze, weight: 2, duration: {min: 100ms, max: 5s}}
+    sm_contention: {weight: 2, duration: {min: 1ms, max: 500ms}}
+    long_context: {tokens: {min: 1000, max: 32768}}
+    kill: 2
+    freeze: 1
+    hang: 1
+    skip: 1
+    corrupt: 1
+    trap: 1
+    illegal_address: 1
+    over_capacity: 0.5
+    kill_node: 0.5
+  coverage: {trials: 200, each: 2, pairs: 50%}

@@ -1,0 +1,232 @@
+"""`soak`: runs a campaign's trials, one after another on the same agents, until its time is up."""
+
+import contextlib
+import itertools
+import time
+from dataclasses import replace
+from typing import Any
+
+from stress.analysis.signature import Signature
+from stress.campaign.series import TRIALS, UNFINISHED, CutShort, Session
+from stress.campaign.soak_judge import problems_of, stands_if_cut_short
+from stress.campaign.soak_ledger import Entry, Problem, Result, Sample
+from stress.campaign.soak_record import Plan, Record
+from stress.campaign.soak_space import Trial
+from stress.campaign.soak_tally import DRAWN, REFERENCE
+from stress.campaign.soak_vigil import LOST_NODE, Vigil
+from stress.errors import BadInput
+from stress.kinds import CulpritKind, Outcome, Verdict
+from stress.runner.conductor import refuse_faults
+from stress.runner.interrupt import Interrupted
+from stress.runner.run import run_scenario
+
+# How long the store may be away before the soak gives up.
+_STORE_AWAY_S, _RETRY_S = 60.0, 0.5
+_RAN = ("backend", "transport", "hosts", "gpus", "shared_gpus")
+
+
+def soak(plan: Plan, session: Session) -> dict[str, Any]:
+    """Returns what the soak's `verdict.json` holds."""
+    for example in plan.loaded.examples:
+        refuse_faults(example.scenario, session.options.allow_commands, session.cluster.embedded)
+    return _Soak(plan, session).run()
+
+
+class _Soak:
+    def __init__(self, plan: Plan, session: Session) -> None:
+        options, cluster, interrupt = session.options, session.cluster, session.interrupt
+        self._plan, self._cluster, self._interrupt, self._say = (
+            plan,
+            cluster,
+            interrupt,
+            session.say,
+        )
+        self._soak = plan.loaded.space.soak
+        address = None if cluster.embedded else cluster.address
+        self._record = record = Record(plan, options, address)
+        self._tally = record.tally
+        self._trials = record.folder.child(TRIALS)
+        self._options = replace(options, out=self._trials.as_out)
+        self._vigil = Vigil(self._soak, cluster, interrupt, record.ledger.driver)
+        # Whether a trial has started under this driver.
+        self._has_run = False
+
+    def run(self) -> dict[str, Any]:
+        record = self._record
+        for warning in record.warnings:
+            self._say(f"warning: {warning}")
+        if record.is_resumed:
+            self._say(f"resuming after {self._tally.trials:,} trials and {record.elapsed_s:,.0f} s")
+        elif self._plan.resume:
+            self._say(f"{record.folder.location} has no soak to resume, so one begins")
+        cut_short = None
+        try:
+            self._recover()
+            while self._goes_on():
+                self._try(self._tally.next_trial())
+            self._compare()
+        except Interrupted:
+            cut_short = self._interrupt.reason
+        except CutShort as error:
+            cut_short = str(error)
+        return self._finish(cut_short)
+
+    def _goes_on(self) -> bool:
+        """A lethal fault is contained only once the next trial has been healthy."""
+        record = self._record
+        in_time = record.budget_s is None or record.elapsed_s < record.budget_s
+        in_number = record.max_trials is None or self._tally.trials < record.max_trials
+        return (in_time and in_number) or self._tally.follows_lethal
+
+    def _recover(self) -> None:
+        """A driver that was killed may have left a trial that it had not yet counted."""
+        folders = self._trials.children() if self._record.is_resumed else []
+        while folders:
+            run_id, trial = self._record.trial_id(), self._tally.next_trial()
+            left = [one for one in folders if f"{one.name}.".startswith(f"{run_id}.")]
+            standing = [
+                one.verdict for one in left if stands_if_cut_short(trial.scenario, one.verdict)
+            ]
+            if not standing:
+                return
+            self._count(trial, standing[0], self._problems(trial, standing[0]), [])
+
+    def _try(self, trial: Trial) -> None:
+        result = self._run(trial)
+        if self._interrupt.reason and not stands_if_cut_short(trial.scenario, result):
+            raise Interrupted
+        problems, samples = self._problems(trial, result), []
+        try:
+            self._interrupt.check()
+            seen = self._vigil.after(trial.scenario, result, lambda: self._gpus(result))
+            problems = _without_echoes(problems, seen, result) + seen
+        except Interrupted:
+            if stands_if_cut_short(trial.scenario, result):
+                self._count(trial, result, problems, [])
+            raise
+        started = result["outcome"] != Outcome.NOT_STARTED
+        is_explained = any(problem.kind == LOST_NODE for problem in problems)
+        if not started and not is_explained and self._should_have_started(trial):
+            message = f"it did not start, though trials like it had: {result['reason']}"
+            problems.append(Problem.of(Signature("not_recovered"), message))
+        if started and trial.cell is None:
+            samples = self._vigil.samples(result)
+        self._has_run |= started
+        if started or problems or trial.cell is not None:
+            self._count(trial, result, problems, samples)
+        if not started and trial.cell is None and not is_explained:
+            raise CutShort(result["reason"])
+
+    def _run(self, trial: Trial) -> dict[str, Any]:
+        """An earlier attempt keeps its folder, so each has a name of its own."""
+        record, end_s = self._record, time.monotonic() + _STORE_AWAY_S
+        labels = {**record.labels, "soak": record.run_id, "role": _role(trial)}
+        for attempt in itertools.count(1):
+            self._interrupt.check()
+            options = replace(self._options, run_id=record.trial_id(attempt), labels=labels)
+            self._vigil.begin()
+            try:
+                return run_scenario(
+                    trial.scenario, options, self._cluster, self._interrupt, self._vigil.during
+                )
+            except BadInput as error:
+                if time.monotonic() > end_s:
+                    raise CutShort(str(error)) from None
+                time.sleep(_RETRY_S)
+        raise AssertionError
+
+    def _should_have_started(self, trial: Trial) -> bool:
+        """If not, the image may just lack what this trial is the first to ask for."""
+        last = self._tally.last
+        if not self._has_run or (last and any(one.kind == LOST_NODE for one in last.problems)):
+            return False
+        if trial.cell is None:
+            return True
+        known = all(self._tally.covered.values[value] for value in trial.cell.items())
+        return known and self._tally.follows_lethal
+
+    def _problems(self, trial: Trial, result: dict[str, Any]) -> list[Problem]:
+        return problems_of(
+            trial.scenario, result, self._soak.grace, lambda: self._rows(result, "failures")
+        )
+
+    def _gpus(self, result: dict[str, Any]) -> set[str]:
+        return {row["gpu_uuid"] for row in self._rows(result, "ranks", ["gpu_uuid"])} - {None}
+
+    def _rows(
+        self, result: dict[str, Any], table: str, columns: list[str] | None = None
+    ) -> list[dict[str, Any]]:
+        # If the store is away, the trial's own verdict says so.
+        with contextlib.suppress(BadInput):
+            return list(self._trials.child(result["run_id"]).table(table, columns).to_pylist())
+        return []
+
+    def _count(
+        self, trial: Trial, result: dict[str, Any], problems: list[Problem], samples: list[Sample]
+    ) -> None:
+        scenario, record = trial.scenario, self._record
+        if problems or result["verdict"] != Verdict.PASS:
+            word = Result.FAILED if problems else Result.INCONCLUSIVE
+        else:
+            word = Result.CONTAINED if trial.lethal else Result.CLEAN
+        rounds = scenario.model.layers * scenario.workload.microbatches
+        entry = Entry(
+            number=self._tally.trials,
+            run_id=result["run_id"],
+            role=_role(trial),
+            result=word,
+            reason=result["reason"],
+            cell=trial.cell or {},
+            lethal=trial.lethal,
+            started=result["outcome"] != Outcome.NOT_STARTED,
+            elapsed_s=round(record.elapsed_s, 3),
+            dispatches=result["steps_completed"] * rounds,
+            hosts=tuple(node["host"] for node in result["placement"]),
+            ran={key: result[key] for key in _RAN},
+            problems=tuple(problems),
+            samples=tuple(samples),
+        )
+        swaps = len(self._tally.swaps)
+        record.count(entry)
+        said = "; ".join(dict.fromkeys(one.signature for one in problems)) or entry.reason
+        self._say(f"[{entry.elapsed_s:7.1f} s] trial {entry.number} {word}: {said}")
+        for warning in filter(
+            None, [*self._tally.swaps[swaps:], record.save(record.document(UNFINISHED))]
+        ):
+            self._say(f"warning: {warning}")
+
+    def _compare(self) -> None:
+        baseline, record = self._plan.baseline, self._record
+        if baseline is None:
+            return
+        from stress.campaign.compare import compare
+
+        self._say(f"comparing with {baseline.location}")
+        try:
+            record.baseline = compare(baseline, record.as_if_ended())
+        except BadInput as error:
+            record.baseline = {"verdict": Verdict.INCONCLUSIVE.value, "reason": str(error)}
+
+    def _finish(self, cut_short: str | None) -> dict[str, Any]:
+        record, end_s = self._record, time.monotonic() + _STORE_AWAY_S
+        document = record.document(cut_short)
+        while error := record.save(document):
+            if self._interrupt.reason or time.monotonic() > end_s:
+                record.warnings.append(error)
+                return record.document(cut_short or error)
+            time.sleep(_RETRY_S)
+        return document
+
+
+def _role(trial: Trial) -> str:
+    return REFERENCE if trial.cell is None else DRAWN
+
+
+def _without_echoes(
+    problems: list[Problem], seen: list[Problem], result: dict[str, Any]
+) -> list[Problem]:
+    """A trial that loses a node fails in whatever call it was in, which is no second finding."""
+    is_a_ranks = (result["culprit"] or {}).get("kind") == CulpritKind.RANK
+    if is_a_ranks or not any(problem.kind == LOST_NODE for problem in seen):
+        return problems
+    return [problem for problem in problems if problem.mismatch]

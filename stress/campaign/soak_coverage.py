@@ -1,0 +1,89 @@
+"""Which values, and pairs of them, a soak has tried."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from stress.analysis.wording import counted
+from stress.campaign.soak_axes import CASE, Cell, Dimension
+from stress.scenario.campaign import MinimumCoverage
+
+# An axis, and one of its choices.
+Value = tuple[str, str]
+_MAX_NAMED = 3
+
+
+class Tried:
+    def __init__(self) -> None:
+        self.values: Counter[Value] = Counter()
+        self.pairs: set[tuple[Value, Value]] = set()
+
+    def add(self, cell: Cell) -> None:
+        self.values.update(cell.items())
+        self.pairs.update(itertools.combinations(sorted(cell.items()), 2))
+
+    def new_pairs(self, value: Value, cell: Cell) -> int:
+        pairs = ((min(value, other), max(value, other)) for other in cell.items())
+        return sum(pair not in self.pairs for pair in pairs)
+
+
+def coverage(
+    dimensions: Sequence[Dimension],
+    minimum: MinimumCoverage,
+    tried: Tried,
+    failed: Counter[Value],
+    trials: int,
+    inconclusive: int,
+) -> dict[str, Any]:
+    """The `coverage` of a soak's verdict. `trials` counts the inconclusive ones too."""
+    possible = [(one.name, name) for one in dimensions for name in one.choices]
+    short = [value for value in possible if tried.values[value] < minimum.each]
+    known = set(possible)
+    pairs_tried = sum(one in known and other in known for one, other in tried.pairs)
+    pairs_possible = sum(_pairs(*two) for two in itertools.combinations(dimensions, 2))
+    missed = []
+    if trials - inconclusive < minimum.trials:
+        missed.append(f"{counted(trials - inconclusive, 'trial')} of the {minimum.trials:,} needed")
+    if _is_below(len(possible) - len(short), minimum.values, len(possible)):
+        few = "no trial" if minimum.each == 1 else f"fewer than {minimum.each} trials"
+        names = [f"{axis} = {name:.40}" for axis, name in short[:_MAX_NAMED]]
+        listed = ", ".join(names + ["..."] * (len(short) > _MAX_NAMED))
+        missed.append(f"{len(short)} of {len(possible)} values had {few} ({listed})")
+    if _is_below(pairs_tried, minimum.pairs, pairs_possible):
+        share = f"{minimum.pairs:.0%}"
+        missed.append(f"{pairs_tried:,} of {pairs_possible:,} pairs were tried, under {share}")
+    if inconclusive > minimum.inconclusive * trials:
+        share = f"{minimum.inconclusive:.0%}"
+        missed.append(f"{inconclusive:,} of {counted(trials, 'trial')} said nothing, over {share}")
+    return {
+        "met": not missed,
+        "missed": missed,
+        "values_tried": sum(value in tried.values for value in possible),
+        "values_possible": len(possible),
+        "pairs_tried": pairs_tried,
+        "pairs_possible": pairs_possible,
+        "table": [
+            {
+                "axis": one.name,
+                "value": name,
+                "trials": tried.values[one.name, name],
+                "failed": failed[one.name, name],
+                "skipped": name in one.skipped,
+            }
+            for one in dimensions
+            for name in (*one.choices, *one.skipped)
+        ],
+    }
+
+
+def _is_below(count: int, share: float, total: int) -> bool:
+    """80% is not quite 0.8."""
+    return count < share * total - 1e-9
+
+
+def _pairs(one: Dimension, other: Dimension) -> int:
+    """An upper bound: it knows which axes meet in a case, and not which values rule others out."""
+    if one.name == CASE:
+        return len(other.cases) * len(other.choices)
+    return len(one.choices) * len(other.choices) if one.cases & other.cases else 0

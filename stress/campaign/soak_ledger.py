@@ -1,0 +1,132 @@
+"""The trials that a soak has counted. It is all that a resumed soak needs to know."""
+
+import contextlib
+import dataclasses
+import json
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from stress.analysis.signature import Signature
+from stress.errors import BadInput, CannotStart
+from stress.history.reader import Folder
+from stress.history.store import Store
+from stress.kinds import Word
+
+_FOLDER, _OWNER_NAME = "ledger", "ledger/driver"
+# An object store cannot append, so the last part is written again after each trial.
+_LINES_IN_A_PART = 64
+
+
+class Result(Word):
+    CLEAN = "clean"
+    CONTAINED = "contained"
+    FAILED = "failed"
+    INCONCLUSIVE = "inconclusive"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """One occurrence of a finding."""
+
+    signature: str
+    kind: str
+    phase: str | None = None
+    mismatch: str | None = None
+    message: str
+    hosts: tuple[str, ...] = ()
+    # Whether it is its run's first cause, which `shrink` can work on.
+    is_the_cause: bool = False
+
+    @classmethod
+    def of(cls, signature: Signature, message: str, **more: Any) -> "Problem":
+        return cls(signature=str(signature), **signature.as_json(), message=message, **more)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    metric: str
+    of: str
+    # Changes when the process does, and a new series begins.
+    epoch: str
+    value: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Entry:
+    number: int
+    run_id: str
+    role: str
+    result: Result
+    reason: str
+    cell: dict[str, str]
+    lethal: bool
+    started: bool
+    # Of the soak's budget, when the trial had ended.
+    elapsed_s: float
+    dispatches: int
+    # Each node's host.
+    hosts: tuple[str, ...]
+    # The trial's backend, transport, hosts, gpus and shared_gpus.
+    ran: dict[str, Any]
+    problems: tuple[Problem, ...] = ()
+    samples: tuple[Sample, ...] = ()
+
+
+_ENTRY = TypeAdapter(Entry)
+
+
+class Ledger:
+    def __init__(self, store: Store, folder: Folder) -> None:
+        self._store = store
+        self._folder = folder
+        self.driver = secrets.token_hex(4)
+        self._lines: list[bytes] = []
+        self._unwritten: dict[str, bytes] = {}
+
+    def claim(self) -> None:
+        """A driver that was taken for dead finds this, and stops. Raises `OSError`."""
+        self._store.put(_OWNER_NAME, self.driver.encode())
+
+    def check_claim(self) -> None:
+        owner = None
+        # While the store is away, nothing can be written to it either.
+        with contextlib.suppress(BadInput):
+            owner = self._folder.read(_OWNER_NAME)
+        if owner not in (None, self.driver.encode()):
+            raise CannotStart(
+                f"another driver has resumed {self._store.location}, so this one ends"
+            )
+
+    def read(self) -> Iterator[Entry]:
+        """In order, a part at a time. Raises `BadInput`."""
+        number = 0
+        names = self._folder.files(_FOLDER)
+        for name in (name for name in names if name.startswith(f"{_FOLDER}/part-")):
+            self._lines = (self._folder.read(name) or b"").splitlines(keepends=True)
+            for index, line in enumerate(self._lines):
+                where = f"{self._folder.child(name).location}:{index + 1}"
+                try:
+                    entry = _ENTRY.validate_json(line)
+                except ValidationError:
+                    raise BadInput(f"{where}: damaged, so the soak cannot be resumed") from None
+                if entry.number != number:
+                    raise BadInput(
+                        f"{where}: trial {number} is missing, so the soak cannot be resumed"
+                    )
+                number += 1
+                yield entry
+
+    def add(self, entry: Entry) -> None:
+        part, place = divmod(entry.number, _LINES_IN_A_PART)
+        line = json.dumps(dataclasses.asdict(entry), separators=(",", ":")) + "\n"
+        self._lines = [*self._lines[:place], line.encode()]
+        self._unwritten[f"{_FOLDER}/part-{part:06d}.jsonl"] = b"".join(self._lines)
+
+    def flush(self) -> None:
+        """Raises `OSError`, and keeps what is left for the next time."""
+        for name in sorted(self._unwritten):
+            self._store.put(name, self._unwritten[name])
+            del self._unwritten[name]
