@@ -1,5 +1,6 @@
 """Steps per second, call times, and bandwidth as DeepEP counts it."""
 
+import functools
 import math
 from collections import Counter
 from typing import Any
@@ -61,7 +62,7 @@ class Speed:
             if self._counted_batches and seconds and self._scenario.workload.overlap == "none":
                 rows = self._rows / self._counted_batches
                 figures[f"{phase}_gb_per_s"] = rows * row_bytes / seconds / 1e9
-                if rdma_rows := self._rdma_rows():
+                if rdma_rows := self._rdma_rows:
                     figures[f"{phase}_rdma_gb_per_s"] = rdma_rows * row_bytes / seconds / 1e9
         return figures
 
@@ -75,6 +76,7 @@ class Speed:
             dispatch += 12 * scenario.model.num_topk
         return dispatch, combine
 
+    @functools.cached_property
     def _rdma_rows(self) -> float | None:
         """V1 sends a token once to each node that it has an expert on, its own included."""
         scenario = self._scenario

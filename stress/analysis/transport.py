@@ -8,6 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stress.analysis.node_facts import size
 from stress.analysis.verdict import Transport
 from stress.scenario.schema import Scenario
@@ -39,7 +42,7 @@ class Observed:
     # By node. Nodes on one host have the same one.
     meters: Sequence[Meter]
     # By source and destination rank, in the steps that were checked.
-    dispatched_bytes: Mapping[tuple[int, int], int]
+    dispatched_bytes: NDArray[np.int64]
 
 
 def transport_of(scenario: Scenario, gpus: Mapping[int, str], observed: Observed | None) -> Carrier:
@@ -80,13 +83,12 @@ def _measured(ranks_per_node: int, observed: Observed) -> Carrier:
 
 def _due_bytes(observed: Observed, group_of: Callable[[int], int]) -> Counter[int]:
     """What each group of ranks must have received: from each outsider, its busiest rank's share."""
-    most: Counter[tuple[int, int]] = Counter()
-    for (source, target), size_bytes in observed.dispatched_bytes.items():
-        if (group := group_of(target)) != group_of(source):
-            most[source, group] = max(most[source, group], size_bytes)
+    sent = observed.dispatched_bytes
+    groups = np.array([group_of(rank) for rank in range(len(sent))])
     due: Counter[int] = Counter()
-    for (_, group), size_bytes in most.items():
-        due[group] += size_bytes
+    for group in dict.fromkeys(groups.tolist()):
+        inside = groups == group
+        due[group] = int(sent[np.ix_(~inside, inside)].max(axis=1).sum())
     return due
 
 

@@ -1,7 +1,9 @@
 """Records as Parquet bytes, with a schema that documents itself."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, get_args, get_origin
 
@@ -20,6 +22,7 @@ _SCALARS = {
 _UNITS = {"s": "seconds", "bytes": "bytes", "cycles": "GPU cycles"}
 
 
+@functools.cache
 def schema_of(record: type[Record]) -> pa.Schema:
     fields = [
         _field("run_id", str, doc="The run"),
@@ -29,11 +32,21 @@ def schema_of(record: type[Record]) -> pa.Schema:
     return pa.schema(fields, metadata={"epstress.format": str(FORMAT)})
 
 
-def encode(record: type[Record], run_id: str, rows: Sequence[Record]) -> bytes:
+def encode(
+    record: type[Record],
+    run_id: str,
+    rows: Sequence[Record],
+    blocks: Sequence[Mapping[str, Any]] = (),
+) -> bytes:
+    """Each of the `blocks` is more rows, as an array for every field of `record`."""
     schema = schema_of(record)
-    columns: dict[str, list[Any]] = {"run_id": [run_id] * len(rows), "format": [FORMAT] * len(rows)}
-    for field in dataclasses.fields(record):
-        columns[field.name] = [_plain(getattr(row, field.name)) for row in rows]
+    columns = {}
+    for field in list(schema)[2:]:
+        values = list(map(operator.attrgetter(field.name), rows))
+        arrays = [_array(values, field.type), *(block[field.name] for block in blocks)]
+        columns[field.name] = pa.chunked_array(arrays, field.type)
+    count = len(columns[field.name])
+    columns |= {"run_id": pa.repeat(run_id, count), "format": pa.repeat(FORMAT, count)}
     sink = pa.BufferOutputStream()
     # Parts are small and many, so statistics and dictionaries would be most of their size.
     pq.write_table(
@@ -50,6 +63,13 @@ def _field(name: str, annotation: Any, doc: str, unit: str | None = None) -> pa.
     unit = unit or _UNITS.get(name.rpartition("_")[2])
     metadata = {"doc": doc, "unit": unit} if unit else {"doc": doc}
     return pa.field(name, _arrow_type(annotation), metadata=metadata)
+
+
+def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
+    try:
+        return pa.array(values, kind)
+    except (UnicodeError, pa.ArrowException):
+        return pa.array(map(_plain, values), kind)
 
 
 def _plain(value: Any) -> Any:

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from stress.errors import BadInput
@@ -31,6 +31,7 @@ class HistoryWriter:
         self._lock = threading.Lock()
         self._flush_lock = threading.Lock()
         self._appended: dict[type[Record], list[Record]] = {}
+        self._blocks: dict[type[Record], list[Mapping[str, Any]]] = {}
         # A table with no rows still gets a part, so that a query on it finds its columns.
         self._replaced: dict[type[Record], Sequence[Record]] = dict.fromkeys(TABLES, ())
         self._files: dict[str, bytes] = {}
@@ -51,6 +52,12 @@ class HistoryWriter:
         with self._lock:
             for row in rows:
                 self._appended.setdefault(type(row), []).append(row)
+
+    def append_columns(self, table: type[Record], columns: Mapping[str, Any]) -> None:
+        """Many rows at once, as an array for every field."""
+        with self._lock:
+            self._appended.setdefault(table, [])
+            self._blocks.setdefault(table, []).append(columns)
 
     def replace(self, table: type[Record], rows: Sequence[Record]) -> None:
         """Make `rows` all of a small table. No table is both appended to and replaced."""
@@ -138,6 +145,7 @@ class HistoryWriter:
     def _encode(self) -> None:
         with self._lock:
             appended, self._appended = self._appended, {}
+            blocks, self._blocks = self._blocks, {}
             replaced, self._replaced = self._replaced, {}
             files, self._files = self._files, {}
         self._unwritten |= files
@@ -146,7 +154,8 @@ class HistoryWriter:
         for table, rows in appended.items():
             part = self._parts.get(table, 0)
             self._parts[table] = part + 1
-            self._unwritten[_part_name(table, part)] = encode(table, self._run_id, rows)
+            encoded = encode(table, self._run_id, rows, blocks.get(table, ()))
+            self._unwritten[_part_name(table, part)] = encoded
 
 
 def _part_name(table: type[Record], part: int) -> str:

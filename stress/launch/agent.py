@@ -94,7 +94,7 @@ class Agent:
             # One agent can be a different node in each run.
             self._node = job.node
             self._origin_ns, self._silence_s = origin_ns, 0.0
-            self._stopping = self._abandoned = False
+            self._stopping = self._abandoned = self._told_done = False
             self._cannot_start = None
             for rank in job.scenario.topology.ranks_of(self._node):
                 witness = self._witnesses[rank] = Witness(job.scenario, rank, origin_ns)
@@ -200,7 +200,7 @@ class Agent:
         ranks = [witness.report(final) for witness in self._witnesses.values()]
         lacks = [self._cannot_start, *(w.cannot_start for w in self._witnesses.values())]
         self._looked_s = time.monotonic()
-        self._told_done = not final and all(part.status.done for part in ranks)
+        self._told_done = all(part.status.done for part in ranks)
         return NodeReport(
             node=self._node,
             time_s=(time.monotonic_ns() - self._origin_ns) / 1e9,

@@ -1,9 +1,13 @@
-"""Turns the counters and fault flags on a rank's board into rows of `traffic` and `faults`."""
+"""Turns the counters and fault flags on a rank's board into arrivals and rows of `faults`."""
+
+from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stress.history.records import FaultRow, TrafficRow
+from stress.history.records import FaultRow
 from stress.kinds import Phase
+from stress.launch.reports import Arrivals
 from stress.markers.board import Board, FaultEvent
 from stress.scenario.cluster_faults import ClusterFault
 from stress.scenario.rank_faults import STEP_PHASES, Freeze, RankFault
@@ -17,34 +21,23 @@ _PEERS_PER_SECOND = 64
 
 
 class TrafficLedger:
-    def __init__(self, scenario: Scenario, rank: int, board: Board) -> None:
-        self._rank = rank
-        self._board = board
-        self._row_bytes = scenario.row_bytes
-        self._window_s = max(1.0, scenario.topology.ranks / _PEERS_PER_SECOND) - 0.2
-        self._taken = np.zeros((len(_COUNTERS), scenario.topology.ranks), np.int64)
+    def __init__(self, counters: Mapping[str, NDArray[np.int64]]) -> None:
+        """Each of the `counters` is a live total for every peer."""
+        self._counters = [counters[name] for name in _COUNTERS]
+        self._taken = np.zeros_like(self._counters)
+        self._window_s = max(1.0, self._taken.shape[1] / _PEERS_PER_SECOND) - 0.2
         self._taken_s = 0.0
 
-    def take(self, now_s: float, final: bool) -> list[TrafficRow]:
+    def take(self, now_s: float, final: bool) -> Arrivals | None:
         if now_s - self._taken_s < self._window_s and not final:
-            return []
-        totals = np.stack([self._board.peers[name] for name in _COUNTERS])
+            return None
+        totals = np.stack(self._counters)
         growth, self._taken, self._taken_s = totals - self._taken, totals, now_s
-        waits_known = bool(totals[1:].any())
-        return [
-            TrafficRow(
-                time_s=now_s,
-                src_rank=peer,
-                dst_rank=self._rank,
-                rows=rows,
-                dispatch_bytes=rows * self._row_bytes[0],
-                combine_bytes=rows * self._row_bytes[1],
-                dispatch_wait_cycles=dispatch_wait if waits_known else None,
-                combine_wait_cycles=combine_wait if waits_known else None,
-            )
-            for peer, (rows, dispatch_wait, combine_wait) in enumerate(growth.T.tolist())
-            if rows or dispatch_wait or combine_wait
-        ]
+        peers = np.flatnonzero(growth.any(axis=0))
+        if not len(peers):
+            return None
+        waits = growth[1:].take(peers, axis=1) if totals[1:].any() else None
+        return Arrivals(time_s=now_s, peers=peers, rows=growth[0, peers], waits=waits)
 
 
 class FaultLedger:

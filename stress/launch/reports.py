@@ -44,11 +44,23 @@ def interface_defaults(interface: str | None) -> dict[str, str]:
     return dict.fromkeys(names, interface) if interface else {}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Arrivals:
+    """What a rank had from its peers in the window that ends at `time_s`."""
+
+    time_s: float
+    peers: NDArray[np.int64]
+    rows: NDArray[np.int64]
+    # [2, peers]: GPU cycles spent waiting in dispatch and in combine, if the library counts them.
+    waits: NDArray[np.int64] | None
+
+
 @dataclass(kw_only=True)
 class RankReport:
     status: RankStatus
-    # Rows of `phases`, `traffic` and `faults`.
+    # Rows of `phases` and `faults`.
     rows: list[Record] = field(default_factory=list)
+    arrivals: Arrivals | None = None
     observations: list[FailureRow] = field(default_factory=list)
     # Fields of its row in `ranks`.
     facts: dict[str, Any] = field(default_factory=dict)

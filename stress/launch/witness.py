@@ -41,7 +41,7 @@ class Witness:
         self._schedule = Schedule.of(scenario)
         self._timeline = Timeline(rank, self.board, self._schedule, origin_ns)
         self._timeline.progress_ns = self.now_ns()
-        self._traffic = TrafficLedger(scenario, rank, self.board)
+        self._traffic = TrafficLedger(self.board.peers)
         self._pace = PaceMeter(self._schedule)
         self._testimony = Testimony(scenario, rank)
         self._lines: list[str] = []
@@ -124,11 +124,8 @@ class Witness:
             self._lines.append(f"[epstress left out {self._dropped_lines} lines]")
         report = RankReport(
             status=self._status(now_ns),
-            rows=[
-                *self._timeline.take(now_ns, final),
-                *self._traffic.take(now_ns / 1e9, final),
-                *self.faults.take(now_ns / 1e9, self.gone),
-            ],
+            rows=[*self._timeline.take(now_ns, final), *self.faults.take(now_ns / 1e9, self.gone)],
+            arrivals=self._traffic.take(now_ns / 1e9, final),
             observations=self._testimony.observations,
             facts=self._facts,
             output="".join(f"{line}\n" for line in self._lines),

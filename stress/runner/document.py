@@ -95,7 +95,7 @@ def document(
         "checks": {
             "every": scenario.workload.check_every,
             "batches": sum(status.checked_batches for status in record.statuses),
-            "rows": record.rows_checked,
+            "rows": record.traffic.rows_checked,
         },
         "faults": [
             {"kind": fault.kind, "fired": index in happened.fired}

@@ -99,7 +99,8 @@ class Hardware:
             has_rdma = any(sample.kind == "rdma" for sample in self._first[node])
             domain = self._sites[node].nvlink_domain
             meters[node] = Meter(self._fleet.infos[node].host, domain, has_rdma, dict(received))
-        return Observed([meters[node] for node in self._readers], self._record.dispatched_bytes)
+        dispatched_bytes = self._record.traffic.dispatched_bytes
+        return Observed([meters[node] for node in self._readers], dispatched_bytes)
 
     def placement(self) -> list[dict[str, Any]]:
         return [

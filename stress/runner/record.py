@@ -2,19 +2,20 @@
 
 import dataclasses
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stress.analysis.speed import Speed
-from stress.history.records import FailureRow, FaultRow, PhaseRow, RankRow, Record, TrafficRow
+from stress.history.records import FailureRow, FaultRow, PhaseRow, RankRow, Record
 from stress.history.writer import HistoryWriter
 from stress.launch.reports import NodeReport, RankReport
 from stress.launch.timeline import clock_of, detail_rows
 from stress.markers.status import RankStatus
 from stress.runner.logs import Log
+from stress.runner.traffic import Traffic
 from stress.scenario.schema import Scenario
 
 # The `ranks` table holds whole environments, so large runs rewrite it less often.
@@ -35,9 +36,7 @@ class Recorder:
         # For each observation: how long after its observer's last progress the driver had it.
         self.detected_after_s: list[float] = []
         self.fired: set[int] = set()
-        self.rows_checked = 0
-        # Checked dispatch bytes, by source and destination rank.
-        self.dispatched_bytes: Counter[tuple[int, int]] = Counter()
+        self.traffic = Traffic(scenario, history)
         # Each node's NVLink domain.
         self.domains = [str(domain) for domain in scenario.topology.domains]
         self.speed = Speed(scenario)
@@ -75,14 +74,10 @@ class Recorder:
         self.detected_after_s.append(max(0.0, detected_after_s))
 
     def append(self, rows: list[Record]) -> None:
-        rows = [self._with_link(row) if isinstance(row, TrafficRow) else row for row in rows]
         self._history.append(rows)
         for row in rows:
             if isinstance(row, PhaseRow):
                 self.speed.add(row)
-            elif isinstance(row, TrafficRow):
-                self.rows_checked += row.rows
-                self.dispatched_bytes[row.src_rank, row.dst_rank] += row.dispatch_bytes
             elif isinstance(row, FaultRow) and row.event == "fired":
                 self.fired.add(row.fault)
 
@@ -106,10 +101,6 @@ class Recorder:
             self._ranks_saved_s = self.now_s()
             self._history.replace(RankRow, [self._rank_row(status) for status in self.statuses])
 
-    def _with_link(self, row: TrafficRow) -> TrafficRow:
-        kind = self._scenario.topology.link_kind(row.src_rank, row.dst_rank, self.domains)
-        return dataclasses.replace(row, link=kind)
-
     def _update(self, part: RankReport, time_s: float) -> None:
         rank = part.status.rank
         self.statuses[rank] = part.status
@@ -121,6 +112,8 @@ class Recorder:
         rank = part.status.rank
         self.facts[rank] |= part.facts
         self.append(part.rows)
+        if part.arrivals is not None:
+            self.traffic.add(rank, part.arrivals, self.domains)
         if part.output:
             self._logs[rank].add(part.output)
             self._unsaved_logs.add(rank)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from stress.analysis.transport import Meter, Observed, transport_of
@@ -16,7 +17,8 @@ def host(domain=None, has_rdma=True, **gigabytes):
 
 
 def carrier(*meters, traffic=ALL_TO_ALL):
-    found = transport_of(DEEPEP, GPUS, Observed(meters, traffic))
+    sent = np.array([[traffic.get((source, target), 0) for target in GPUS] for source in GPUS])
+    found = transport_of(DEEPEP, GPUS, Observed(meters, sent))
     assert found.proved == (found.name != "unknown")
     return found.name
 

@@ -1,0 +1,50 @@
+"""The `traffic` table. It grows with the square of the ranks, so it is kept in arrays throughout."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stress.history.records import TrafficRow
+from stress.history.writer import HistoryWriter
+from stress.launch.reports import Arrivals
+from stress.scenario.schema import Scenario
+
+
+class Traffic:
+    def __init__(self, scenario: Scenario, history: HistoryWriter) -> None:
+        self._topology = scenario.topology
+        self._row_bytes = scenario.row_bytes
+        self._history = history
+        self._links: dict[int, pa.Array] = {}
+        # Checked rows, by source and destination rank.
+        self._rows = np.zeros((self._topology.ranks,) * 2, np.int64)
+        self.rows_checked = 0
+
+    @property
+    def dispatched_bytes(self) -> NDArray[np.int64]:
+        return self._rows * self._row_bytes[0]
+
+    def add(self, rank: int, arrivals: Arrivals, domains: Sequence[str]) -> None:
+        """`domains` has each node's NVLink domain, and does not change once ranks have started."""
+        peers, rows = arrivals.peers, arrivals.rows
+        self._rows[peers, rank] += rows
+        self.rows_checked += int(rows.sum())
+        if rank not in self._links:
+            kind_of, everyone = self._topology.link_kind, range(len(self._rows))
+            self._links[rank] = pa.array([kind_of(peer, rank, domains).value for peer in everyone])
+        unknown = pa.nulls(len(peers), pa.int64())
+        dispatch_waits, combine_waits = (unknown,) * 2 if arrivals.waits is None else arrivals.waits
+        columns = {
+            "time_s": np.full(len(peers), arrivals.time_s),
+            "src_rank": peers,
+            "dst_rank": np.full(len(peers), rank),
+            "link": self._links[rank].take(peers),
+            "rows": rows,
+            "dispatch_bytes": rows * self._row_bytes[0],
+            "combine_bytes": rows * self._row_bytes[1],
+            "dispatch_wait_cycles": dispatch_waits,
+            "combine_wait_cycles": combine_waits,
+        }
+        self._history.append_columns(TrafficRow, columns)
