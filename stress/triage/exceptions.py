@@ -20,6 +20,7 @@ _OF_DP = Signature("dp_shapes", Kind.DP_BATCH_MISMATCH, Role.FAULT, ())
 _OF_A_CHECK = Signature("result_check", Kind.WRONG_RESULT, Role.FAULT, ())
 _OF_MEMORY = Signature("host_memory", Kind.OUT_OF_MEMORY, Role.FAULT, ())
 _OF_A_START = Signature("start_exception", Kind.TRANSPORT_INIT, Role.CRASH, (), phase=Phase.INIT)
+_OF_A_WARMUP = Signature("warmup_timeout", Kind.STALL, Role.AFTERMATH, (), phase=Phase.WARMUP)
 _OF_A_CHILD = Signature("aborted", Kind.PROCESS_DIED, Role.AFTERMATH, ())
 SECONDARY = Signature("secondary_exception", Kind.UNKNOWN, Role.AFTERMATH, ())
 
@@ -36,6 +37,7 @@ _ECHO_TEXT = re.compile(
 _AWAITS_A_CHILD = re.compile(
     r"distribute\w{0,2}/launch\.py|accelerate/commands/|multiprocessing/connection\.py:_recv"
 )
+_WARMS_UP = re.compile(r":_(?:wait_and|execute_server)_warmup")
 _ENDS_A_WORKER = re.compile(
     r":(?:run_scheduler_process|run_engine_core|worker_busy_loop|worker_main|forward_thread_func"
     r"|_bootstrap|_wrap|<module>|execute_method|_run_worker_process|run_mp_engine|execute_model)$",
@@ -55,6 +57,8 @@ _MAKES_A_GROUP = re.compile(
     r"|init_model_parallel_group|initialize_model_parallel|pynccl\.py:__init__|eager_connect"
     r"|deep_ep/\S{1,30}\.py:__init__|_create_c10d_store"
     r"|_verify_param\w{0,10}_across_processes|nn/parallel/distributed\.py:__init__|:init_distrib"
+    # PyTorch makes a communicator in its first collective, and these are trainers' first.
+    r"|:(?:_broadcast_model|_zero_init_param|_sync_module_states|_distributed_broadcast_coalesced)"
 )
 _RETURNED_BY_A_CALL = re.compile(r"NCCL error in\b|NCCL Error 2:|ncclCommInit")
 # The innermost frame of an exception that a transport raised as it started.
@@ -106,6 +110,8 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
         return _OF_A_START
     if name.endswith(("CalledProcessError", "EOFError")) and _AWAITS_A_CHILD.search(stack):
         return _OF_A_CHILD
+    if "Timeout" in name and "Connect" not in name and _WARMS_UP.search(stack):
+        return _OF_A_WARMUP
     if _ECHO.search(name) or _ECHO_TEXT.match(line.body):
         return SECONDARY if (stack or not line.logged) and not _ONE_REQUEST.search(stack) else None
     if name == "MemoryError":

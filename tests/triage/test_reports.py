@@ -41,6 +41,11 @@ CASES = {
     "a crash that ends a connect": ("process_died", "h:1:2 [0] proxy.cc:9 NCCL WARN Failed to execute operation Connect from rank 1, retcode 6", "", "Segmentation fault"),
     "a report without its head": ("transport_init", "ncclInternalError: Internal check failed.", "Last error:", "the widget is purple"),
     "another program's last error": (None, "Last error:", "the widget is purple"),
+    "a trainer's first collective": ("transport_init", raised("_broadcast_model", BARE)),
+    "an unanswered warm-up": ("stall", raised("_wait_and_warmup", "requests.exceptions.ReadTimeout: timed out"), SIGQUIT),
+    "a warm-up whose worker failed": ("out_of_memory", "CUDA out of memory.", raised("_wait_and_warmup", "TimeoutError: timed out")),
+    "a missing library": ("unknown", "./a: error while loading shared libraries: libb.so", "", "mpirun detected that one or more processes exited"),
+    "a kernel's own launch check": ("launch_failure", "RuntimeError: widget kernel (small) launch failed"),
     "a crash after a failed set-up": ("transport_init", raised("ncclCommInitRank", BARE), "Segmentation fault"),
     "the code quoted above its warning": ("transport_init", "ncclSystemError: System call failed", "", "h:1:2 [0] include/shm.h:9 NCCL WARN the widget is purple"),
     "an engine's own kill": ("unknown", SIGQUIT, "Killed", "", "KeyError: 'widget'"),
@@ -71,6 +76,12 @@ def test_the_first_cause(diagnose, case):
     kind, *lines = CASES[case]
     failure = diagnose(*lines).failure
     assert (failure and failure.kind) == kind
+
+
+def test_a_prefix_with_a_process_id(diagnose):
+    lines = raised("_wait_and_warmup", "requests.exceptions.ReadTimeout: timed out").splitlines()
+    found = diagnose(*(f"2026-02-03 04:05:06 ERROR 228 [ TP1 a.py:9] {line}" for line in lines))
+    assert found.failure.kind == "stall"
 
 
 def test_the_last_warning_is_the_evidence(diagnose):

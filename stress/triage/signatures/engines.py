@@ -102,6 +102,8 @@ PROCESSES = (
               unless=r"exit code 0 | terminated with 0"),
     Signature("aborted", Kind.PROCESS_DIED, Role.AFTERMATH, ("Exit code:",),
               needs=r"^ exit code: (?! -15 | -2 | 143 | 130) -?[1-9]"),  # not a requested stop
+    Signature("loader_error", Kind.UNKNOWN, Role.STRAY,
+              (": error while loading shared libraries:", ": symbol lookup error:")),
     Signature("usage_error", Kind.UNKNOWN, Role.STRAY,
               ("error: invalid value", "error: unrecognized argument", "error: unexpected argument",
                "error: argument -", "error: the following arguments are required"),

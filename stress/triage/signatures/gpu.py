@@ -66,7 +66,8 @@ CUDA = (
                "Invalid __global__ read", "Invalid __global__ write", "Invalid __shared__",
                "operation not supported on global/shared address space",
                "Memory access fault by GPU", "HSA_STATUS_ERROR_MEMORY_APERTURE",
-               "HSA_STATUS_ERROR_MEMORY_FAULT")),
+               "HSA_STATUS_ERROR_MEMORY_FAULT", "address of the MTE instruction is out of range",
+               "The MPU address access is invalid")),
     Signature("kernel_assertion", Kind.DEVICE_ASSERT, Role.FAULT, ("], thread: [",),
               needs=r"assertion"),
     Signature("device_assert", Kind.DEVICE_ASSERT, Role.FAULT,
@@ -148,6 +149,8 @@ LAST_RESORT = (
     _by_code("launch_failure_code", Kind.LAUNCH_FAILURE, Role.RELAY, 714, 715, 718, 719),
     _by_code("launch_refused", Kind.LAUNCH_FAILURE, Role.FAULT, 98, 209, 701, 720),
     _by_code("capture_code", Kind.GRAPH_CAPTURE, Role.FAULT, 900, 901),
+    Signature("launch_refused", Kind.LAUNCH_FAILURE, Role.RELAY, ("launch failed",),
+              needs=r"kernel .{0,40} launch failed", unless=r"skipping | falling back"),
     # DeepGEMM's one driver call in this file encodes a descriptor.
     Signature("tma_deep_gemm", Kind.TMA_DESCRIPTOR, Role.FAULT, ("CUDA driver error",),
               needs=r"runtime_utils\.hpp .{0,20} (?:cuda_error_invalid_value | '1')"),
