@@ -1,6 +1,8 @@
 """The `epstress` command. A subcommand's module is imported only when it is called."""
 
+import errno
 import importlib
+import os
 import sys
 import traceback
 from typing import NoReturn
@@ -26,6 +28,8 @@ COMMANDS = (
     "query",
     "schema",
 )
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 
 
 class LazyGroup(click.Group):
@@ -68,7 +72,21 @@ def _exit_code() -> int:
     except (click.Abort, KeyboardInterrupt):
         click.echo("interrupted", err=True)
         return ExitCode.INCONCLUSIVE
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            return _cannot_write(error)
         traceback.print_exc()
         click.echo("This is a bug in epstress. Please report it with the lines above.", err=True)
         return ExitCode.BUG
+
+
+def _cannot_write(error: OSError) -> int:
+    click.echo(
+        f"error: {error.filename or 'the output'} cannot be written: {error.strerror}", err=True
+    )
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Python would try once more as it ends, and exit with a code of its own.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return ExitCode.BAD_INPUT
