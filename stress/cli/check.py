@@ -10,6 +10,7 @@ from stress.cli.run_options import set_option
 from stress.errors import BadInput
 from stress.kinds import ExitCode
 from stress.limits import predict
+from stress.limits.reach import out_of_reach
 from stress.limits.requests import walk
 from stress.scenario.document import printable
 from stress.scenario.loading import load_scenario
@@ -28,7 +29,7 @@ def command(source: str, overrides: tuple[str, ...], gpu_memory: str, as_json: b
         gpu_bytes = parse_bytes(gpu_memory)
     except ValueError as error:
         raise BadInput(f"--gpu-memory: {error}") from None
-    violations = predict(scenario, gpu_bytes)
+    violations = [*predict(scenario, gpu_bytes), *out_of_reach(scenario)]
     shape = shape_of(scenario.topology.nodes, scenario.topology.ranks)
     found = counted(len(violations), "limit") if violations else "no limit"
     click.echo(

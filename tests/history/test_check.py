@@ -1,0 +1,25 @@
+import json
+
+from click.testing import CliRunner
+
+from stress.cli.check import command
+from stress.limits.reach import out_of_reach
+from stress.scenario.loading import builtin_scenarios, load_scenario
+
+
+def check(*arguments):
+    done = CliRunner().invoke(command, [*arguments, "--json"], standalone_mode=False)
+    return done.return_value, json.loads(done.stdout)
+
+
+def test_a_fault_beyond_the_last_step_is_named():
+    assert check("frozen-rank", "--set", "workload.steps=21")[0] == 0
+    assert check("frozen-rank", "--set", "workload.duration=1s")[0] == 0
+    code, result = check("frozen-rank", "--set", "workload.steps=20", "--set", "expect.step=20")
+    assert code == 1
+    assert [one["field"] for one in result["violations"]] == ["faults[0].step", "expect.step"]
+    assert "workload.steps to 21" in result["violations"][0]["fix"]
+
+
+def test_no_built_in_has_one():
+    assert not [one for name in builtin_scenarios() for one in out_of_reach(load_scenario(name))]
