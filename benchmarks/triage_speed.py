@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 MIN_MB_PER_S = 50
 MAX_MEMORY_MB = 300
@@ -70,19 +71,25 @@ def write(path: Path, line: Callable[[random.Random], str], size_mb: float) -> N
         file.write(FAILURE.encode())
 
 
-def measure(*arguments: str) -> tuple[float, float, bytes]:
-    """Seconds, peak memory in MB, and the output."""
+class Cost(NamedTuple):
+    wall_s: float
+    cpu_s: float  # on a shared machine, the wall time also holds the wait for a core
+    memory_mb: float
+
+
+def measure(*arguments: str) -> tuple[Cost, bytes]:
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE) as child:
         output = child.stdout.read()
         usage = os.wait4(child.pid, 0)[2]
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, output
+    cpu_s = usage.ru_utime + usage.ru_stime
+    return Cost(time.perf_counter() - start, cpu_s, usage.ru_maxrss * 1024 / 1e6), output
 
 
-def triage(path: Path) -> tuple[float, float]:
-    seconds, memory_mb, output = measure("-m", "stress", "triage", "--json", str(path))
+def triage(path: Path) -> Cost:
+    cost, output = measure("-m", "stress", "triage", "--json", str(path))
     assert 21 in json.loads(output)["awaited"], "the failure on the last line was missed"
-    return seconds, memory_mb
+    return cost
 
 
 def main() -> int:
@@ -93,9 +100,13 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "bench.log")
         path.write_text(FAILURE)
-        small_s = statistics.median(triage(path)[0] for _ in range(7))
-        bare_s = statistics.median(measure("-c", "import click")[0] for _ in range(7))
-        print(f"small log: {small_s:.2f} s, {small_s / bare_s:.1f} times `import click`")
+        small_s, cpu_s, _ = map(
+            statistics.median, zip(*(triage(path) for _ in range(7)), strict=True)
+        )
+        bare_s = statistics.median(measure("-c", "import click")[0].cpu_s for _ in range(7))
+        print(
+            f"small log: {small_s:.2f} s; CPU {cpu_s:.2f} s, {cpu_s / bare_s:.1f} times `import click`"
+        )
         met &= small_s <= MAX_SMALL_S
         for line, size, has_target in (
             (serving, size_mb, True),
@@ -104,11 +115,11 @@ def main() -> int:
             (storm, size_mb / 50, False),
         ):
             write(path, line, size)
-            loop_s = measure("-c", LINE_LOOP, str(path))[0]
-            seconds, memory_mb = triage(path)
+            loop_s = measure("-c", LINE_LOOP, str(path))[0].cpu_s
+            seconds, cpu_s, memory_mb = triage(path)
             print(
-                f"{line.__name__}: {size:g} MB at {size / seconds:.0f} MB/s in {memory_mb:.0f} MB, "
-                f"{seconds / loop_s:.1f} times the line loop"
+                f"{line.__name__}: {size:g} MB at {size / seconds:.0f} MB/s in {memory_mb:.0f} MB; "
+                f"{size / cpu_s:.0f} MB per CPU second, {cpu_s / loop_s:.1f} times the line loop"
             )
             met &= memory_mb < MAX_MEMORY_MB and (size / seconds >= MIN_MB_PER_S or not has_target)
     return 0 if met else 1
