@@ -70,7 +70,7 @@ _STARTS_A_TRANSPORT = re.compile(
     r"|transfer_engine\.py:(?:initialize|\w{0,10}register)$|_symmetric_memory/\S{1,30}:rendezvous$"
 )
 _A_SLIP = re.compile(r"(?:Import|ModuleNotFound|Attribute|Type|Name|Key|Index)Error")
-_QUOTED = re.compile(r"(?<![\w.])[\w.]{0,100}[a-zA-Z](?:Error|Exception): \S")
+_QUOTED = re.compile(r"(?a)(?<![\w.])(?:[\w.]{1,100}Error|[\w.]{0,100}Exception): \S")
 _AFTER_A_PREFIX = re.compile(r"[\]|:>\d] {1,4}(?=[\w.]{1,100}(?:Error|Exception): )")
 AMBIGUOUS = (
     *("nccl_system", "nccl_error", "nccl_cuda_error"),
@@ -106,6 +106,8 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
         return UNCAUGHT
     if name in ("Error", "Exception") and not stack:
         return None
+    if stack and traceback.frames[0].endswith("multiprocessing/spawn.py:join"):
+        return SECONDARY  # the child's own traceback is its message
     if name != "AssertionError" and _starts_a_transport(line, traceback):
         return _OF_A_START
     if name.endswith(("CalledProcessError", "EOFError")) and _AWAITS_A_CHILD.search(stack):

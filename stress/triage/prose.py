@@ -71,7 +71,8 @@ def voice(line: Line, cue_at: int) -> Voice:
     if not _TITLE.match(line.text):
         if _PRINTED.match(line.body) or _SOURCE_LOCATION.search(before):
             return Voice.PRINTED
-        if not (_PERSONAL.search(line.body) or _NARRATIVE.search(before) or "`" in before):
+        in_a_sentence = before in ("A ", "An ") or _NARRATIVE.search(before) or "`" in before
+        if not (_PERSONAL.search(line.body) or in_a_sentence):
             return Voice.PRINTED
     # A "not" inside the quoted error denies nothing.
     return Voice.IRRELEVANT if _DENIAL.search(before.partition("Error: ")[0]) else Voice.MENTIONED
