@@ -1,6 +1,7 @@
 """`epstress check`."""
 
 import dataclasses
+from typing import Any
 
 import click
 
@@ -12,8 +13,10 @@ from stress.kinds import ExitCode
 from stress.limits import predict
 from stress.limits.reach import out_of_reach
 from stress.limits.requests import walk
+from stress.limits.violation import Violation
 from stress.scenario.document import printable
-from stress.scenario.loading import load_scenario
+from stress.scenario.loading import IsACampaign, load_scenario
+from stress.scenario.schema import Scenario
 from stress.scenario.units import parse_bytes
 
 
@@ -23,12 +26,15 @@ from stress.scenario.units import parse_bytes
 @click.option("--gpu-memory", default="80GiB", show_default=True, help="The memory of one GPU.")
 @json_option
 def command(source: str, overrides: tuple[str, ...], gpu_memory: str, as_json: bool) -> ExitCode:
-    """Validate a scenario and predict which limits it crosses, with no Ray and no torch."""
-    scenario = load_scenario(source, overrides)
+    """Validate a scenario or a campaign, and predict which limits it crosses. Needs no Ray."""
     try:
         gpu_bytes = parse_bytes(gpu_memory)
     except ValueError as error:
         raise BadInput(f"--gpu-memory: {error}") from None
+    try:
+        scenario = load_scenario(source, overrides)
+    except IsACampaign:
+        return _check_campaign(source, overrides, gpu_bytes, as_json)
     violations = [*predict(scenario, gpu_bytes), *out_of_reach(scenario)]
     shape = shape_of(scenario.topology.nodes, scenario.topology.ranks)
     found = counted(len(violations), "limit") if violations else "no limit"
@@ -42,10 +48,38 @@ def command(source: str, overrides: tuple[str, ...], gpu_memory: str, as_json: b
         trace = f", from {printable(requests.trace.source)}" if requests.trace else ""
         click.echo(f"walked {walked}{trace}", err=as_json)
         plan = {key: value for key, value in vars(walked).items() if key != "violations"}
+    return _conclude(scenario, violations, as_json, plan=plan)
+
+
+def _check_campaign(
+    source: str, overrides: tuple[str, ...], gpu_bytes: int, as_json: bool
+) -> ExitCode:
+    """Each value is tried in one trial. The soak itself draws the combinations."""
+    from stress.campaign.soak_loading import load_campaign
+
+    loaded = load_campaign(source, overrides)
+    campaign, trials = loaded.space.written.campaign, loaded.examples
+    crossed = (one for trial in trials for one in predict(trial.scenario, gpu_bytes))
+    # A drawn fault that goes over the capacity is meant to.
+    violations = [one for one in dict.fromkeys(crossed) if not one.field.startswith("faults")]
+    found = counted(len(violations), "limit") if violations else "no limit"
+    values = counted(len(trials), "value")
+    click.echo(
+        printable(f"{campaign.name}: a campaign of {values}: valid, crosses {found}"), err=as_json
+    )
+    for warning in loaded.warnings:
+        click.echo(f"warning: {printable(warning)}", err=True)
+    about = {"plan": None, "values": len(trials), "warnings": loaded.warnings}
+    return _conclude(campaign, violations, as_json, **about)
+
+
+def _conclude(
+    scenario: Scenario, violations: list[Violation], as_json: bool, **about: Any
+) -> ExitCode:
     for violation in violations:
         click.echo(f"- {printable(str(violation))}", err=as_json)
     if as_json:
         listed = [dataclasses.asdict(violation) for violation in violations]
         names = {"name": scenario.name, "backend": scenario.backend}
-        print_json({**names, "violations": listed, "plan": plan})
+        print_json({**names, "violations": listed, **about})
     return ExitCode.FAIL if violations else ExitCode.PASS

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from stress.cli.output import json_option, print_json
 from stress.scenario.backends import BACKENDS
+from stress.scenario.campaign_loading import builtin_campaigns, parse_campaign, read_campaign
 from stress.scenario.loading import builtin_scenarios, load_scenario
 from stress.scenario.presets import PRESETS
 from stress.scenario.routing import Routing
@@ -20,10 +21,14 @@ from stress.scenario.schema import Fault
 @click.command("list")
 @json_option
 def command(as_json: bool) -> None:
-    """List the built-in scenarios, back ends, faults, routings and model presets."""
+    """List the built-in scenarios, campaigns, back ends, faults, routings and model presets."""
     scenarios = {name: load_scenario(path) for name, path in builtin_scenarios().items()}
     sections = {
         "scenarios": {name: one.description or "" for name, one in scenarios.items()},
+        "campaigns": {
+            name: parse_campaign(*read_campaign(str(path))).campaign.description or ""
+            for name, path in builtin_campaigns().items()
+        },
         "backends": {name: backend.summary for name, backend in BACKENDS.items()},
         "faults": _kinds(Fault),
         "routings": _kinds(Routing),

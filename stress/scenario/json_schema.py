@@ -35,8 +35,9 @@ def _with_bounds(node: Any) -> Any:
         return [_with_bounds(item) for item in node]
     if not isinstance(node, dict):
         return node
-    bounds = {_BOUNDS[key]: value for key, value in node.items() if key in _BOUNDS}
-    return {key: _with_bounds(value) for key, value in node.items() if key not in _BOUNDS} | bounds
+    bounds = [key for key in _BOUNDS if isinstance(node.get(key), int | float)]
+    rest = {key: _with_bounds(value) for key, value in node.items() if key not in bounds}
+    return rest | {_BOUNDS[key]: node[key] for key in bounds}
 
 
 def _any_case(words: list[str]) -> Schema:
@@ -70,6 +71,7 @@ _VALIDATORS: dict[str, Callable[[Schema], Schema]] = {
     "parse_fraction": _with_unit("%?"),
     "parse_seconds": _with_unit("([uUµmMsShHdD][a-zA-Z]*)?"),
     "parse_rate": _with_unit("[a-zA-Z/]+"),
+    "_bound": lambda _: _with_unit("[a-zA-Zµ%]*")({"type": "number", "minimum": 0}),
     "convert": lambda _: {"anyOf": [_COUNT, {"type": "array", "items": _COUNT}]},
     "backend_name": lambda _: _or({"type": "string", "pattern": f"^{PLUGIN_PATTERN}$"})(
         _any_case(list(BACKENDS))
@@ -80,8 +82,9 @@ _VALIDATORS: dict[str, Callable[[Schema], Schema]] = {
     "_text": lambda inner: {**inner, **_TEXT},
     "_words": lambda inner: {**inner, "items": _TEXT},
 }
-# The key that a section's one-word form stands for.
+# The key that a section's short form stands for.
 _SHORT_FORMS = {"Model": "preset", "Scheduler": "preset", "ExpectedCulprit": "kind"}
+_SHORT_FORMS |= {"Axis": "values", "FaultDraw": "weight"}
 # Keys that are read before pydantic sees them.
 _KEYS: dict[str, Callable[[Schema], Schema]] = {
     "name": lambda inner: {**inner, **_TEXT},

@@ -20,6 +20,11 @@ RESOLVED_NAME = "scenario.yaml"
 MAX_PROBLEMS = 10
 
 
+class IsACampaign(BadInput):
+    def __init__(self, where: str) -> None:
+        super().__init__(f"{where}: this is a campaign, and no scenario: give it to epstress soak")
+
+
 def builtin_scenarios() -> dict[str, Path]:
     # A wheel has them inside the package, a checkout at its top.
     here = Path(__file__).parent
@@ -45,6 +50,8 @@ def parse_scenario(text: str, source: str, overrides: Iterable[str] = ()) -> Sce
         raise BadInput(f"{source}:1: the scenario {found}")
     for override in overrides:
         apply_override(document, override)
+    if "soak" in document.root:
+        raise IsACampaign(document.origin(("soak",)))
     document.root.setdefault("name", Path(source).stem[:100] or "scenario")
     _inline_deepep_config(document, Path(source).parent)
     inline_recordings(document, Path(source).parent)
@@ -76,6 +83,9 @@ def _locate(source: str) -> Path:
     builtins = builtin_scenarios()
     if source in builtins:
         return builtins[source]
+    campaigns = next(iter(builtins.values())).parent.glob("campaigns/*.yaml")
+    if source in (one.stem for one in campaigns) or os.path.exists(f"{source}/campaign.yaml"):  # noqa: PTH110
+        raise IsACampaign(source)
     if is_folder:
         raise BadInput(f"{source}: this folder has no {RESOLVED_NAME}, so it is not a run")
     hint = "" if "/" in source else f" {suggest(Path(source).stem, builtins)}"

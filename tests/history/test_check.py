@@ -1,8 +1,10 @@
 import json
 
+import pytest
 from click.testing import CliRunner
 
 from stress.cli.check import command
+from stress.errors import BadInput
 from stress.limits.reach import out_of_reach
 from stress.scenario.loading import builtin_scenarios, load_scenario
 
@@ -23,3 +25,14 @@ def test_a_fault_beyond_the_last_step_is_named():
 
 def test_no_built_in_has_one():
     assert not [one for name in builtin_scenarios() for one in out_of_reach(load_scenario(name))]
+
+
+def test_a_campaign_is_checked_as_one_and_not_run_as_a_scenario(tmp_path):
+    path = tmp_path / "campaign.yaml"
+    path.write_text("soak: {vary: {model.layers: [1, 2]}}")
+    code, result = check(str(path))
+    assert (code, result["violations"]) == (0, []) and result["values"] >= 2
+    assert check(str(path), "--gpu-memory=1MB", "--set=backend=nccl")[0] == 1
+    for source in (path, tmp_path, "smoke"):
+        with pytest.raises(BadInput, match="give it to epstress soak"):
+            load_scenario(source)

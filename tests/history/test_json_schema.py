@@ -3,6 +3,8 @@ import yaml
 from jsonschema import Draft202012Validator
 
 from stress.errors import BadInput
+from stress.scenario.campaign import Campaign
+from stress.scenario.campaign_loading import builtin_campaigns
 from stress.scenario.json_schema import json_schema
 from stress.scenario.loading import builtin_scenarios, dump_scenario, load_scenario, parse_scenario
 from stress.scenario.schema import Scenario
@@ -67,3 +69,13 @@ def test_it_refuses_what_the_loader_refuses(editor, text):
     with pytest.raises(BadInput):
         parse_scenario(text, "s.yaml")
     assert not editor.is_valid(yaml.safe_load(text))
+
+
+def test_that_of_campaigns_accepts_every_built_in_and_refuses_slips():
+    editor = Draft202012Validator(json_schema(Campaign))
+    assert builtin_campaigns()
+    for path in builtin_campaigns().values():
+        editor.validate(yaml.safe_load(path.read_text()))
+    editor.validate({"soak": {"vary": {"deadlines.step": {"min": "1s", "max": "2 min"}}}})
+    for soak in ({"vray": {}}, {"vary": {"seed": 1}}, {"faults": {"kill": "often"}}):
+        assert not editor.is_valid({"soak": soak})
