@@ -104,9 +104,8 @@ def main() -> int:
             statistics.median, zip(*(triage(path) for _ in range(7)), strict=True)
         )
         bare_s = statistics.median(measure("-c", "import click")[0].cpu_s for _ in range(7))
-        print(
-            f"small log: {small_s:.2f} s; CPU {cpu_s:.2f} s, {cpu_s / bare_s:.1f} times `import click`"
-        )
+        ratio = cpu_s / bare_s
+        print(f"small log: {small_s:.2f} s; CPU {cpu_s:.2f} s, {ratio:.1f} times `import click`")
         met &= small_s <= MAX_SMALL_S
         for line, size, has_target in (
             (serving, size_mb, True),

@@ -50,6 +50,7 @@ CASES = {
     "a sentence that names the error": ("network_error", "An illegal memory access happens", "", "h:1:2 [0] NCCL WARN NET/IB : Got completion with error 4", "", f"[rank0]: {ILLEGAL}"),
     "an exception after Chinese text": ("unknown", "\u51fa\u73b0Exception: no widget"),
     "uneven splits": ("dp_batch_mismatch", "RuntimeError: Split sizes doesn't match total dim 0 size"),
+    "DeepEP's counters alone": ("ep_timeout", "Global rank: 6, num_recv_tokens: -1, num_rdma_recv_tokens: -1"),
     "a crash after a failed set-up": ("transport_init", raised("ncclCommInitRank", BARE), "Segmentation fault"),
     "the code quoted above its warning": ("transport_init", "ncclSystemError: System call failed", "", "h:1:2 [0] include/shm.h:9 NCCL WARN the widget is purple"),
     "an engine's own kill": ("unknown", SIGQUIT, "Killed", "", "KeyError: 'widget'"),

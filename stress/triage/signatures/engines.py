@@ -54,6 +54,9 @@ CHECKS = (
                "Timed out waiting for new engine core", "reason :GPU Hang")),
     Signature("engine_waiting", Kind.STALL, Role.HINT,
               ("No available shared memory broadcast block found",)),
+    # DeepEP prints its counters just before it raises its host's timeout, on another stream.
+    Signature("ep_host_counters", Kind.EP_TIMEOUT, Role.WARNING, (", num_rdma_recv_tokens:",),
+              r"global rank: \d", phase=Phase.DISPATCH),
     Signature("engine_unhealthy", Kind.STALL, Role.WARNING,
               ("Server couldn't get a response from detokenizer",
                "waiting for remainder of ranks for more than")),
@@ -100,7 +103,8 @@ PROCESSES = (
                "died, exit code:", "Signal: Aborted (6)", "(): invalid pointer",
                "corrupted size vs. prev_size", "corrupted double-linked list",
                "exits with return code", "died with exit code", "double free or corruption",
-               "Scheduler or DataParallelController", "Ray scheduler actor terminated"),
+               "Scheduler or DataParallelController", "Ray scheduler actor terminated",
+               "got fatal signal from worker processes"),
               unless=r"exit code 0 | terminated with 0"),
     Signature("aborted", Kind.PROCESS_DIED, Role.AFTERMATH, ("Exit code:",),
               needs=r"^ exit code: (?! -15 | -2 | 143 | 130) -?[1-9]"),  # not a requested stop
