@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,6 +15,7 @@ from stress.kinds import Verdict
 from stress.scenario.document import printable
 
 _ISOLATE_NAME = "isolate.json"
+_PATHS, _COMMANDS = ("path", "scenario"), ("replay", "shrink", "resume")
 
 
 class _Part(BaseModel):
@@ -93,6 +93,23 @@ class _Run(_Any):
         return self
 
 
+class _Soak(_Any):
+    trials: int
+    counts: dict[str, int]
+    dispatches: int
+    findings: list[dict[str, Any]]
+    coverage: dict[str, Any]
+    drift: list[dict[str, Any]]
+    nodes: int
+    ranks: int
+    hosts: int
+    gpus: int
+    duration_s: float
+
+
+_MODELS: dict[str, type[_Any]] = {"run": _Run, "soak": _Soak}
+
+
 @dataclass(frozen=True)
 class Result:
     folder: Folder
@@ -105,14 +122,6 @@ class Result:
     @property
     def verdict(self) -> Verdict:
         return Verdict(self.document["verdict"])
-
-    @contextlib.contextmanager
-    def trusting(self) -> Iterator[None]:
-        """Around a view that reads more of the document than was validated."""
-        try:
-            yield
-        except KeyError as error:
-            raise BadInput(f"{self.folder.location}: damaged: the result has no {error}") from None
 
 
 def open_result(location: str) -> Result:
@@ -128,14 +137,27 @@ def result_in(folder: Folder) -> Result:
     try:
         written = folder.verdict if isolation is None else json.loads(isolation)
         kind = str(written.get("type", "run")) if isolation is None else "isolate"
-        document = (_Run if kind == "run" else _Any).model_validate(written).model_dump()
+        document = _MODELS.get(kind, _Any).model_validate(written).model_dump()
     except ValueError as error:
         raise BadInput(f"{folder.child(name).location}: damaged: {_problem(error)}") from None
     refuse_newer(document["format"], folder.location)
-    if kind == "run":
-        was, now = (shlex.quote(path) for path in (document["path"], folder.location))
-        document["replay"] = document["replay"].replace(f" run {was}", f" run {now}", 1)
-    return Result(folder, kind, written, document | {"path": folder.location})
+    moved = _moved(document, str(document.get("path")), folder.location)
+    return Result(folder, kind, written, moved | {"path": folder.location})
+
+
+def _moved(value: Any, was: str, now: str, key: str = "") -> Any:
+    """A folder is often read on another machine, where its commands should still work."""
+    if isinstance(value, dict):
+        return {name: _moved(item, was, now, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_moved(item, was, now) for item in value]
+    if not isinstance(value, str) or was == now:
+        return value
+    if key in _COMMANDS:
+        with contextlib.suppress(ValueError):
+            return shlex.join(_moved(word, was, now, "path") for word in shlex.split(value))
+    is_inside = key in _PATHS and f"{value}/".startswith(f"{was}/")
+    return now + value.removeprefix(was) if is_inside else value
 
 
 def _problem(error: ValueError) -> str:

@@ -78,10 +78,11 @@ def sections_of(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
 
 
 def slow_links(result: dict[str, Any]) -> list[str]:
-    hosts = [node["host"] for node in result["placement"]]
+    hosts = dict(enumerate(node["host"] for node in result["placement"]))
+    named = [(pair, [hosts[n] for n in pair if n in hosts]) for pair in result["slow_links"]]
     return [
-        f"the link between {numbered('node', pair)} ({', '.join(hosts[node] for node in pair)})"
-        for pair in result["slow_links"]
+        f"the link between {numbered('node', pair)}" + (f" ({', '.join(on)})" if on else "")
+        for pair, on in named
     ]
 
 

@@ -3,31 +3,36 @@
 from typing import Any
 
 from rich.console import Console
-from rich.text import Text
 
-from stress.kinds import Verdict
+from stress.errors import BadInput
 from stress.report import isolate
-from stress.report.doctor import VERDICT_STYLES
 from stress.report.results import Result
+from stress.report.series import View, print_repeat
+from stress.report.shrink import print_shrink
+from stress.report.soak import print_soak
 from stress.report.summary import print_summary
-from stress.scenario.document import printable
+from stress.report.sweep import print_sweep
 
-
-def print_plain(document: dict[str, Any], console: Console) -> None:
-    """For a kind of result that has no view of its own."""
-    verdict = Verdict(document["verdict"])
-    title = Text(verdict.upper(), VERDICT_STYLES[verdict])
-    console.print(Text.assemble(title, f"  {printable(document['reason'])}"), soft_wrap=True)
-    lines = [(key, document[key]) for key in ("type", "trials") if key in document]
-    lines += [("warning", warning) for warning in document["warnings"]]
-    for label, value in (*lines, ("results", document["path"])):
-        text = printable(str(len(value) if isinstance(value, list) else value))
-        console.print(Text.assemble((f"{label:7}", "dim"), f"  {text}"), soft_wrap=True)
-
-
-_VIEWS = {"run": print_summary, "isolate": isolate.show}
+_VIEWS = {
+    "run": print_summary,
+    "soak": print_soak,
+    "repeat": print_repeat,
+    "sweep": print_sweep,
+    "shrink": print_shrink,
+    "isolate": isolate.show,
+}
 
 
 def print_result(result: Result, console: Console) -> None:
-    with result.trusting():
-        _VIEWS.get(result.type, print_plain)(result.document, console)
+    try:
+        _VIEWS.get(result.type, _print_plain)(result.document, console)
+    except KeyError as error:
+        # The views read more of the document than was validated.
+        raise BadInput(f"{result.folder.location}: damaged: the result has no {error}") from None
+
+
+def _print_plain(document: dict[str, Any], console: Console) -> None:
+    """For a type of result that a later release has added."""
+    view = View(document, console)
+    view.headline()
+    view.footer()

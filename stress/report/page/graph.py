@@ -16,7 +16,7 @@ from stress.report.view.waiting import Waiting
 _TITLE = "Who waits for whom"
 _OWN_BANDS, _SHARED_BANDS, _COLUMNS, _MAX_ARROWS = 6, 3, 4, 60
 # x is in thousandths of the width, and y in pixels.
-_NAMES_X, _PILL_X, _HEAD_Y, _PILL_Y, _GAP_Y = 250, 150, 44, 30, 10
+_NAMES_X, _PILL_X, _HEAD_Y, _PILL_Y, _GAP_Y = 250, 164, 44, 30, 10
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class _Graph:
         corners = x - _PILL_X / 2, x + _PILL_X / 2, y - _PILL_Y / 2, y + _PILL_Y / 2
         self._shapes.append(style.box(*corners, fill, line=line))
         text = numbered("rank", pill.ranks)
-        text = text if len(text) <= 22 else counted(len(pill.ranks), "rank")
+        text = text if len(text) <= (16 if pill.role else 24) else counted(len(pill.ranks), "rank")
         text = f"<b>{text}</b>: {pill.role}" if pill.role else text
         self._labels.append(label(text, x, y, ink))
 
@@ -181,7 +181,9 @@ class _Graph:
     def _notes(self) -> list[str]:
         kinds, notes = {wait.named for wait in self._waiting.waits}, []
         if False in kinds:
-            notes.append("An arrow leads from ranks in a call to ranks that had not entered it.")
+            notes.append(
+                "An arrow leads from ranks in a call to ranks that were not seen to enter it."
+            )
         if True in kinds:
             notes.append("A dotted arrow is a peer that the library's own timeout named.")
         if not kinds and len(self._waiting.inside) == self._run.ranks and len(self._stands) == 1:

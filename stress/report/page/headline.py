@@ -78,7 +78,7 @@ def _machine(machine: dict[str, Any]) -> str:
 def _hosts(run: Run, ranks: list[int]) -> str:
     nodes = sorted({run.node_of(rank) for rank in ranks})
     hosts = dict.fromkeys(filter(None, map(run.host_of, nodes[:_MAX_MACHINES])))
-    return f"on {numbered('node', nodes)}: {', '.join(hosts)}" if nodes else ""
+    return f"on {numbered('node', nodes)}, host {', '.join(hosts)}" if nodes else ""
 
 
 def _capital(text: str) -> str:

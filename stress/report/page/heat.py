@@ -98,7 +98,9 @@ def _grouping(run: Run, what: str) -> list[str]:
 
 
 def _of_pairs(run: Run, pairs: Pairs) -> list[str]:
-    late = f"The table is large, so only its end is read, from {pairs.since_s or 0:,.0f} s on."
+    late = (
+        f"The table is large, so only what was written from {pairs.since_s or 0:,.0f} s on is read."
+    )
     return [*([late] if pairs.since_s is not None else []), *_grouping(run, "pairs")]
 
 

@@ -61,5 +61,5 @@ def latency(run: Run) -> Chart:
         "ended is not counted."
     ]
     if shapes:
-        notes.append("A dotted upright is an injected fault, and a dashed one is the failure.")
+        notes.append("Uprights mark injected faults (dotted) and the failure (dashed).")
     return Chart("latency", _TITLE, notes, figure, timed=True)

@@ -23,7 +23,8 @@ def render(result: Result) -> str:
         import jinja2
         from plotly.offline import get_plotlyjs
     except ImportError as error:
-        raise BadInput(f"--html needs {error.name}: pip install {error.name}") from None
+        package = str(error.name).partition(".")[0]
+        raise BadInput(f"--html needs another package: pip install {package}") from None
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -34,8 +35,7 @@ def render(result: Result) -> str:
     templates.globals |= {"counted": counted, "numbered": numbered, "lasting": lasting}
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     scripts = [get_plotlyjs(), _asset("page.js")]
-    with result.trusting():
-        content = soak_content(result) if result.type == "soak" else run_content(Run(result))
+    content = soak_content(result) if result.type == "soak" else run_content(Run(result))
     return templates.get_template(f"{result.type}.html").render(
         **content,
         result=result.document,

@@ -1,44 +1,21 @@
 """Rank by time, around the failure. A long standstill is drawn on an axis of its own."""
 
-import statistics
+import math
 from collections import defaultdict
-from dataclasses import dataclass
-
-import numpy as np
 
 from stress.analysis.wording import counted
 from stress.kinds import CulpritKind
 from stress.report.page import style
+from stress.report.page.framing import Axis, axes_for, ranks_to_show
 from stress.report.page.style import INK, MUTED, ROLE_COLORS, Chart, Json, label, lasting, plain
-from stress.report.view.calls import Call
 from stress.report.view.run import Role, Run
 from stress.report.view.waiting import Waiting
 
-MAX_ROWS = 16
-_CALLS_IN_VIEW = 19
 # Shares of the width: the calls, the standstill, and then each rank's state in words.
-_CALLS_END, _STILL_START, _STILL_END = 0.54, 0.55, 0.68
+_CALLS_END, _STILL_START, _STILL_END = 0.57, 0.58, 0.71
 _ROLES_START = 0.84
+_MAX_FAULTS = 50
 _TOP_PX, _BOTTOM_PX = 46, 44
-
-
-@dataclass(frozen=True)
-class _Axis:
-    name: str
-    start_s: float
-    end_s: float
-    zero_s: float
-
-    @property
-    def unit(self) -> tuple[str, float]:
-        return style.unit_for(self.end_s - self.start_s)
-
-    def x(self, time_s: float) -> float:
-        return round((time_s - self.zero_s) / self.unit[1], 6)
-
-    def layout(self, title: str, domain: list[float]) -> Json:
-        ends = [self.x(self.start_s), self.x(self.end_s)]
-        return style.axis(title, range=ends, domain=domain, ticksuffix=f" {self.unit[0]}")
 
 
 def timeline(run: Run, waiting: Waiting) -> Chart:
@@ -47,27 +24,12 @@ def timeline(run: Run, waiting: Waiting) -> Chart:
     return _Timeline(run, waiting).chart()
 
 
-def ranks_to_show(run: Run, waiting: Waiting) -> list[int]:
-    """Those that the verdict names, their neighbours, one of every state, and an even spread."""
-    by_node = sorted(run.roles, key=lambda rank: rank % run.ranks_per_node)
-    witness = (run.failure or {}).get("rank")
-    wanted = [*by_node[: MAX_ROWS // 2], *([witness] if witness in range(run.ranks) else [])]
-    states = {stand: rank for rank, stand in reversed(list(enumerate(waiting.stands)))}
-    neighbours = [rank for first in wanted[:1] for rank in run.ranks_of(run.node_of(first))[:8]]
-    wanted += [*(states[stand] for stand in sorted(states)[:4]), *neighbours]
-    for count in (max(1, MAX_ROWS - len(set(wanted))), MAX_ROWS):
-        wanted += np.linspace(0, run.ranks - 1, count).round().astype(int).tolist()
-    wanted.append(next(rank for rank, calls in enumerate(run.calls) if calls))
-    shown = list(dict.fromkeys(wanted))[:MAX_ROWS]
-    return sorted(shown if any(run.calls[rank] for rank in shown) else [*shown[:-1], wanted[-1]])
-
-
 class _Timeline:
     def __init__(self, run: Run, waiting: Waiting) -> None:
         self._run, self._waiting = run, waiting
         self._rows = {rank: row for row, rank in enumerate(ranks_to_show(run, waiting))}
         self._failed_s = run.failed_s if run.has_last_calls else None
-        self._axes = self._choose_axes()
+        self._axes = axes_for(run, self._rows, self._failed_s)
         has_states = waiting.applies or len(self._axes) > 1
         self._words_at = (
             _STILL_END if has_states else _ROLES_START if run.failure or run.roles else 1
@@ -76,7 +38,7 @@ class _Timeline:
         self._labels: list[Json] = []
 
     def chart(self) -> Chart:
-        run, calls_axis = self._run, self._axes[0]
+        calls_axis = self._axes[0]
         self._draw_rows()
         data = [*self._bars(), *self._faults()]
         self._draw_failure()
@@ -107,32 +69,15 @@ class _Timeline:
             shapes=self._shapes,
             annotations=self._labels,
         )
-        which = "around the failure" if run.failure else "of the last calls"
-        title = f"Timeline {which if run.has_last_calls else 'of the first calls'}"
-        return Chart("timeline", title, self._notes(), figure, timed=True)
+        return Chart("timeline", self._title(), self._notes(), figure, timed=True)
 
-    def _choose_axes(self) -> list[_Axis]:
-        run, failed_s = self._run, self._failed_s
-        shown = [run.calls[rank] for rank in self._rows if run.calls[rank]]
-        shown = [[call for call in calls if call.step is not None] or calls for calls in shown]
-        zero_s = max(call.latest_s for calls in shown for call in calls)
-        starts = [calls[-_CALLS_IN_VIEW:][0].enter_s for calls in shown]
-        start_s = statistics.median_low(starts) if failed_s else min(c[0].enter_s for c in shown)
-        for rank in self._rows.keys() & run.roles.keys():
-            at_fault = [call for call in run.calls[rank] if self._is_at_fault(call)]
-            start_s = min([start_s, *(c.enter_s for c in at_fault + run.calls[rank][-3:])])
-        span_s = max(zero_s - start_s, 1e-5)
-        near = [row["time_s"] for row in run.faults if row["event"] == "fired"]
-        end_s = max([zero_s, *(t for t in near if t < zero_s + span_s)]) + 0.06 * span_s
-        if failed_s is not None and failed_s - end_s > span_s / 2:
-            still = _Axis("x2", end_s, failed_s + 0.01 * (failed_s - end_s), zero_s)
-            return [_Axis("x", zero_s - span_s, end_s, zero_s), still]
-        end_s = max(end_s, (failed_s or 0.0) + 0.03 * span_s)
-        return [_Axis("x", zero_s - span_s, end_s, zero_s)]
-
-    def _is_at_fault(self, call: Call) -> bool:
-        failure = self._run.failure or {}
-        return (call.step, call.layer) == (failure.get("step", -1), failure.get("layer"))
+    def _title(self) -> str:
+        run = self._run
+        if not run.has_last_calls:
+            return "Timeline of the first calls"
+        if run.failure is None:
+            return "Timeline of the last calls"
+        return f"Timeline around the failure{self._waiting.failed_round.replace(' of', ' in')}"
 
     def _name(self, rank: int) -> str:
         name, role = f"rank {rank}", self._run.roles.get(rank)
@@ -157,24 +102,11 @@ class _Timeline:
                 self._shapes.append(style.box(0, 1, row - 0.5, row - 0.5, "", **rule))
             previous = run.node_of(rank)
             if self._run.failure or run.roles:
-                text = self._state(rank) if self._waiting.applies else ""
+                text = plain(self._waiting.words(rank))
                 text = ": ".join(filter(None, (role and f"<b>{role}</b>", text)))
                 color = ROLE_COLORS[role][0] if role else MUTED
                 place = {"xref": "paper", "xanchor": "left", "xshift": 8}
                 self._labels += [label(text, self._words_at, row, color, **place)] * bool(text)
-
-    def _state(self, rank: int) -> str:
-        run, waiting = self._run, self._waiting
-        stand = waiting.stands[rank]
-        if rank in waiting.inside:
-            return plain(f"waits {stand.words}")
-        for wait in waiting.waits:
-            # A node that fell silent may have gone further than its last report says.
-            is_whole = run.culprit["kind"] != CulpritKind.NODE
-            if is_whole and not wait.named and rank in wait.awaited and stand.words[:3] != "in ":
-                missed = min((waiting.inside[other] for other in wait.ranks), key=lambda c: c.order)
-                return plain(f"never entered {missed.place}")
-        return plain(stand.words if stand.unknown else f"last seen {stand.words}")
 
     def _bars(self) -> list[Json]:
         groups: dict[tuple[str, str], list[tuple[int, float, float, str]]] = defaultdict(list)
@@ -200,7 +132,7 @@ class _Timeline:
         return bars
 
     def _bar(
-        self, phase: str, pattern: str, spans: list[tuple[int, float, float, str]], axis: _Axis
+        self, phase: str, pattern: str, spans: list[tuple[int, float, float, str]], axis: Axis
     ) -> Json:
         color = style.PHASE_COLORS.get(phase, style.STAGE_COLOR)
         hatch = {"shape": pattern, "fgcolor": color, "bgcolor": "white", "size": 6, "solidity": 0.3}
@@ -223,12 +155,13 @@ class _Timeline:
             "marker": {"color": color} | ({"pattern": hatch} if pattern else {}),
         }
 
-    def _axis_of(self, time_s: float) -> _Axis:
+    def _axis_of(self, time_s: float) -> Axis:
         return self._axes[-1] if time_s > self._axes[0].end_s else self._axes[0]
 
     def _faults(self) -> list[Json]:
-        marks, run = [], self._run
-        for fault in (row for row in run.faults if row["event"] == "fired"):
+        marks, run, labelled_s = [], self._run, math.inf
+        # From the latest, whose name matters most if two would overlap.
+        for fault in [row for row in run.faults if row["event"] == "fired"][::-1][:_MAX_FAULTS]:
             axis, nodes = self._axis_of(fault["time_s"]), fault["nodes"] or []
             x, name = axis.x(fault["time_s"]), plain(f"injected {fault['kind']}")
             if fault["rank"] is None:
@@ -236,7 +169,9 @@ class _Timeline:
             else:
                 rows = [row for rank, row in self._rows.items() if rank == fault["rank"]]
             self._shapes.append(style.upright(x, INK, "dot", axis.name))
-            if axis.start_s <= fault["time_s"] <= axis.end_s:
+            room_s = (self._axes[0].end_s - self._axes[0].start_s) / 4
+            if axis.start_s <= fault["time_s"] <= min(axis.end_s, labelled_s - room_s):
+                labelled_s = fault["time_s"]
                 above = {"xref": axis.name, "yref": "paper", "yanchor": "bottom"}
                 self._labels.append(label(f"{name} ◆", x, 1, xanchor="right", xshift=7, **above))
             marker = {"symbol": "diamond", "size": 12, "color": INK}

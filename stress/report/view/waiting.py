@@ -1,11 +1,12 @@
 """Where each rank stood when the run failed, and for whom it waited."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
-from stress.kinds import FailureKind
+from stress.kinds import CulpritKind, FailureKind
 from stress.report.view.calls import Call, Order
 from stress.report.view.run import Role, Run
 from stress.report.view.windows import Floats
@@ -25,7 +26,7 @@ class Stand:
 
 
 _UNRECORDED = Stand(True, (0,), "no call recorded")
-_WENT_ON = Stand(True, (1,), "went on: later calls are only summarised")
+_WENT_ON = Stand(True, (1,), "last calls only summarised")
 _NOT_BEGUN = Stand(False, (-1,), "before init")
 
 
@@ -57,6 +58,7 @@ class Waiting:
             if call and self.applies and call.exit_s is None and call.needs_every_rank
             if not self.stands[call.rank].unknown and run.roles.get(call.rank) is not Role.CULPRIT
         }
+        self._saw = {row["rank"]: row["kind"] for row in reversed(run.observations)}
         self.waits = [*self._named(), *self._inferred()] if self.applies else []
 
     def went_on(self, rank: int) -> bool:
@@ -66,6 +68,41 @@ class Waiting:
             return False
         latest_s = max((call.latest_s for call in run.calls[rank]), default=-np.inf)
         return bool(run.phases.windows.ended_s[rank] > latest_s + _CLOCK_SLACK_S)
+
+    @property
+    def failed_round(self) -> str:
+        """As it ends the name of a call in that round."""
+        failure = self._run.failure or {}
+        step, layer = failure.get("step"), failure.get("layer", 0)
+        return "" if step is None else f" of step {step}, layer {layer}"
+
+    def words(self, rank: int) -> str:
+        """What became of a rank. A call's round goes unsaid if it is the failure's."""
+        saw = self._saw.get(rank)
+        if not self.applies:
+            return f"saw {saw}" if saw else ""
+        stand = self.stands[rank]
+        if rank in self.inside:
+            words = f"{saw or 'waits'} {stand.words}"
+        elif missed := self._missed_call(rank):
+            words = f"never entered {missed.place}"
+        else:
+            words = stand.words if stand.unknown else f"last seen {stand.words}"
+        return re.sub(rf"{self.failed_round}\b", "", words)
+
+    def _missed_call(self, rank: int) -> Call | None:
+        """Only of a rank whose record is known to be whole. A silent node's need not be."""
+        run, call = self._run, self._current[rank]
+        is_whole = run.stood_still or (run.failure or {}).get("rank") == rank
+        if (
+            not is_whole
+            or run.culprit["kind"] == CulpritKind.NODE
+            or (call and call.exit_s is None)
+        ):
+            return None
+        waits = [wait for wait in self.waits if not wait.named and rank in wait.awaited]
+        calls = (self.inside[waiter] for wait in waits for waiter in wait.ranks)
+        return min(calls, key=lambda call: call.order, default=None)
 
     def arrival_shares(self) -> Floats | None:
         """[rank, peer]: the share of its time in calls that passed before the peer had entered."""

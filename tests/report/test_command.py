@@ -1,0 +1,125 @@
+"""`epstress report` on folders that are whole, moved, cut short and damaged."""
+
+import itertools
+import json
+import shutil
+import sys
+
+import pytest
+
+from tests.report.histories import History
+
+
+@pytest.fixture
+def stall(tmp_path):
+    return History(tmp_path / "stall").last_rounds().frozen(2).write()
+
+
+def rewrite(folder, **changes):
+    file = folder / "verdict.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.parametrize(("verdict", "code"), [("pass", 0), ("fail", 1), ("inconclusive", 3)])
+def test_json_is_the_file_and_the_exit_code_its_verdict(report, stall, tmp_path, verdict, code):
+    rewrite(stall, verdict=verdict)
+    got, out, err = report(stall.as_uri(), "--json", "--html", tmp_path / "new" / "page.html")
+    assert (got, json.loads(out)) == (code, json.loads((stall / "verdict.json").read_text()))
+    assert "rank 2 on node 1" in err
+    assert "Rank 2 on node 1" in (tmp_path / "new" / "page.html").read_text()
+
+
+def test_a_folder_that_was_moved_is_replayed_from_where_it_is(report, stall, tmp_path):
+    moved = shutil.move(stall, tmp_path / "some where")
+    assert f"epstress run '{moved}'" in report(moved / "verdict.json")[1]
+
+
+def test_a_run_killed_before_any_table_still_has_a_page_and_a_trace(report, traced, tmp_path):
+    folder = History(tmp_path / "killed").write()
+    shutil.rmtree(folder / "ranks")
+    rewrite(folder, verdict="inconclusive", outcome="interrupted", first_step_s=None)
+    assert report(folder, "--html", tmp_path / "page.html")[0] == 3
+    page = (tmp_path / "page.html").read_text()
+    assert "Cut short after 20 steps" in page
+    assert "Clean for" not in page
+    assert {event["ph"] for event in traced(folder)} == {"M"}
+
+
+def test_isolate_and_unknown_campaigns_get_a_summary_and_no_page(report, stall, tmp_path):
+    head = {"format": 1, "run_id": "a", "verdict": "fail", "reason": "drain one"}
+    drain = [{"kind": "node", "hosts": ["h1"], "kubernetes_nodes": [None], "reason": "slow"}]
+    isolation = head | {"drain": drain, "suspects": [], "untested": []}
+    (tmp_path / "isolate.json").write_text(json.dumps(isolation))
+    code, out, _ = report(tmp_path)
+    assert code == 1 and "node h1: slow" in out
+    code, _, err = report(tmp_path, "--html", tmp_path / "page.html")
+    assert code == 2 and f"such as {stall}" in err
+    (stall / "verdict.json").write_text(json.dumps(head | {"type": "bisect"}))
+    assert report(stall)[1].startswith("FAIL  drain one")
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"format": 2}, "Upgrade epstress"),
+        ({"verdict": "fine"}, "damaged: verdict"),
+        ({"ranks": 5}, "do not divide"),
+        ({"culprit": None}, "come together"),
+        ({"hardware": {}}, "has no 'xids'"),
+    ],
+)
+def test_a_verdict_that_cannot_be_trusted_is_bad_input(report, stall, changes, said):
+    rewrite(stall, **changes)
+    code, _, err = report(stall)
+    assert code == 2 and said in err
+
+
+@pytest.mark.parametrize("flag", ["--html", "--trace"])
+def test_a_damaged_part_is_named_and_the_earlier_file_kept(report, stall, tmp_path, flag):
+    (stall / "phases" / "part-000001.parquet").write_bytes(b"PAR1")
+    (tmp_path / "kept").write_text("earlier")
+    code, out, err = report(stall, flag, tmp_path / "kept")
+    assert code == 2 and "part-000001.parquet" in err and "rank 2" in out
+    assert (tmp_path / "kept").read_text() == "earlier"
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["kept", "stall"]
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("{}/verdict.json", "own history"),
+        ("{}/verdict.json/page.html", "cannot be written"),
+        ("{}", "is a directory"),
+        ("s3://bucket/page.html", "local file"),
+    ],
+)
+def test_a_destination_that_will_not_do_is_refused(report, stall, name, said):
+    code, _, err = report(stall, "--html", name.format(stall))
+    assert code == 2 and said in err
+
+
+def test_only_the_page_needs_the_chart_library(report, stall, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "plotly.offline", None)
+    assert report(stall, "--trace", tmp_path / "trace.json")[0] == 1
+    code, _, err = report(stall, "--html", tmp_path / "page.html")
+    assert code == 2 and "pip install plotly\n" in err
+
+
+def test_the_trace_has_each_call_once_on_its_ranks_thread(traced, tmp_path):
+    history = History(tmp_path / "run").last_rounds(2).summary(0, "combine", 1.0, 1.1, 2e-3)
+    for detail in ("first", "slowest"):
+        history.call(0, "dispatch", 1.0, 2.0, detail=detail, step=0)
+    history.call(0, "dispatch", 1.5, 2.5, detail="first", step=0, microbatch=1)
+    events = traced(history.frozen(2).write())
+    names = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    calls = [event for event in events if event["ph"] == "X"]
+    assert len(calls) == 4 * 6 + 2 + 3
+    unfinished = {names[e["tid"]]: e["dur"] for e in calls if "unfinished" in e["name"]}
+    assert unfinished == pytest.approx({f"rank {rank}": 3e6 for rank in (0, 1, 3)}, rel=1e-4)
+    for tid in names:
+        own = [(e["ts"], e["ts"] + e["dur"]) for e in calls if e["tid"] == tid]
+        assert all(end <= start + 0.01 for (_, end), (start, _) in itertools.pairwise(own))
+    instants = {e["name"]: names.get(e["tid"]) for e in events if e["ph"] == "i"}
+    assert instants == {"injected freeze fired": "rank 2 (culprit)", "first cause: stall": None}
+    counters = {e["name"]: e["args"]["us"] for e in events if e["ph"] == "C"}
+    assert counters == {"combine p50": 2000, "combine max": 6000}
