@@ -1,6 +1,7 @@
 """What is read out of tiny histories."""
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from stress.report.results import open_result
@@ -118,3 +119,12 @@ def test_reading_the_end_of_traffic_favours_no_receiver(history, monkeypatch):
     read = pairs.read_pairs(run.folder, 4)
     assert read.since_s == 6
     assert read.rows[0, 0] == read.rows[1, 0] > 0
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_part_that_lacks_a_later_column_is_read_with_the_others(history, monkeypatch, merged):
+    monkeypatch.setattr(scan, "_MAX_ROWS_AHEAD", 0 if merged else 100)
+    part = history.call(0, "dispatch", 1.0, 2.0).write() / "phases" / "part-000000.parquet"
+    pq.write_table(pq.read_table(part).drop_columns("microbatch"), part)
+    calls = opened(history.call(0, "combine", 2.0, 3.0)).calls[0]
+    assert [(call.phase, call.microbatch) for call in calls] == [("dispatch", None), ("combine", 0)]

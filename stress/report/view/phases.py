@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from stress.history.reader import Folder
-from stress.report.view.scan import chunks, codes
+from stress.history.reader import SCHEMAS, Folder
+from stress.report.view.scan import chunks, codes, parts_of
 from stress.report.view.windows import Windows
 
 MAX_SLOWEST_CALLS = 100_000
@@ -27,23 +27,22 @@ class Phases:
 
 
 def read_phases(folder: Folder, ranks: int, origin_s: float) -> Phases:
-    dataset, windows = folder.dataset("phases"), Windows(ranks, origin_s)
+    windows = Windows(ranks, origin_s)
     columns = ["detail", *_CALL_COLUMNS, *_SUMMARY_COLUMNS]
-    none = dataset.schema.empty_table().select([*_CALL_COLUMNS, "duration_s"])
+    none = SCHEMAS["phases"].empty_table().select([*_CALL_COLUMNS, "duration_s"])
     kept, slowest_count = dict.fromkeys(_DETAILS[1:], none), 0
-    with folder.reading("phases"):
-        for chunk in chunks(dataset, dataset.files, columns):
-            detail = codes(chunk["detail"], _DETAILS)
-            rank = chunk["rank"].fill_null(-1).to_numpy()
-            detail = np.where((rank >= 0) & (rank < ranks), detail, -1)
-            windows.add(chunk, detail == 0)
-            for code, why in enumerate(_DETAILS[1:], 1):
-                if len(found := np.flatnonzero(detail == code)):
-                    calls = chunk.select(none.column_names).take(found)
-                    kept[why] = pa.concat_tables([kept[why], calls])
-                    slowest_count += len(found) * (why == "slowest")
-            if len(kept["slowest"]) > 2 * MAX_SLOWEST_CALLS:
-                kept["slowest"] = _longest(kept["slowest"])
+    for chunk in chunks(folder, parts_of(folder, "phases"), columns):
+        detail = codes(chunk["detail"], _DETAILS)
+        rank = chunk["rank"].fill_null(-1).to_numpy()
+        detail = np.where((rank >= 0) & (rank < ranks), detail, -1)
+        windows.add(chunk, detail == 0)
+        for code, why in enumerate(_DETAILS[1:], 1):
+            if len(found := np.flatnonzero(detail == code)):
+                calls = chunk.select(none.column_names).take(found)
+                kept[why] = pa.concat_tables([kept[why], calls])
+                slowest_count += len(found) * (why == "slowest")
+        if len(kept["slowest"]) > 2 * MAX_SLOWEST_CALLS:
+            kept["slowest"] = _longest(kept["slowest"])
     slowest = _longest(kept["slowest"])
     return Phases(windows, kept["first"], kept["last"], slowest, slowest_count - len(slowest))
 

@@ -1,36 +1,83 @@
-"""Reads a large table a piece at a time."""
+"""Reads a large table a piece at a time.
 
-from collections.abc import Iterator, Sequence
+Over thousands of small parts, pyarrow's dataset scanner takes over twice the CPU time of this.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-_PARTS_AT_ONCE, _ROWS_AT_ONCE = 64, 200_000
+from stress.history.reader import SCHEMAS, Folder, is_part
+
+# A part is too small to be worth a NumPy call, unless it is a merged one, which may be any size.
+_ROWS_AT_ONCE, _MAX_ROWS_AHEAD = 200_000, 2_000_000
+# An object store takes its time over each file, not over many.
+_LOCAL_AHEAD, _REMOTE_AHEAD = 2, 8
 
 
-def chunks(dataset: ds.Dataset, parts: Sequence[str], columns: list[str]) -> Iterator[pa.Table]:
-    """A scanner reads ahead without bound, and a part is too small to be worth a NumPy call."""
-    batches, rows = [], 0
-    for start in range(0, len(parts), _PARTS_AT_ONCE):
-        some = ds.dataset(
-            parts[start : start + _PARTS_AT_ONCE],
-            dataset.schema,
-            format="parquet",
-            filesystem=dataset.filesystem,
-        )
-        for batch in some.to_batches(columns=columns, batch_readahead=2):
-            batches.append(batch)
-            rows += len(batch)
-            if rows >= _ROWS_AT_ONCE:
-                yield pa.Table.from_batches(batches)
-                batches, rows = [], 0
+def parts_of(folder: Folder, table: str) -> list[str]:
+    return [name for name in folder.files(table) if is_part(name.rpartition("/")[2])]
+
+
+def chunks(folder: Folder, parts: Sequence[str], columns: list[str]) -> Iterator[pa.Table]:
+    """In the order written and in today's schema: a column that an older run lacks is null."""
+    pieces, rows = [], 0
+    for piece in _pieces(folder, parts, columns):
+        pieces.append(piece)
+        rows += len(piece)
+        if rows >= _ROWS_AT_ONCE:
+            yield pa.concat_tables(pieces)
+            pieces, rows = [], 0
     if rows:
-        yield pa.Table.from_batches(batches)
+        yield pa.concat_tables(pieces)
 
 
 def codes(column: pa.ChunkedArray, words: Sequence[str]) -> NDArray[np.int32]:
     """Each value's index in `words`, or -1."""
     return np.asarray(pc.index_in(column, pa.array(words)).fill_null(-1))
+
+
+def _pieces(folder: Folder, parts: Sequence[str], columns: list[str]) -> Iterator[pa.Table]:
+    if not parts:
+        return
+    schema = pa.schema(map(SCHEMAS[parts[0].partition("/")[0]].field, columns))
+    ahead = _LOCAL_AHEAD if folder.system.type_name == "local" else _REMOTE_AHEAD
+    reads: deque[Future[Iterable[pa.Table]]] = deque()
+    with ThreadPoolExecutor(ahead) as threads:
+        for part in parts:
+            reads.append(threads.submit(_read, folder, part, schema))
+            if len(reads) > ahead:
+                yield from reads.popleft().result()
+        for read in reads:
+            yield from read.result()
+
+
+def _read(folder: Folder, part: str, schema: pa.Schema) -> Iterable[pa.Table]:
+    with folder.reading(part):
+        source = folder.system.open_input_file(f"{folder.root}/{part}")
+        file = pq.ParquetFile(source, pre_buffer=folder.system.type_name != "local")
+        if file.metadata.num_rows > _MAX_ROWS_AHEAD:
+            return _in_batches(folder, part, schema)
+        with source:
+            return [_as(schema, file.read(schema.names, use_threads=False))]
+
+
+def _in_batches(folder: Folder, part: str, schema: pa.Schema) -> Iterator[pa.Table]:
+    with folder.reading(part), folder.system.open_input_file(f"{folder.root}/{part}") as source:
+        file = pq.ParquetFile(source, pre_buffer=False, buffer_size=2**20)
+        for batch in file.iter_batches(_ROWS_AT_ONCE, columns=schema.names):
+            yield _as(schema, pa.Table.from_batches([batch]))
+
+
+def _as(schema: pa.Schema, table: pa.Table) -> pa.Table:
+    if table.schema.equals(schema):
+        return table
+    has = table.column_names
+    columns = [table[f.name] if f.name in has else pa.nulls(len(table), f.type) for f in schema]
+    return pa.table(columns, names=schema.names).cast(schema)

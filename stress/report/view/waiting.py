@@ -115,10 +115,11 @@ class Waiting:
         if not times:
             return None
         before, spent = np.zeros((run.ranks, run.ranks), np.float32), np.zeros(run.ranks)
+        late = np.empty_like(before)
         for enter_s, exit_s in times.values():
             spent += (inside_s := np.nan_to_num(exit_s - enter_s).clip(min=0))
             since = (enter_s - np.nanmin(enter_s)).astype(np.float32)
-            late = np.fmax(since[None, :] - since[:, None], 0)
+            np.fmax(np.subtract(since[None, :], since[:, None], out=late), 0, out=late)
             before += np.minimum(late, inside_s.astype(np.float32)[:, None], out=late)
         for wait in (wait for wait in self.waits if not wait.named):
             calls = [self.inside[rank] for rank in wait.ranks]
