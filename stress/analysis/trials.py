@@ -27,6 +27,8 @@ class Trial:
     signature: Signature | None = None
     # Of the failure. None before the first step.
     step: int | None = None
+    # The ranks that were blamed, that sent a wrong row or that saw the failure.
+    involved: tuple[int, ...] = ()
     # Those of the steps, up to and including the one that failed.
     dispatches: int = 0
     # Of `TIMES` and `RATES`. Empty unless the run passed clean, on GPUs of its own.
@@ -53,6 +55,7 @@ class Trial:
             **{key: result[key] for key in (*same, "shared_gpus", "duration_s", "replay")},
             signature=signature_of(result),
             step=failure and failure["step"],
+            involved=_involved(result) if failure else (),
             dispatches=rounds * scenario.workload.microbatches,
             speed=_speed(result),
             hosts=tuple(node["host"] for node in result.get("placement", ())),
@@ -80,6 +83,12 @@ class Trial:
             "dispatches": self.dispatches,
             "seed": self.seed,
         }
+
+
+def _involved(result: Mapping[str, Any]) -> tuple[int, ...]:
+    failure, culprit = result["failure"], result["culprit"] or {}
+    named = (*culprit.get("ranks", ()), failure.get("sender"), failure.get("rank"))
+    return tuple(rank for rank in named if rank is not None)
 
 
 def _speed(result: Mapping[str, Any]) -> dict[str, float]:

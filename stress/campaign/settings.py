@@ -31,6 +31,20 @@ def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     return [key for key in {**before, **after} if before.get(key) != after.get(key)]
 
 
+def changes(before: Scenario, after: Scenario) -> list[Data]:
+    """Each has a `key`, `from` and `to`. A section that came or went is one change."""
+    return list(_changes(data_of(before), data_of(after), ""))
+
+
+def _changes(before: Data, after: Data, prefix: str) -> Iterator[Data]:
+    for name in differing(before, after):
+        key, old, new = prefix + name, before.get(name), after.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from _changes(old, new, f"{key}.")
+        else:
+            yield {"key": key, "from": public(key, old), "to": public(key, new)}
+
+
 def frozen(value: Any) -> str:
     """For use as a key."""
     return json.dumps(value, sort_keys=True)

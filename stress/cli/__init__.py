@@ -21,6 +21,8 @@ COMMANDS = (
     "list",
     "triage",
     "report",
+    "sweep",
+    "shrink",
     "compare",
     "doctor",
     "isolate",
