@@ -78,4 +78,4 @@ soak:
     illegal_address: 1
     over_capacity: 0.5
     kill_node: 0.5
-  coverage: {trials: 200, each: 2, pairs: 50%}
+  coverage: {trials: 200, each: 2, pairs: 50%, inconclusive: 1%}

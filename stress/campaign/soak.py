@@ -8,12 +8,13 @@ from typing import Any
 
 from stress.analysis.signature import Signature
 from stress.campaign.series import TRIALS, UNFINISHED, CutShort, Session
+from stress.campaign.soak_folder import Plan
 from stress.campaign.soak_judge import problems_of, stands_if_cut_short
-from stress.campaign.soak_ledger import Entry, Problem, Result, Sample
-from stress.campaign.soak_record import Plan, Record
+from stress.campaign.soak_ledger import LOST_NODE, Entry, Problem, Result, Sample
+from stress.campaign.soak_record import Record
 from stress.campaign.soak_space import Trial
 from stress.campaign.soak_tally import DRAWN, REFERENCE
-from stress.campaign.soak_vigil import LOST_NODE, Vigil
+from stress.campaign.soak_vigil import Vigil
 from stress.errors import BadInput
 from stress.kinds import CulpritKind, Outcome, Verdict
 from stress.runner.conductor import refuse_faults
@@ -138,7 +139,7 @@ class _Soak:
     def _should_have_started(self, trial: Trial) -> bool:
         """If not, the image may just lack what this trial is the first to ask for."""
         last = self._tally.last
-        if not self._has_run or (last and any(one.kind == LOST_NODE for one in last.problems)):
+        if not self._has_run or (last and last.lost_a_node):
             return False
         if trial.cell is None:
             return True
@@ -152,6 +153,13 @@ class _Soak:
 
     def _gpus(self, result: dict[str, Any]) -> set[str]:
         return {row["gpu_uuid"] for row in self._rows(result, "ranks", ["gpu_uuid"])} - {None}
+
+    def _versions(self, result: dict[str, Any]) -> dict[str, str]:
+        found = {"epstress": {result["epstress_version"]}}
+        for row in self._rows(result, "ranks", ["versions"]):
+            for name, version in row["versions"]:
+                found.setdefault(name, set()).add(version)
+        return {name: " and ".join(sorted(versions)) for name, versions in found.items()}
 
     def _rows(
         self, result: dict[str, Any], table: str, columns: list[str] | None = None
@@ -185,13 +193,20 @@ class _Soak:
             ran={key: result[key] for key in _RAN},
             problems=tuple(problems),
             samples=tuple(samples),
+            versions=self._versions(result) if samples and word is Result.CLEAN else {},
+            # A fault may cross a limit on purpose.
+            warnings=tuple(
+                said
+                for said in result["warnings"]
+                if said not in record.warnings and not said.startswith("faults[")
+            ),
         )
-        swaps = len(self._tally.swaps)
+        warned = len(self._tally.warnings)
         record.count(entry)
         said = "; ".join(dict.fromkeys(one.signature for one in problems)) or entry.reason
         self._say(f"[{entry.elapsed_s:7.1f} s] trial {entry.number} {word}: {said}")
         for warning in filter(
-            None, [*self._tally.swaps[swaps:], record.save(record.document(UNFINISHED))]
+            None, [*self._tally.warnings[warned:], record.save(record.document(UNFINISHED))]
         ):
             self._say(f"warning: {warning}")
 

@@ -17,8 +17,8 @@ from stress.scenario.rank_faults import (
     AnyRankFault,
     RankFault,
 )
-from stress.scenario.schema import Scenario
-from stress.scenario.units import parse_seconds
+from stress.scenario.schema import MAX_STEPS, Scenario
+from stress.scenario.units import parse_count, parse_seconds
 from stress.traffic.plan import Plan
 
 _CLASSES: dict[str, Any] = {
@@ -48,6 +48,8 @@ _SHORT_SHARE = 1 / 3
 # A trial that is given a duration is taken to reach this many.
 _STEPS_OF_A_TIMED_TRIAL = 4
 _MOST_REPEATS = 8
+# With requests, the plan is walked as far as the fault.
+_LONGEST_WALK = 4096
 
 
 def check_draw(name: str, draw: FaultDraw) -> None:
@@ -107,11 +109,10 @@ def _place(kind: str, given: dict[str, Any], scenario: Scenario, random: Random)
     phase = str(given.get("phase") or random.choice(_phases(kind, given, scenario))).lower()
     place: dict[str, Any] = {"phase": phase}
     steps = scenario.workload.steps or _STEPS_OF_A_TIMED_TRIAL
+    steps = min(steps, _LONGEST_WALK) if scenario.workload.requests else steps
     if phase not in START_PHASES:
-        place["step"] = given.get("step", below(steps))
-        if not isinstance(place["step"], int) or place["step"] >= (
-            scenario.workload.steps or 2**62
-        ):
+        place["step"] = parse_count(given.get("step", below(steps)))
+        if not 0 <= place["step"] < (scenario.workload.steps or MAX_STEPS):
             raise FieldError(("faults", "step"), "the trial has no such step")
         if phase != Phase.SYNC and kind != "long_context":
             place["layer"] = below(scenario.model.layers)

@@ -12,15 +12,28 @@ from stress.scenario.schema import Scenario
 Row = Mapping[str, Any]
 # What the end of a job looks like to the ranks that are still there.
 _ECHOES_OF_A_STOP = (FailureKind.PROCESS_DIED, FailureKind.NETWORK_ERROR)
+# How a run warns that a cluster fault could not be undone.
+_STUCK = "may still be in force"
 
 
 def problems_of(
     scenario: Scenario, result: Row, grace_s: float, failures: Callable[[], Sequence[Row]]
 ) -> list[Problem]:
     """`failures` reads that table of the trial."""
+    fault = scenario.faults[0].kind if scenario.faults else "no fault"
+    stuck = [_of_fault("not_freed", fault, said) for said in result["warnings"] if _STUCK in said]
+    return _of_the_run(scenario, result, fault, grace_s, failures) + stuck
+
+
+def _of_the_run(
+    scenario: Scenario,
+    result: Row,
+    fault: str,
+    grace_s: float,
+    failures: Callable[[], Sequence[Row]],
+) -> list[Problem]:
     failure, signature = result["failure"], signature_of(result)
     failed = result["verdict"] == Verdict.FAIL
-    fault = scenario.faults[0].kind if scenario.faults else "no fault"
     if failed and result["reason"].startswith("require."):
         return [Problem.of(Signature("requirement"), result["reason"])]
     if signature is None:

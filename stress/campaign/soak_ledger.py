@@ -15,6 +15,7 @@ from stress.history.reader import Folder
 from stress.history.store import Store
 from stress.kinds import Word
 
+LOST_NODE = "lost_node"
 _FOLDER, _OWNER_NAME = "ledger", "ledger/driver"
 # An object store cannot append, so the last part is written again after each trial.
 _LINES_IN_A_PART = 64
@@ -73,6 +74,13 @@ class Entry:
     ran: dict[str, Any]
     problems: tuple[Problem, ...] = ()
     samples: tuple[Sample, ...] = ()
+    warnings: tuple[str, ...] = ()
+    # Of a clean reference trial: epstress's, and those of the libraries that its ranks loaded.
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def lost_a_node(self) -> bool:
+        return any(problem.kind == LOST_NODE for problem in self.problems)
 
 
 _ENTRY = TypeAdapter(Entry)

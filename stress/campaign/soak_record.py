@@ -1,46 +1,29 @@
-"""A soak's folder: opens it, new or to be resumed, and keeps its verdict up to date."""
+"""Counts a soak's trials, and keeps its verdict up to date."""
 
 import json
 import shlex
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any
-
-import yaml
 
 from stress import __version__
 from stress.analysis.wording import counted
 from stress.campaign.series import TRIALS, UNFINISHED
-from stress.campaign.soak_ledger import Entry, Ledger
-from stress.campaign.soak_loading import Loaded
+from stress.campaign.soak_folder import Earlier, Plan, open_folder, writing
+from stress.campaign.soak_ledger import Entry, Ledger, Result
 from stress.campaign.soak_tally import Tally
 from stress.errors import BadInput
 from stress.history.lasting import why_it_vanishes
 from stress.history.reader import Folder
 from stress.history.records import FORMAT
-from stress.history.store import Store, place_of
+from stress.history.store import Store
 from stress.history.writer import VERDICT_NAME
 from stress.kinds import Outcome, Verdict
 from stress.runner.folder import checked_run_id, new_run_id
 from stress.runner.run import Options
-from stress.scenario.campaign_loading import CAMPAIGN_NAME
-from stress.scenario.remote import Uri
 
 _MAX_NAMED = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    loaded: Loaded
-    # The soak ends at whichever comes first. Each counts what was done before a resume.
-    duration_s: float | None = None
-    trials: int | None = None
-    resume: bool = False
-    baseline: Folder | None = None
-    # More files to keep beside the verdict, each made from it.
-    renderers: Mapping[str, Callable[[dict[str, Any]], bytes]] | None = None
 
 
 class Record:
@@ -48,41 +31,36 @@ class Record:
         """Raises `BadInput`."""
         self._plan, self._space = plan, plan.loaded.space
         self._began_s = time.monotonic()
-        is_timed = plan.duration_s or plan.trials or self._space.soak.duration
-        if not is_timed and not plan.resume:
-            raise BadInput("the campaign has no soak.duration: give --duration or --trials")
+        self._earlier: Earlier | None = None
+        if not plan.resume:
+            # Bad input leaves no folder behind.
+            self._limits()
         given_id = options.run_id
         self.run_id = new_run_id(self._space.name) if given_id is None else checked_run_id(given_id)
         self._store = Store(options.out, self.run_id, existing=plan.resume)
-        self.warnings = [
-            *filter(None, [why_it_vanishes(self._store.location)]),
-            *plan.loaded.warnings,
-        ]
+        self.folder, self._earlier = open_folder(self._store, plan, options.labels)
+        self.budget_s, self.max_trials = self._limits()
+        self.warnings = list(self._warnings())
         self._flags = ["--address", address] if address else []
         self._flags += ["--allow-commands"] * options.allow_commands
-        self.folder, self._before = self._open()
+        self.labels, self._spent_s = options.labels, 0.0
+        self._started_at = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+        self.baseline: dict[str, Any] | None = None
         self.ledger, self.tally = Ledger(self._store, self.folder), Tally(self._space)
-        self._write(self.ledger.claim)
+        self._take_over()
+
+    def _take_over(self) -> None:
+        with writing(self._store):
+            self.ledger.claim()
         for entry in self.ledger.read():
             self.tally.add(entry)
-        if self.tally.trials < self._before.get("trials", 0):
-            raise BadInput(
-                f"{self.folder.location}: its ledger is incomplete, so it cannot be resumed"
-            )
-        before, last = self._before, self.tally.last
-        self.labels = {**before.get("labels", {}), **options.labels}
-        self._spent_s: float = max(before.get("duration_s", 0.0), last.elapsed_s if last else 0.0)
-        self.budget_s, self.max_trials = plan.duration_s, plan.trials
-        if not (plan.duration_s or plan.trials):
-            self.max_trials = before.get("max_trials")
-            self.budget_s = before.get("budget_s") if before else self._space.soak.duration
-        if not (self.budget_s or self.max_trials):
-            raise BadInput("the campaign has no soak.duration: give --duration or --trials")
-        self._started_at = before.get("started_at") or datetime.now(timezone.utc).isoformat(
-            timespec="milliseconds"
-        )
-        self.baseline: dict[str, Any] | None = None
-        self._write(lambda: self._put(self.document(UNFINISHED)))
+            self._spent_s = entry.elapsed_s
+        if (earlier := self._earlier) is not None:
+            if self.tally.trials < earlier.trials:
+                raise BadInput(f"{self.folder.location}: its ledger is incomplete")
+            self.labels, self._started_at = earlier.labels | self.labels, earlier.started_at
+            self._spent_s = max(self._spent_s, earlier.duration_s)
+        self._put(self.document(UNFINISHED))
 
     @property
     def elapsed_s(self) -> float:
@@ -90,7 +68,7 @@ class Record:
 
     @property
     def is_resumed(self) -> bool:
-        return bool(self._before)
+        return self._earlier is not None or self.tally.trials > 0
 
     def trial_id(self, attempt: int = 1) -> str:
         """Of the next trial. Ids stay distinct when many soaks are queried together."""
@@ -112,8 +90,8 @@ class Record:
         self.ledger.check_claim()
         try:
             self._put(document)
-        except OSError as error:
-            return f"{self._store.location} cannot be written: {error.strerror or error}"
+        except BadInput as error:
+            return str(error)
         return None
 
     def document(self, cut_short: str | None) -> dict[str, Any]:
@@ -153,7 +131,9 @@ class Record:
             "gpus": 0,
             "shared_gpus": False,
             **tally.ran,
+            "versions": dict(tally.versions),
             "host_trials": dict(tally.host_trials),
+            "host_swaps": tally.swaps,
             "trials": tally.trials,
             "counts": dict(tally.counts),
             "dispatches": tally.dispatches,
@@ -163,14 +143,14 @@ class Record:
             "inconclusive": list(tally.inconclusive),
             "baseline": self.baseline,
             "baseline_path": self._plan.baseline and self._plan.baseline.location,
-            "warnings": [*self.warnings, *tally.swaps],
+            "warnings": [*self.warnings, *tally.warnings],
             "seed": self._space.seed,
             "labels": self.labels,
             "started_at": self._started_at,
             "duration_s": round(self.elapsed_s, 3),
             "budget_s": self.budget_s,
             "max_trials": self.max_trials,
-            "resumes": self._before.get("resumes", -1) + 1,
+            "resumes": 0 if self._earlier is None else self._earlier.resumes + 1,
             "replay": shlex.join([*again, "--trials", str(max(1, tally.trials))]),
             "resume": shlex.join([*again, "--resume", *baseline]),
             "epstress_version": __version__,
@@ -189,6 +169,8 @@ class Record:
             return Verdict.FAIL, f"against the baseline: {baseline['reason']}"
         if cut_short is not None:
             return Verdict.INCONCLUSIVE, cut_short
+        if self.tally.mixed is not None:
+            return Verdict.INCONCLUSIVE, f"no finding, but not in one build: {self.tally.mixed}"
         if not coverage["met"]:
             return (
                 Verdict.INCONCLUSIVE,
@@ -199,57 +181,33 @@ class Record:
                 Verdict.INCONCLUSIVE,
                 f"no finding, but against the baseline: {baseline['reason']}",
             )
+        if unclear := self.tally.counts[Result.INCONCLUSIVE.value]:
+            trials += f" ({unclear:,} inconclusive)"
         return Verdict.PASS, f"no finding in {trials}" + ", and no regression" * bool(baseline)
 
-    def _open(self) -> tuple[Folder, dict[str, Any]]:
-        """The folder, and the verdict that an earlier driver left in it."""
-        text, folder = self._plan.loaded.text, _folder_of(self._store)
-        stored = folder.read(CAMPAIGN_NAME) if self._plan.resume else None
-        if stored is None:
-            if self._plan.resume and any(not name.startswith(".") for name in folder.files()):
-                raise BadInput(f"{folder.location} has no {CAMPAIGN_NAME}, so it is not a soak")
-            self._write(lambda: self._store.put(CAMPAIGN_NAME, text.encode()))
-            return folder, {}
-        if _values(stored) != _values(text.encode()):
-            raise BadInput(
-                f"{folder.location} is a soak of another campaign, or had other --set options. "
-                f"To go on with its own: epstress soak {folder.location} --resume"
-            )
-        before = {} if folder.read(VERDICT_NAME) is None else folder.verdict
-        if before.get("baseline_path") and self._plan.baseline is None:
-            # Without it, a regression would turn into a pass.
-            raise BadInput(
-                f"{folder.location} was started with a baseline: "
-                f"give --baseline {before['baseline_path']}"
-            )
-        if before.get("epstress_version", __version__) != __version__:
-            self.warnings.append(f"the earlier trials ran on epstress {before['epstress_version']}")
-        return folder, before
+    def _limits(self) -> tuple[float | None, int | None]:
+        """The time and the trials that it may take: as given, as before, or the campaign's."""
+        plan, earlier = self._plan, self._earlier
+        if plan.duration_s or plan.trials:
+            return plan.duration_s, plan.trials
+        if earlier is not None:
+            return earlier.budget_s, earlier.max_trials
+        if self._space.soak.duration is None:
+            raise BadInput("the campaign has no soak.duration: give --duration or --trials")
+        return self._space.soak.duration, None
+
+    def _warnings(self) -> Iterator[str]:
+        yield from filter(None, [why_it_vanishes(self._store.location)])
+        yield from self._plan.loaded.warnings
+        if (baseline := self._plan.baseline) is not None:
+            like_ours = {"type": "soak", "seed": self._space.seed, "finished": True}
+            if any(baseline.verdict.get(key) != value for key, value in like_ours.items()):
+                yield "the baseline is no finished soak with this seed, so it may not compare"
 
     def _put(self, document: dict[str, Any]) -> None:
         """The verdict goes last, so that it never speaks of what is not there."""
-        self.ledger.flush()
-        for name, render in (self._plan.renderers or {}).items():
-            self._store.put(name, render(document))
-        self._store.put(VERDICT_NAME, (json.dumps(document, indent=2) + "\n").encode())
-
-    def _write(self, write: Callable[[], None]) -> None:
-        try:
-            write()
-        except OSError as error:
-            raise BadInput(
-                f"{self._store.location} cannot be written: {error.strerror or error}"
-            ) from None
-
-
-def _folder_of(store: Store) -> Folder:
-    """An object store has no folder until something is in it."""
-    place = place_of(store.as_out)
-    return Folder(place, *place.open()) if isinstance(place, Uri) else Folder.at(store.as_out)
-
-
-def _values(text: bytes) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
-        return None
+        with writing(self._store):
+            self.ledger.flush()
+            for name, render in self._plan.renderers.items():
+                self._store.put(name, render(document))
+            self._store.put(VERDICT_NAME, (json.dumps(document, indent=2) + "\n").encode())

@@ -53,7 +53,12 @@ class Tally:
         self.backends: set[str] = set()
         # Of the first trial that started.
         self.ran: dict[str, Any] = {}
-        self.swaps: list[str] = []
+        self.warnings: list[str] = []
+        self._warned: set[str] = set()
+        self.swaps = 0
+        self.versions: dict[str, str] = {}
+        # How they changed, as they do if a soak is resumed on another image.
+        self.mixed: str | None = None
         self.inconclusive: list[dict[str, str]] = []
         self.covered = Tried()
         self._failed = Counter[Value]()
@@ -71,9 +76,9 @@ class Tally:
         return self.last is not None and self.last.lethal and self.last.started
 
     def next_trial(self) -> Trial:
-        """After a trial that did not start, the reference shows whether any can."""
+        """After a lost node or a trial that did not start, the reference shows whether any can."""
         due = self._draws_since_reference >= _DRAWS_FOR_A_REFERENCE
-        if self.last is None or not self.last.started or due:
+        if self.last is None or not self.last.started or self.last.lost_a_node or due:
             return self._space.reference
         return self._space.draw(self._draws, self._drawn, healthy=self._drew_lethal)
 
@@ -95,6 +100,10 @@ class Tally:
             self._place(entry)
         for signature in dict.fromkeys(problem.signature for problem in entry.problems):
             self._find(entry, [one for one in entry.problems if one.signature == signature])
+        for said in entry.warnings:
+            if said not in self._warned and len(self._warned) < _MAX_LISTED:
+                self._warned.add(said)
+                self.warnings.append(f"in trial {entry.run_id}: {said}")
         self._watch(entry)
         self.last = entry
 
@@ -156,9 +165,14 @@ class Tally:
         self.ran = self.ran or entry.ran
         self.backends.add(entry.ran["backend"])
         self.host_trials.update(set(entry.hosts))
+        for name, version in entry.versions.items():
+            if (first := self.versions.setdefault(name, version)) != version and not self.mixed:
+                self.mixed = f"{name} was {first}, and in trial {entry.run_id} it is {version}"
         for node, (was, now) in enumerate(zip(self._hosts, entry.hosts, strict=False)):
-            if was not in entry.hosts and len(self.swaps) < _MAX_LISTED:
-                self.swaps.append(f"from trial {entry.run_id} on, node {node} is {now}, not {was}")
+            if was not in entry.hosts:
+                self.swaps += 1
+                said = f"from trial {entry.run_id} on, node {node} is {now}, not {was}"
+                self.warnings += [said] * (self.swaps <= _MAX_LISTED)
         self._hosts = entry.hosts
 
     def _find(self, entry: Entry, problems: list[Problem]) -> None:

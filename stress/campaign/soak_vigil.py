@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stress.analysis.drift import Metric, Series, growth, trend_of
 from stress.analysis.signature import Signature
-from stress.campaign.soak_ledger import Problem, Sample
+from stress.campaign.soak_ledger import LOST_NODE, Problem, Sample
 from stress.kinds import Outcome
 from stress.launch.cluster import Cluster
 from stress.machine.usage import NodeUsage, usage_of
@@ -23,7 +23,6 @@ from stress.scenario.schema import Scenario
 if TYPE_CHECKING:
     from stress.launch.fleet import Fleet
 
-LOST_NODE = "lost_node"
 _SAMPLE_EVERY_S = 1.0
 _ANSWER_S = 30.0
 _LOOK_S = 0.1

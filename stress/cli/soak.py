@@ -55,8 +55,8 @@ def command(
 
         from stress.campaign.series import Session
         from stress.campaign.soak import soak
+        from stress.campaign.soak_folder import Plan
         from stress.campaign.soak_loading import load_campaign, out_of, soak_folder
-        from stress.campaign.soak_record import Plan
         from stress.history.reader import Folder
         from stress.launch.cluster import Cluster
         from stress.report.junit import JUNIT_NAME, junit

@@ -20,7 +20,8 @@ def print_soak(document: dict[str, Any], console: Console) -> None:
     view.headline()
     for label, style, lines in _sections(document):
         view.lines(label, lines, style)
-    view.footer()
+    view.lines("warning", document["warnings"], "yellow")
+    view.lines("results", [document["path"]])
     view.lines("resume", [] if document["finished"] else [document["resume"]])
 
 

@@ -12,6 +12,7 @@ from stress.scenario.units import (
     Count,
     Seconds,
     Section,
+    parse_bytes,
     parse_count,
     parse_fraction,
     parse_seconds,
@@ -39,7 +40,7 @@ def _bound(value: Any) -> int | float:
         return value
     if re.fullmatch(r"[\d.]+\s*m", str(value).strip()):
         raise ValueError(f"{value} could be minutes or millions: write min, or M")
-    for parser in (parse_count, parse_fraction):
+    for parser in (parse_count, parse_bytes, parse_fraction):
         try:
             return parser(value)
         except ValueError:
@@ -47,7 +48,7 @@ def _bound(value: Any) -> int | float:
     try:
         return parse_seconds(value)
     except ValueError:
-        raise ValueError(f"expected a number or a time, got {value!r:.60}") from None
+        raise ValueError(f"expected a number, a size or a time, got {value!r:.60}") from None
 
 
 Bound = Annotated[int | float, Field(ge=0, le=2**62), BeforeValidator(_bound)]
@@ -129,7 +130,7 @@ class MinimumCoverage(Section):
     each: Count = 1
     pairs: Share = 0.0
     # The most, as a share of the trials.
-    inconclusive: Share = 0.05
+    inconclusive: Share = 0.0
 
 
 class DriftLimits(Section):

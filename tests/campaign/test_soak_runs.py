@@ -1,0 +1,127 @@
+"""Short soaks with real ranks."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+from click.testing import CliRunner
+
+from stress.campaign import soak_vigil
+from stress.campaign.soak_loading import load_campaign, out_of, soak_folder
+from stress.cli.soak import command
+from stress.errors import BadInput
+from stress.history.reader import Folder
+from stress.runner.interrupt import Interrupt
+from tests.campaign.soaking import campaign, ledger, run_soak, stored
+from tests.cluster.test_store import s3  # noqa: F401
+
+PAIR = {"topology": {"ranks_per_node": 1}, "workload": {"steps": 2, "max_tokens_per_rank": 32}}
+
+
+def test_a_bug_at_a_boundary_is_one_finding_and_a_lethal_fault_is_none(cluster, tmp_path):
+    base = {**PAIR, "backend": "tests.campaign.planted:AltersAtCapacity"}
+    edges = campaign(base=base, batches={"full": 1, "one_full": 1, "below_full": 1})
+    result = run_soak(cluster, tmp_path, edges, trials=4)
+    assert result == stored(tmp_path / "s")
+    (finding,) = result["findings"]
+    assert (finding["signature"], finding["count"]) == ("wrong_result (altered) in dispatch", 2)
+    assert finding["replay"] == f"epstress run {tmp_path}/s/trials/{finding['first_trial']}"
+    failed = {row["value"]: row["failed"] for row in result["coverage"]["table"]}
+    assert (result["verdict"], failed) == ("fail", {"full": 1, "one_full": 1, "below_full": 0})
+
+    result = run_soak(
+        cluster, tmp_path, campaign(base=PAIR, faults={"kill": 1}), run_id="k", trials=2
+    )
+    assert [entry["result"] for entry in ledger(tmp_path / "k")] == ["clean", "contained", "clean"]
+    assert result["verdict"] == "pass"
+
+
+def test_a_stop_or_a_kill_at_any_point_loses_no_trial_and_counts_none_twice(cluster, tmp_path):
+    loaded, folder = campaign(base=PAIR), tmp_path / "s"
+
+    class InTheSecondTrial(Interrupt):
+        def check(self):
+            if not self.reason and (folder / "trials/s-000001/verdict.json").exists():
+                shutil.copytree(folder / "ledger", tmp_path / "ledger")
+                shutil.copy(folder / "verdict.json", tmp_path)
+                self.reason = "interrupted by SIGTERM"
+            super().check()
+
+    result = run_soak(cluster, tmp_path, loaded, interrupt=InTheSecondTrial(), trials=2)
+    assert (result["verdict"], result["outcome"], result["trials"]) == (
+        "inconclusive",
+        "interrupted",
+        1,
+    )
+    with pytest.raises(BadInput, match="exists already"):
+        run_soak(cluster, tmp_path, loaded, trials=2)
+    assert run_soak(cluster, tmp_path, load_campaign(str(folder)), resume=True)["verdict"] == "pass"
+    assert [entry["run_id"] for entry in ledger(folder)] == ["s-000000", "s-000001.2"]
+
+    # What SIGKILL leaves when the second trial has ended and has not yet been counted.
+    shutil.copytree(tmp_path / "ledger", folder / "ledger", dirs_exist_ok=True)
+    shutil.copy(tmp_path / "verdict.json", folder)
+    done = CliRunner().invoke(command, [str(folder), "--resume", "--json"], standalone_mode=False)
+    assert (done.return_value, json.loads(done.stdout)["trials"]) == (0, 2)
+    assert [entry["run_id"] for entry in ledger(folder)] == ["s-000000", "s-000001.2"]
+    assert len(list(folder.glob("trials/*"))) == 3
+
+
+def test_a_soak_at_a_uri_is_resumed_and_held_against_its_baseline(cluster, s3, tmp_path):  # noqa: F811
+    loaded = campaign(base=PAIR)
+    run_soak(cluster, s3.uri("bucket/soaks"), loaded, trials=1)
+    folder = soak_folder(s3.uri("bucket/soaks/s"))
+    result = run_soak(cluster, out_of(folder), load_campaign(folder.as_out), resume=True, trials=2)
+    assert (result["verdict"], result["trials"], result["resumes"]) == ("pass", 2, 1)
+    assert "torch" in result["versions"]
+    assert b"hunter2" not in s3.read("bucket/soaks/s/verdict.json")
+
+    result = run_soak(cluster, tmp_path, loaded, trials=2, baseline=Folder.open(folder.as_out))
+    assert (result["verdict"], result["baseline"]["scenarios"]) == ("inconclusive", 2)
+    assert "speed was not judged" in result["reason"]
+    with pytest.raises(BadInput, match="give --baseline"):
+        run_soak(cluster, tmp_path, loaded, resume=True)
+
+
+def test_a_lost_node_is_one_finding_and_the_soak_goes_on(cluster, tmp_path):
+    def kill_an_agent(line):
+        if "trial 0" in line:
+            (pid,) = cluster.fleet.call("execute", {1: (os.getpid,)}, 60).values()
+            os.kill(pid, signal.SIGKILL)
+
+    result = run_soak(cluster, tmp_path, campaign(base=PAIR), kill_an_agent, trials=3)
+    (finding,) = result["findings"]
+    assert (finding["signature"], finding["count"]) == ("lost_node", 1)
+    assert finding["message"].startswith("node 1 ")
+    assert [entry["result"] for entry in ledger(tmp_path / "s")] == ["clean", "failed", "clean"]
+
+
+def test_a_library_that_leaks_in_its_ranks_is_found(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(soak_vigil, "_SAMPLE_EVERY_S", 0)
+    monkeypatch.setattr("stress.analysis.drift.MIN_SAMPLES", 5)
+    base = {**PAIR, "backend": "tests.campaign.leaking:LeaksDescriptors", "model": {"layers": 1}}
+    slow = {"delay": {"duration": "100ms", "step": 0, "until_step": 29}}
+    leaky = campaign(
+        base=base, vary={"workload.steps": [30]}, faults=slow, drift={"file_descriptors": 4}
+    )
+    result = run_soak(cluster, tmp_path, leaky, trials=2)
+    assert [f["signature"] for f in result["findings"]] == [
+        "drift (file_descriptors) within a trial"
+    ]
+
+
+def test_a_back_end_that_is_missing_ends_the_soak_with_no_accusation(cluster, tmp_path):
+    missing = campaign(base={**PAIR, "backend": "no_such_package:Exchange"})
+    result = run_soak(cluster, tmp_path, missing, duration_s=3600)
+    seen = [result[key] for key in ("verdict", "outcome", "trials", "findings")]
+    assert seen == ["inconclusive", "not_started", 0, []]
+    assert "no_such_package" in result["reason"]
+
+
+def test_a_fault_that_is_not_allowed_is_refused_before_anything_is_made(cluster, tmp_path):
+    fault = {"inject": ["true"], "heal": ["true"], "duration": "1s"}
+    with pytest.raises(BadInput, match="--allow-commands"):
+        run_soak(cluster, tmp_path, campaign(faults={"none": 99, "command": fault}), trials=1)
+    assert not list(tmp_path.iterdir())
