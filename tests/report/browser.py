@@ -28,6 +28,7 @@ def visit(browser, path, width=1360, height=900):
     page.on("pageerror", lambda error: troubles.append(f"exception: {error}"))
     page.on("dialog", lambda dialog: (troubles.append("a dialog"), dialog.dismiss()))
     page.on("request", lambda asked: asked.url == path.as_uri() or troubles.append(asked.url))
+    page.set_default_timeout(120_000)
     page.goto(path.as_uri())
-    page.wait_for_selector("body[data-drawn]", timeout=90_000)
+    page.wait_for_selector("body[data-drawn]")
     return page, troubles

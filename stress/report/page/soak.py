@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from stress.report.page import facts, style
 from stress.report.page.run import incident
 from stress.report.page.style import Chart, lasting, plain
 from stress.report.results import Result, result_in
+from stress.report.soak import drift_in_words
 from stress.report.view.run import Run
 from stress.report.view.waiting import Waiting
 
-MAX_DRAWN, MAX_DRIFTS = 3, 9
+MAX_DRAWN, MAX_DRIFTS = 3, 6
 _BINS = 80
 _RESULTS = {
     "failed": style.RED,
@@ -24,11 +26,11 @@ _RESULTS = {
     "contained": "#3b78c9",
     "clean": "#a9cdb5",
 }
-_SCALES = {"bytes": ("MB", 1e6), "us": ("µs", 1)}
+_SCALES = {"bytes": ("MiB", 2**20), "us": ("µs", 1)}
 
 
 def soak_content(result: Result) -> dict[str, Any]:
-    document, entries = result.document, _ledger(result.folder)
+    document, entries = result.document, list(_ledger(result.folder))
     findings = [
         finding | (_drawn(result.folder, finding) if index < MAX_DRAWN else {})
         for index, finding in enumerate(document["findings"])
@@ -36,7 +38,7 @@ def soak_content(result: Result) -> dict[str, Any]:
     axes = defaultdict(list)
     for cell in document["coverage"]["table"]:
         axes[cell["axis"]].append(cell)
-    drifts = sorted(document["drift"], key=lambda drift: drift["state"] != "drifted")
+    drifts = _telling_first(document["drift"])
     return {
         "findings": findings,
         "trials": _trials(entries),
@@ -60,17 +62,24 @@ def _drawn(folder: Folder, finding: dict[str, Any]) -> dict[str, Any]:
         return {"unread": str(error)}
 
 
-def _ledger(folder: Folder) -> list[dict[str, Any]]:
-    names = [name for name in folder.files("ledger") if name.endswith(".jsonl")]
-    try:
-        return [
-            json.loads(line)
-            for name in names
-            for line in (folder.read(name) or b"").split(b"\n")
-            if line.strip()
-        ]
-    except ValueError as error:
-        raise BadInput(f"{folder.child('ledger').location}: damaged: {error}") from None
+def _ledger(folder: Folder) -> Iterator[dict[str, Any]]:
+    """Without the samples, which grow with the nodes."""
+    for name in (name for name in folder.files("ledger") if name.endswith(".jsonl")):
+        try:
+            for entry in map(json.loads, filter(bytes.strip, (folder.read(name) or b"").split(b"\n"))):
+                yield {key: entry[key] for key in ("run_id", "result", "elapsed_s")}
+        except (ValueError, KeyError, TypeError) as error:
+            raise BadInput(f"{folder.child(name).location}: damaged: {error!r}") from None
+
+
+def _telling_first(drifts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those that drifted, and then each metric in turn."""
+    turns: Counter[str] = Counter()
+    keys = []
+    for drift in drifts:
+        turns[drift["metric"]] += 1
+        keys.append((drift["state"] != "drifted", turns[drift["metric"]]))
+    return [drifts[index] for index in sorted(range(len(drifts)), key=keys.__getitem__)]
 
 
 def _ranks_of_a_trial(folder: Folder, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -115,8 +124,8 @@ def _trials(entries: list[dict[str, Any]]) -> Chart:
 
 
 def _drift(drift: dict[str, Any]) -> Chart:
-    title = f"{drift['metric']} of {drift['of']}: {drift['state']}".replace("_", " ")
-    notes = [drift["why"]] if drift["why"] else []
+    title = " of ".join(filter(None, (drift["metric"].replace("_", " ").capitalize(), drift["of"])))
+    notes = [drift_in_words(drift)]
     if not drift["series"]:
         return Chart("drift", title, notes)
     unit, size = _SCALES.get(drift["unit"], (plain(drift["unit"]), 1))
