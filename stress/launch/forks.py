@@ -14,6 +14,7 @@ from typing import Any
 import stress
 from stress.launch.pipes import LinePipe
 from stress.launch.reports import Launch
+from stress.memfd import memfd_create
 from stress.rank import wire
 from stress.rank.job import Job
 
@@ -44,7 +45,7 @@ class ForkServer:
             self._process = None if _ask_breeder(launch, fds) else _spawn(launch, "serve", *fds)
 
     def load(self, job: Job) -> None:
-        with os.fdopen(os.memfd_create("epstress-job"), "wb") as file:
+        with os.fdopen(memfd_create("epstress-job"), "wb") as file:
             pickle.dump(job, file)
             file.flush()
             self.send(["load"], [file.fileno()])

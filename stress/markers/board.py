@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stress.markers import ring
+from stress.memfd import memfd_create
 
 HOST_RING_RECORDS = 2**15
 DEVICE_RING_RECORDS = 2**17
@@ -74,7 +75,7 @@ class Board:
 
     @classmethod
     def create(cls, ranks: int) -> "Board":
-        fd = os.memfd_create("epstress-board")
+        fd = memfd_create("epstress-board")
         size = 8 * sum(_sizes(ranks))
         os.ftruncate(fd, size + -size % mmap.PAGESIZE)
         return cls(fd, ranks)

@@ -1,5 +1,6 @@
 """Gives a rank its device and its back end, and notes what it loaded to get there."""
 
+import functools
 import importlib.util
 import platform
 from collections.abc import Callable, Mapping, Sequence
@@ -121,7 +122,8 @@ def _join(
 ) -> dist.ProcessGroup:
     scenario, ranks = job.scenario, job.scenario.topology.ranks
     patient = timedelta(seconds=_longer_than_any_deadline_s(scenario))
-    store = dist.TCPStore(  # type: ignore[attr-defined]
+    open_store = functools.partial(
+        dist.TCPStore,  # type: ignore[attr-defined]
         *job.master,
         world_size=ranks,
         is_master=rank == 0,
@@ -129,6 +131,11 @@ def _join(
         wait_for_workers=False,
         master_listen_fd=listener_fd,
     )
+    try:
+        store = open_store()
+    except NotImplementedError:
+        # In older releases of torch, only the other server takes a socket that already listens.
+        store = open_store(use_libuv=False)
     dist.init_process_group(
         library,
         store=store,

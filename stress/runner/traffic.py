@@ -1,4 +1,4 @@
-"""The `traffic` table. It grows with the square of the ranks, so it is kept in arrays throughout."""
+"""The `traffic` table, kept in arrays throughout since it grows with the square of the ranks."""
 
 from collections.abc import Sequence
 
