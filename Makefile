@@ -1,6 +1,8 @@
 # Each target sets up .venv first. To use an environment that has it all: make PYTHON=python test-gpu
 PYTHON ?= .venv/bin/python
 ENVIRONMENT := $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
+# Only these are collected, since a serving image lacks what the other tests import.
+GPU_TESTS = $(sort $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests))
 
 .PHONY: demo test test-gpu lint
 
@@ -11,7 +13,7 @@ test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest $(ARGS)
 
 test-gpu: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -m gpu $(ARGS)
+	$(PYTHON) -m pytest -m gpu $(GPU_TESTS) $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
