@@ -51,6 +51,7 @@ CASES = {
     "an exception after Chinese text": ("unknown", "\u51fa\u73b0Exception: no widget"),
     "uneven splits": ("dp_batch_mismatch", "RuntimeError: Split sizes doesn't match total dim 0 size"),
     "DeepEP's counters alone": ("ep_timeout", "Global rank: 6, num_recv_tokens: -1, num_rdma_recv_tokens: -1"),
+    "DeepGEMM's assertion": ("unknown", "RuntimeError: Failed: Assertion error csrc/utils/layout.hpp:9 'false'"),
     "a crash after a failed set-up": ("transport_init", raised("ncclCommInitRank", BARE), "Segmentation fault"),
     "the code quoted above its warning": ("transport_init", "ncclSystemError: System call failed", "", "h:1:2 [0] include/shm.h:9 NCCL WARN the widget is purple"),
     "an engine's own kill": ("unknown", SIGQUIT, "Killed", "", "KeyError: 'widget'"),

@@ -6,7 +6,7 @@ from stress.triage.signatures.model import Role, Signature
 
 # The same macros exist in DeepGEMM and FlashMLA, whose assertions are not about the exchange.
 _OTHER_KERNELS = (
-    r"(?:deep_?gemm | flash_?mla | flashinfer | cutlass | jit_kernels | apis/)"
+    r"(?:deep_?gemm | flash_?mla | flashinfer | cutlass | jit_kernels | apis/ | utils/layout\.hpp)"
     r"(?! [\w./-]{0,80} /deep_?ep)"
 )
 _OF_A_TRANSPORT = r"gloo | nccl warn | socket[a-z]{0,20}connect | ucx error | read error | writev"
