@@ -1,10 +1,14 @@
 """Every later release reads what the first one wrote."""
 
+import json
+
 import pyarrow.parquet as pq
 import pytest
 import yaml
+from click.testing import CliRunner
 
 from stress import api
+from stress.cli.report import command as report
 from stress.history.reader import Folder
 from stress.query.engine import answer
 from stress.query.finding import find_runs
@@ -48,6 +52,17 @@ def test_every_named_query_has_an_answer():
     assert all(answers.values())
     blamed = [(row["nodes"], row["blamed"]) for row in answers["timeouts-by-node"]]
     assert blamed == [([1], 1), ([0], 0)]
+
+
+def test_it_is_reported(tmp_path):
+    page, trace = tmp_path / "page.html", tmp_path / "trace.json"
+    line = [str(FORMAT_1), "--html", str(page), "--trace", str(trace), "--json"]
+    done = CliRunner().invoke(report, line, standalone_mode=False, catch_exceptions=False)
+    assert done.return_value == 1 and "rank 3 on node 1" in done.stderr
+    assert json.loads(done.stdout) == json.loads((FORMAT_1 / "verdict.json").read_text())
+    assert "rank 3 is stopped by a signal" in page.read_text()
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert len({(one["pid"], one["tid"]) for one in events if one["name"] == "dispatch"}) == 4
 
 
 def holds(now, then):
