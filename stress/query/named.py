@@ -125,4 +125,6 @@ def sql_of(text: str) -> str:
         return dedent(NAMED[name].sql).strip()
     if re.fullmatch(r"[\w-]+", text.strip()):
         raise BadInput(f"'{name[:60]}' is neither SQL nor a named query. {suggest(name, NAMED)}")
+    if re.search("[\\ud800-\\udfff]", text):
+        raise BadInput("the query is not UTF-8 text")
     return text

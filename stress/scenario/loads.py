@@ -94,8 +94,11 @@ def _grid_cells(path: Path, lines: list[tuple[int, str]]) -> list[Cell]:
 
 
 def _cells_of(line: str) -> list[str]:
-    line = line.rstrip(" ,;\t").lstrip(" ")
-    return tables.cells_of(line, tables.delimiter_of(line))
+    """Empty cells at the start are kept, since the one above the row labels is such a cell."""
+    inner = line.strip(" ,;\t")
+    delimiter = tables.delimiter_of(inner)
+    empty = line[: line.index(inner)].replace(" ", "").count(delimiter)
+    return [""] * empty + tables.cells_of(inner, delimiter)
 
 
 def _is_data(cells: list[str]) -> bool:

@@ -97,7 +97,9 @@ def _refuse_sheet_days(path: Path, times: list[Any]) -> None:
 
 def _length(place: str, value: Any, mark: str | None) -> int:
     """BurstGPT logs a failed request with no output. It still costs a prefill and one token."""
-    number = amount(place, value, mark)
+    # A length is whole, so `1,234` can only be thousands.
+    is_thousands = unsure_mark(value) == "," and not value.strip().endswith("000")
+    number = amount(place, value, "." if is_thousands else mark)
     if number % 1 or number > MAX_LENGTH:
         raise BadInput(f"{place}: expected a whole number up to {MAX_LENGTH}, got {value!r:.60}")
     return max(1, int(number))

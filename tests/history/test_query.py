@@ -146,6 +146,7 @@ def test_a_table_says_when_it_is_cut_and_csv_is_not(tmp_path):
         ("selct 1", "syntax error"),
         ("select hots from ranks", r"(?s)host.*query --columns"),
         (" ; ", "empty"),
+        ("select '\udcff'", "not UTF-8"),
         ("select reason::int from runs", "made up"),
         ("copy runs to 'OUT/x.csv'", "reads the runs alone"),
         ("install 'OUT/x.duckdb_extension'", "no extension"),

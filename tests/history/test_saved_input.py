@@ -82,6 +82,10 @@ def test_a_trace(saved, rows):
     assert read_trace(saved(text))["rows"] == "0,130000,1000 1200250,100000,1"
 
 
+def test_a_length_is_whole_whatever_the_times_are_written_with(saved):
+    assert read_trace(saved("time;prompt;output\n0,5;1,234;2,000"))["rows"] == "0,1234,2"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -111,6 +115,7 @@ def test_a_trace_that_is_refused(saved, text, message):
         ("130k,1e5,130_000", [130_000, 100_000, 130_000]),
         ("[1.250, 7]", [1.25, 7]),
         ("\ufeffsep=;\r\nLoads of 10 May;;\r\n;;\r\n4;0;1\r\n2;5;0\r\n", [6, 5, 1]),
+        ("\t4,0,1\n\t2,5,0", [6, 5, 1]),
         ("load\n6\n5\n1", [6, 5, 1]),
         ("0\n5\n1", [0, 5, 1]),
         ("e0,e1,e2\n6,5,1", [6, 5, 1]),
