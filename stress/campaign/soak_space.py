@@ -21,7 +21,7 @@ from stress.scenario.campaign import NO_FAULT, FaultDraw
 from stress.scenario.campaign_loading import Written
 from stress.scenario.document import Document, dotted
 from stress.scenario.explain import explain
-from stress.scenario.loading import _without_nulls
+from stress.scenario.loading import without_nulls
 from stress.scenario.overrides import apply_override
 from stress.scenario.problems import FieldError
 from stress.scenario.schema import Scenario
@@ -175,7 +175,7 @@ def _changed(document: Document, settings: dict[str, Any]) -> Scenario:
             as_typed = key.startswith("env.") and isinstance(value, str)
             text = value if as_typed else json.dumps(value, ensure_ascii=False)
             apply_override(document, f"{key}={text}")
-        return Scenario.model_validate(_without_nulls(document.root))
+        return Scenario.model_validate(without_nulls(document.root))
     except BadInput as error:
         raise Invalid("", str(error).removeprefix("--set ")) from None
     except ValidationError as error:

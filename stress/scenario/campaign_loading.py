@@ -15,9 +15,9 @@ from stress.scenario.document import Document, dotted, parse, printable, read_te
 from stress.scenario.explain import explain
 from stress.scenario.loading import (
     MAX_PROBLEMS,
-    _inline_deepep_config,
-    _without_nulls,
     builtin_scenarios,
+    inline_deepep_config,
+    without_nulls,
 )
 from stress.scenario.overrides import apply_override
 from stress.scenario.problems import Path as KeyPath
@@ -69,9 +69,9 @@ def parse_campaign(text: str, source: str, overrides: Iterable[str] = ()) -> Wri
     for override in overrides:
         _override(document, override)
     document.root.setdefault("name", Path(source).stem[:100] or "campaign")
-    _inline_deepep_config(document, Path(source).parent)
+    inline_deepep_config(document, Path(source).parent)
     inline_recordings(document, Path(source).parent)
-    document.root = _without_nulls(document.root)
+    document.root = without_nulls(document.root)
     try:
         return Written(Campaign.model_validate(document.root), document)
     except ValidationError as error:

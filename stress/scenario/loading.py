@@ -53,10 +53,10 @@ def parse_scenario(text: str, source: str, overrides: Iterable[str] = ()) -> Sce
     if "soak" in document.root:
         raise IsACampaign(document.origin(("soak",)))
     document.root.setdefault("name", Path(source).stem[:100] or "scenario")
-    _inline_deepep_config(document, Path(source).parent)
+    inline_deepep_config(document, Path(source).parent)
     inline_recordings(document, Path(source).parent)
     try:
-        return Scenario.model_validate(_without_nulls(document.root))
+        return Scenario.model_validate(without_nulls(document.root))
     except ValidationError as error:
         problems = [
             f"{document.origin(path)}: {dotted(path) or 'scenario'}: {printable(message)}"
@@ -92,7 +92,7 @@ def _locate(source: str) -> Path:
     raise BadInput(f"{printable(source)[:200]}: no such file, run or built-in scenario.{hint}")
 
 
-def _inline_deepep_config(document: Document, folder: Path) -> None:
+def inline_deepep_config(document: Document, folder: Path) -> None:
     """Like SGLang's flag, the option is JSON or a JSON file. Nodes have no copy of the file."""
     options = document.root.get("backend_options")
     value = options.get("deepep_config") if isinstance(options, dict) else None
@@ -105,8 +105,8 @@ def _inline_deepep_config(document: Document, folder: Path) -> None:
             raise BadInput(f"{origin}: backend_options.deepep_config: {error}") from None
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """A key with no value is a key left out."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
