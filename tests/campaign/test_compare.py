@@ -1,0 +1,238 @@
+"""`compare`, on made-up runs."""
+
+import io
+import json
+
+import pytest
+from click.testing import CliRunner
+from rich.console import Console
+
+from stress.campaign.compare import Rules, compare
+from stress.campaign.compare_limits import Limit
+from stress.cli.compare import command
+from stress.errors import BadInput
+from stress.history.reader import Folder
+from stress.report.compare import print_comparison
+from tests.campaign.made_up import STALE, STALL, write_campaign, write_run
+from tests.running import scenario
+
+STEADY = (100, 101, 99, 102, 98)
+DELAY = [{"kind": "delay", "rank": 0, "step": 1, "duration": "1s"}]
+
+
+@pytest.fixture
+def base(tmp_path):
+    return tmp_path / "base"
+
+
+@pytest.fixture
+def new(tmp_path):
+    return tmp_path / "new"
+
+
+@pytest.fixture
+def judge(base, new):
+    def judged(**rules):
+        result = compare(Folder.at(str(base)), Folder.at(str(new)), Rules(**rules))
+        screen = io.StringIO()
+        print_comparison(json.loads(json.dumps(result, allow_nan=False)), Console(file=screen))
+        assert screen.getvalue().startswith(f"{result['verdict'].upper()}  {result['reason']}")
+        return result
+
+    return judged
+
+
+def fill(folder, times=STEADY, factor=1.0, **changes):
+    for us in times:
+        write_run(folder, us=us * factor, **changes)
+
+
+def changes(result):
+    return {failure["title"]: failure["change"] for failure in result["failures"]}
+
+
+@pytest.mark.parametrize(
+    ("times", "factor", "verdict", "judgement"),
+    [
+        (STEADY, 1.08, "pass", "same"),
+        (STEADY, 1.3, "fail", "slower"),
+        (STEADY, 0.7, "pass", "faster"),
+        ((50, 200, 100, 70, 140), 1.0, "inconclusive", "unclear"),
+        ((50, 200, 100, 70, 140), 1.3, "inconclusive", "unclear"),
+    ],
+)
+def test_speed(base, new, judge, times, factor, verdict, judgement):
+    fill(base)
+    fill(new, times, factor)
+    result = judge()
+    assert (result["verdict"], {one["judgement"] for one in result["speed"]}) == (
+        verdict,
+        {judgement},
+    )
+    dispatch = result["speed"][0]
+    assert dispatch["change"] == pytest.approx(factor - 1, abs=0.01)
+    assert dispatch["gb_per_s"]["new"] == pytest.approx(10 / factor, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("times", "fields", "why"),
+    [
+        (STEADY[:4], {}, "BASE has 5 and NEW 4"),
+        (STEADY, {"gpus": 8}, "the hardware differs (gpus)"),
+        (STEADY, {"shared_gpus": True, "speed": {"shared_gpu": True}}, "shared a GPU"),
+    ],
+)
+def test_speed_that_was_not_judged_is_no_pass(base, new, judge, times, fields, why):
+    fill(base)
+    fill(new, times, 2.0, **fields)
+    result = judge()
+    assert (result["verdict"], result["speed"]) == ("inconclusive", [])
+    assert why in result["reason"]
+    assert judge(failures_only=True)["verdict"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("other", "key"),
+    [
+        ({"workload": {"tokens_per_rank": 4}}, "workload.tokens_per_rank"),
+        ({"faults": DELAY}, "faults"),
+    ],
+)
+def test_other_work_is_compared_only_when_asked(base, new, judge, other, key):
+    fill(base)
+    fill(new, factor=2.0, of=scenario(**other))
+    assert judge()["verdict"] == "inconclusive" and key in judge()["reason"]
+    assert judge(ignored=(key,))["verdict"] == "fail"
+    with pytest.raises(BadInput, match="Did you mean 'faults'"):
+        judge(ignored=("fautls",))
+
+
+def test_another_set_up_is_listed_and_another_back_end_does_not_pass_unasked(base, new, judge):
+    fill(base, epstress_version="1")
+    fill(new, of=scenario(backend="nccl", seed=4, name="other"), epstress_version="2")
+    assert judge()["verdict"] == "inconclusive"
+    result = judge(ignored=("backend",))
+    assert result["verdict"] == "pass"
+    assert {one["key"]: one["new"] for one in result["differences"]} == {
+        "epstress": ["2"],
+        "backend": ["nccl"],
+        "seed": ["4"],
+    }
+
+
+def test_new_and_fixed_failures(base, new, judge):
+    write_run(base, failure=STALL)
+    write_run(new, failure=STALE)
+    result = judge()
+    assert result["verdict"] == "fail"
+    assert changes(result) == {
+        "wrong_result (stale) in dispatch": "new",
+        "stall in dispatch": "fixed",
+    }
+    assert not result["failures"][1]["significant"]
+
+
+@pytest.mark.parametrize(
+    ("now", "verdict", "change"), [(2, "pass", "known"), (25, "fail", "worse")]
+)
+def test_a_known_failure_counts_once_it_comes_more_often(base, new, judge, now, verdict, change):
+    for folder, count in ((base, 1), (new, now)):
+        fill(folder, STEADY * (2 if folder is base else 1))
+        fill(folder, [100] * count, failure=STALL)
+    result = judge()
+    assert (result["verdict"], changes(result)) == (verdict, {"stall in dispatch": change})
+
+
+def test_an_expected_failure_is_none_and_its_absence_is_one(base, new, judge):
+    write_run(base, failure=STALL, verdict="pass")
+    write_run(new, failure=STALL, verdict="pass")
+    assert judge()["verdict"] == "pass"
+    write_run(new, verdict="fail")
+    assert changes(judge()) == {"unmet_expectation": "new"}
+
+
+@pytest.mark.parametrize(
+    "fields", [{"failure": STALL}, {"verdict": "inconclusive", "outcome": "not_started"}]
+)
+def test_two_sides_that_got_nowhere_do_not_pass(base, new, judge, fields):
+    fill(base, **fields)
+    fill(new, **fields)
+    assert judge()["verdict"] == judge(failures_only=True)["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize("damage", ["{", '{"format": 1}', "unfinished"])
+def test_a_side_that_is_not_whole_does_not_pass(base, new, judge, damage):
+    fill(base)
+    trials = write_campaign(new, "repeat", finished=damage != "unfinished")
+    fill(trials)
+    if damage != "unfinished":
+        (write_run(trials) / "verdict.json").write_text(damage)
+    assert judge()["verdict"] == "inconclusive"
+
+
+def soak(folder, factor=1.0, seeds=range(6), failures=(), findings=()):
+    trials = write_campaign(folder, "soak", findings=list(findings))
+    for seed in seeds:
+        of = scenario(
+            seed=seed, name=f"{folder.name}-{seed}", workload={"tokens_per_rank": 2**seed}
+        )
+        us = 10**seed * factor ** (1 + seed / 100)
+        write_run(trials, of, us=us, failure=STALL if seed in failures else None)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict", "change"),
+    [
+        ({}, {}, "pass", None),
+        ({}, {"factor": 1.3}, "fail", None),
+        ({}, {"seeds": range(6, 12)}, "inconclusive", None),
+        ({}, {"failures": [2]}, "fail", "new"),
+        ({}, {"seeds": range(7), "failures": [6]}, "inconclusive", "untried"),
+        ({"failures": [2]}, {"failures": [2, 3]}, "inconclusive", "spread"),
+        ({"seeds": range(7), "failures": [6]}, {}, "pass", "not_retried"),
+        ({}, {"findings": [{"signature": "drift", "kind": "drift", "count": 1}]}, "fail", "new"),
+    ],
+)
+def test_soaks_pair_by_scenario(base, new, judge, before, after, verdict, change):
+    soak(base, **before)
+    soak(new, **after)
+    result = judge()
+    assert (result["verdict"], next(iter(changes(result).values()), None)) == (verdict, change)
+
+
+def test_the_arms_of_sweeps_are_not_mixed(base, new, judge):
+    for folder, slow in ((base, 3.0), (new, 4.0)):
+        fill(folder, of=scenario(env={"A": "1"}))
+        fill(folder, of=scenario(env={"A": "2"}), factor=slow)
+    assert sorted(one["judgement"] for one in judge()["speed"]) == ["same"] * 3 + ["slower"] * 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "verdict"),
+    [
+        ("floor", "dispatch_gb_per_s=9", "pass"),
+        ("floor", "dispatch_gb_per_s=11", "fail"),
+        ("ceiling", "dispatch_us=110", "pass"),
+        ("ceiling", "step_us=390", "fail"),
+        ("floor", "combine_gb_per_s=1", "inconclusive"),
+    ],
+)
+def test_limits(base, new, judge, kind, text, verdict):
+    fill(base)
+    fill(new)
+    assert judge(limits=(Limit.parse(kind, text),))["verdict"] == verdict
+
+
+@pytest.mark.parametrize("text", ["dispatch_us=1", "dispatch_gb_per_s", "dispatch_gb_per_s=nan"])
+def test_a_bad_floor_is_refused(text):
+    with pytest.raises(BadInput, match="--floor"):
+        Limit.parse("floor", text)
+
+
+def test_the_command_returns_the_verdict_and_takes_a_threshold(base, new):
+    fill(base)
+    fill(new, factor=1.3)
+    for flags, code in (([], 1), (["--threshold", "50%"], 0)):
+        arguments = [str(base), str(new), "--json", *flags]
+        result = CliRunner().invoke(command, arguments, standalone_mode=False)
+        assert (result.return_value, json.loads(result.stdout)["type"]) == (code, "compare")
