@@ -61,6 +61,13 @@ def speed_changes(
     return [_change(sample, threshold, (1 - confidence) / len(samples)) for sample in samples]
 
 
+def unjudged(pairings: Sequence[Pairing]) -> list[int]:
+    """The indices of those that have no part in any entry."""
+    samples = (sample for metric in TIMES for sample in _samples(pairings, metric))
+    judged = {id(pairing) for sample in samples for pairing in sample.pairings}
+    return [index for index, pairing in enumerate(pairings) if id(pairing) not in judged]
+
+
 def _samples(pairings: Sequence[Pairing], metric: str) -> Iterator[_Sample]:
     """A scenario with enough runs stands alone. The rest are pooled, by back end."""
     pools: dict[str, list[Pairing]] = {}

@@ -8,7 +8,7 @@ from typing import Any
 from stress.analysis.signature import Signature, signature_of
 from stress.analysis.statistics import Estimate, count_interval, proportion_interval
 from stress.analysis.wording import counted
-from stress.kinds import Outcome, Verdict
+from stress.kinds import Outcome, Phase, Verdict
 from stress.scenario.schema import Scenario
 
 # Each is in microseconds: a run's mean over ranks of the median call, and its mean step.
@@ -27,6 +27,7 @@ class Trial:
     signature: Signature | None = None
     # Of the failure. None before the first step.
     step: int | None = None
+    in_warm_up: bool = False
     # The ranks that were blamed, that sent a wrong row or that saw the failure.
     involved: tuple[int, ...] = ()
     # Those of the steps, up to and including the one that failed.
@@ -55,6 +56,7 @@ class Trial:
             **{key: result[key] for key in (*same, "shared_gpus", "duration_s", "replay")},
             signature=signature_of(result),
             step=failure and failure["step"],
+            in_warm_up=failure is not None and failure["phase"] == Phase.WARMUP,
             involved=_involved(result) if failure else (),
             dispatches=rounds * scenario.workload.microbatches,
             speed=_speed(result),
@@ -65,6 +67,12 @@ class Trial:
     def counts(self) -> bool:
         """Whether it is evidence. A run that was stopped says nothing of what would have come."""
         return self.signature is not None or self.verdict != Verdict.INCONCLUSIVE
+
+    def shows(self, signature: Signature) -> bool:
+        """An earlier release did not say in which call of warm-up a run had failed."""
+        if self.signature is not None and self.in_warm_up and signature.phase == Phase.WARMUP:
+            return self.signature.kind == signature.kind
+        return self.signature == signature
 
     def __str__(self) -> str:
         if self.signature is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stress.analysis.comparison_failures import DOUBTS, REGRESSIONS, failure_changes
-from stress.analysis.comparison_speed import MIN_RUNS, Pairing, speed_changes
+from stress.analysis.comparison_speed import MIN_RUNS, Pairing, speed_changes, unjudged
 from stress.analysis.trials import what_ran
 from stress.analysis.wording import counted
 from stress.campaign.compare_differences import TIMING_HARDWARE, differences
@@ -53,16 +53,16 @@ class _Comparison:
         self._pairs = pairs = pair_up(base, new, rules.ignored)
         self._runs = sum(len(pair.base) for pair in pairs), sum(len(pair.new) for pair in pairs)
         self._failures = failure_changes(
-            list(sightings(base, [pair.base for pair in pairs])),
-            list(sightings(new, [pair.new for pair in pairs])),
+            list(sightings(base, [pair.base for pair in pairs], base)),
+            list(sightings(new, [pair.new for pair in pairs], base)),
             self._runs,
             rules.confidence,
         )
         firsts = [Pair(base.runs[:1], new.runs[:1])] if base.runs and new.runs else []
         self._differences = differences(pairs or firsts)
         self._other_hardware = self._differing(_HARDWARE, TIMING_HARDWARE)
-        timed = [] if rules.failures_only or self._other_hardware else _pairings(pairs)
-        self._speed = speed_changes(timed, rules.threshold, rules.confidence)
+        self._timed = [] if rules.failures_only or self._other_hardware else _pairings(pairs)
+        self._speed = speed_changes(self._timed, rules.threshold, rules.confidence)
         self._limits = check_limits(rules.limits, new.runs)
 
     def document(self) -> dict[str, Any]:
@@ -125,9 +125,13 @@ class _Comparison:
                     f"{_time(change)} is too noisy to judge in {change['scenario']}: "
                     f"{change['change']:+.0%}, from {low:+.0%} to {high:+.0%}. Add runs"
                 )
-        clean = [(_clean(pair.base), _clean(pair.new)) for pair in self._pairs]
+        # A soak runs most scenarios once, and some of them must do for all.
+        if self._speed and self._new.type == "soak":
+            return
+        left = [self._pairs[at] for at in unjudged(self._timed)] if self._timed else self._pairs
+        clean = [(_clean(pair.base), _clean(pair.new)) for pair in left]
         clean = [(base, new) for base, new in clean if base and new]
-        if self._speed or not clean:
+        if not clean:
             return
         if self._other_hardware:
             why = f"the hardware differs ({', '.join(self._other_hardware)}). Use --ignore hardware"
@@ -139,7 +143,8 @@ class _Comparison:
                 f"that takes {MIN_RUNS} clean runs a side, and BASE has {base_runs} and NEW "
                 f"{new_runs}. Use run --repeat {MIN_RUNS}"
             )
-        yield f"speed was not judged: {why}, or compare --failures-only"
+        some = f" in {counted(len(clean), 'scenario')}" if self._speed else ""
+        yield f"speed was not judged{some}: {why}, or compare --failures-only"
 
     def _why_nothing_pairs(self) -> str:
         base, new = self._base, self._new

@@ -56,6 +56,11 @@ class Pair:
 def read_side(label: str, folder: Folder) -> Side:
     """Raises `BadInput` if it holds no run that can be read."""
     members = [] if folder.read(VERDICT_NAME) is not None else folder.children()
+    if len(members) == 1:
+        return read_side(label, members[0])
+    if soaks := [member for member in members if _type_of(member) == "soak"]:
+        # Its findings and its seeds would be lost among other runs.
+        raise BadInput(f"{folder.location} holds a soak. Name one side, as in {soaks[0].location}")
     document = {} if members else folder.verdict
     side = Side(label, folder, "folder" if members else document.get("type", "run"), document)
     places = [run for member in members or [folder] for run in _runs_in(member)]
@@ -78,10 +83,15 @@ def read_side(label: str, folder: Folder) -> Side:
 
 
 def _runs_in(folder: Folder) -> list[Folder]:
+    return [folder] if _type_of(folder) is None else folder.children("trials")
+
+
+def _type_of(folder: Folder) -> str | None:
+    """None for a run, and for a damaged folder, which is reported when it is read as one."""
     try:
-        return folder.children("trials") if "type" in folder.verdict else [folder]
+        return folder.verdict.get("type")
     except BadInput:
-        return [folder]
+        return None
 
 
 def _read_run(folder: Folder) -> Run | str:
@@ -134,13 +144,16 @@ def _pairs(before: dict[str, list[Run]], after: dict[str, list[Run]]) -> Iterato
         yield from (Pair(before[setup], after[setup]) for setup in after if setup in before)
 
 
-def sightings(side: Side, groups: Sequence[Sequence[Run]]) -> Iterator[Sighting]:
+def sightings(side: Side, groups: Sequence[Sequence[Run]], base: Side) -> Iterator[Sighting]:
     """Its unexpected failures. `groups` are its runs of each scenario that both sides ran."""
     pairings = {run.trial.path: number for number, runs in enumerate(groups) for run in runs}
+    known = {run.trial.signature for run in base.runs if run.trial.verdict == Verdict.FAIL}
     for trial in (run.trial for run in side.runs):
         # A soak has words of its own for a trial that fails with no failure.
         if trial.verdict == Verdict.FAIL and (trial.signature or side.type != "soak"):
             signature = trial.signature or _UNMET
+            if signature not in known:
+                signature = next((one for one in known if one and trial.shows(one)), signature)
             yield Sighting(
                 title=str(signature),
                 signature=signature.as_json(),

@@ -39,10 +39,11 @@ def failure_in(source: str) -> Signature | None:
     """If the source is a run, its failure; if a repeat or a shrink, the one that it chased."""
     try:
         document = Folder.open(source).verdict
-    except BadInput:
+        chased = document.get("looked_for")
+        return Signature(**chased) if chased else signature_of(document)
+    except (BadInput, KeyError, TypeError, AttributeError):
+        # A replay needs only the scenario.
         return None
-    chased = document.get("looked_for")
-    return Signature(**chased) if chased else signature_of(document)
 
 
 def _save(
@@ -82,7 +83,7 @@ def _reproduces(trial: Trial, scenario: Scenario, wanted: Signature | None) -> b
     if trial.signature is None:
         return False
     if wanted is not None:
-        return trial.signature == wanted
+        return trial.shows(wanted)
     if scenario.hunt:
         return trial.signature.kind in scenario.hunt
     return not scenario.expect.a_failure or trial.verdict != Verdict.FAIL

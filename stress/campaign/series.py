@@ -76,7 +76,7 @@ class Series:
         """The command that runs the stored scenario once."""
         address = self._session.cluster.address
         where = [] if address is None else ["--address", address]
-        return shlex.join(["epstress", "run", self.scenario_path, *where])
+        return shlex.join(["epstress", "run", self._store.location, *where])
 
     def run(self, scenario: Scenario, note: str = "", **labels: str) -> Trial:
         """Raises `CutShort` after a signal, and when the folder can no longer be written."""

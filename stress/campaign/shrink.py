@@ -45,6 +45,13 @@ class Failed:
     def read(cls, location: str, overrides: Sequence[str] = ()) -> "Failed":
         """A run, or a campaign with one finding. Raises `BadInput`."""
         folder = Folder.open(location)
+        try:
+            return cls._of(folder, overrides)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise BadInput(f"{folder.location}: damaged, not a run's verdict: {error!r}") from None
+
+    @classmethod
+    def _of(cls, folder: Folder, overrides: Sequence[str]) -> "Failed":
         if "type" in folder.verdict:
             folder = _only_finding(folder)
         result = folder.verdict

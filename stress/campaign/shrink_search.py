@@ -129,7 +129,7 @@ class Search:
         """False if the scenario cannot start here."""
         trial = self._run(attempts.scenario, note)
         attempts.trials.append(trial)
-        if trial.signature == self._wanted:
+        if trial.shows(self._wanted):
             attempts.hits.append(trial)
         return trial.outcome != Outcome.NOT_STARTED
 

@@ -120,6 +120,20 @@ def test_another_set_up_is_listed_and_another_back_end_does_not_pass_unasked(bas
     }
 
 
+def test_one_scenario_with_enough_runs_does_not_speak_for_another(base, new, judge):
+    for folder, us in ((base, 100), (new, 900)):
+        fill(folder)
+        write_run(folder, scenario(route="rail"), us=us)
+    assert judge()["reason"].startswith("speed was not judged in 1 scenario")
+
+
+def test_a_failure_is_not_new_because_an_earlier_release_said_less_of_it(base, new, judge):
+    early = {"kind": "stall", "phase": "warmup", "step": None}
+    write_run(base, failure=early)
+    write_run(new, failure={**early, "call": "dispatch"})
+    assert changes(judge()) == {"stall in warmup": "known"}
+
+
 def test_new_and_fixed_failures(base, new, judge):
     write_run(base, failure=STALL)
     write_run(new, failure=STALE)
