@@ -161,14 +161,10 @@ class Vigil:
         ]
 
     def _leaks(self, scenario: Scenario) -> list[Problem]:
-        # An allocator's cache grows with each new size of batch.
-        grows = scenario.workload.requests or any(
-            isinstance(f, FillMemory) for f in scenario.faults
-        )
         leaks = {}
         for (metric, owner), series in self._within.items():
             is_a_gpu = metric is Metric.GPU_MEMORY
-            if (grows and metric.unit == "bytes") or (is_a_gpu and owner not in self._gpus):
+            if _may_grow(scenario, metric) or (is_a_gpu and owner not in self._gpus):
                 continue
             trend = trend_of(series, metric, getattr(self._soak.drift, metric.value))
             if trend is not None and trend.drifted:
@@ -194,6 +190,16 @@ class Vigil:
             others - before[key][0] <= _BUSY_SHARE * (total - before[key][1])
             for key, (others, total) in ticks.items()
         )
+
+
+def _may_grow(scenario: Scenario, metric: Metric) -> bool:
+    """An allocator's cache grows with each new size of batch, and on a GPU of what arrives."""
+    if metric is Metric.FILE_DESCRIPTORS:
+        return False
+    if scenario.workload.requests or any(isinstance(one, FillMemory) for one in scenario.faults):
+        return True
+    has_fixed_sizes = scenario.workload.cuda_graph or scenario.backend == "deepep-ll"
+    return metric is Metric.GPU_MEMORY and not has_fixed_sizes
 
 
 def _lost(fleet: "Fleet", node: int) -> Problem:

@@ -1,0 +1,80 @@
+"""What the soak makes of its agents' readings, on made-up ones."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from stress.campaign.soak_vigil import Vigil
+from stress.machine.usage import NodeUsage, Usage, node_usage
+from stress.runner.interrupt import Interrupt
+from stress.scenario.campaign import Soak
+from tests.running import scenario
+
+GIB = 2**30
+SPEED = {"dispatch_us": 70.0, "combine_us": 30.0}
+CLEAN = {"outcome": "clean", "gpus": 1, "shared_gpus": False, "faults": [], "speed": SPEED}
+
+
+class OneNode:
+    """Gives each of its readings once, and then the last one for ever."""
+
+    nodes, reusable = range(1), True
+    infos = (SimpleNamespace(host="a", boot_id="another host"),)
+
+    def __init__(self, readings):
+        self.readings = list(readings)
+
+    def ask_usage(self, nodes):
+        return {"call": 0}
+
+    def collect(self, pending, wait=False):
+        pending.clear()
+        return {0: self.readings.pop(0) if len(self.readings) > 1 else self.readings[0]}
+
+
+def reading(ours=GIB, others=GIB, undead=(), own_ticks=0, host_ticks=(0, 0)):
+    keepers, gpus = {1: Usage(GIB, 10, own_ticks)}, {"GPU-ours": ours, "GPU-others": others}
+    return NodeUsage(
+        keepers=keepers, ranks={}, undead=undead, gpu_bytes=gpus, host_ticks=host_ticks
+    )
+
+
+def after_a_second_trial(*readings, grace_s=0.01):
+    cluster = SimpleNamespace(fleet=OneNode([reading(), *readings]))
+    vigil = Vigil(Soak(grace=grace_s), cluster, Interrupt(), "driver")
+    assert vigil.after(scenario(), CLEAN, lambda: {"GPU-ours"}) == []
+    return vigil, [one.signature for one in vigil.after(scenario(), CLEAN, lambda: {"GPU-ours"})]
+
+
+@pytest.mark.parametrize(
+    ("left", "found"),
+    [
+        (reading(ours=2 * GIB), ["not_freed (gpu_memory)"]),
+        (reading(undead=(7,)), ["not_freed (process)"]),
+        (reading(others=50 * GIB), []),
+    ],
+)
+def test_what_a_trial_leaves_is_a_finding_once(left, found):
+    vigil, signatures = after_a_second_trial(left)
+    assert signatures == found
+    assert vigil.after(scenario(), CLEAN, lambda: {"GPU-ours"}) == []
+
+
+def test_memory_that_is_freed_within_the_grace_is_no_finding():
+    assert after_a_second_trial(reading(ours=9 * GIB), reading(), grace_s=60)[1] == []
+
+
+@pytest.mark.parametrize(("own_ticks", "latencies"), [(90, [100.0]), (50, [])])
+def test_latency_is_sampled_only_if_the_soak_had_the_host_to_itself(own_ticks, latencies):
+    vigil, _ = after_a_second_trial(reading(own_ticks=own_ticks, host_ticks=(100, 100)))
+    assert [one.value for one in vigil.samples(CLEAN) if one.metric == "latency"] == latencies
+
+
+def test_a_process_is_read_as_it_is():
+    before = node_usage(None, {}, ()).keepers[os.getpid()]
+    with open(os.devnull):  # noqa: PTH123
+        held = b"x" * 2**26
+        after = node_usage(None, {}, ()).keepers[os.getpid()]
+    assert after.memory_bytes - before.memory_bytes > len(held) / 2
+    assert after.descriptors > 3
