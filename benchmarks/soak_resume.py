@@ -3,6 +3,7 @@
 python benchmarks/soak_resume.py
 """
 
+import contextlib
 import json
 import sys
 import tempfile
@@ -58,8 +59,9 @@ def await_trial(folder, number):
 def driver_of(campaign):
     """The lab is this process's own, and the driver is among its descendants."""
     for process in psutil.Process().children(recursive=True):
-        if process.cmdline()[1:5] == ["-m", "stress", "soak", str(campaign)]:
-            return process
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.cmdline()[1:5] == ["-m", "stress", "soak", str(campaign)]:
+                return process
     sys.exit("the job has no driver")
 
 

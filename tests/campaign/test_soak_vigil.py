@@ -73,8 +73,9 @@ def test_latency_is_sampled_only_if_the_soak_had_the_host_to_itself(own_ticks, l
 
 def test_a_process_is_read_as_it_is():
     before = node_usage(None, {}, ()).keepers[os.getpid()]
-    with open(os.devnull):  # noqa: PTH123
-        held = b"x" * 2**26
-        after = node_usage(None, {}, ()).keepers[os.getpid()]
+    held, files = b"x" * 2**26, [os.dup(0) for _ in range(50)]
+    after = node_usage(None, {}, ()).keepers[os.getpid()]
+    for file in files:
+        os.close(file)
     assert after.memory_bytes - before.memory_bytes > len(held) / 2
-    assert after.descriptors > 3
+    assert after.descriptors - before.descriptors > len(files) / 2
