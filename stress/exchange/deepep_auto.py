@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 import torch
 
 from stress.exchange import deepep_install as install
-from stress.exchange.collective import join_group
 from stress.exchange.deepep_low_latency import LowLatency
 from stress.exchange.deepep_normal import Normal
 from stress.exchange.protocol import Batch, Exchange, Received, Setup
@@ -23,9 +22,7 @@ class Auto(Exchange):
         self._normal = Normal(dataclasses.replace(setup, cuda_graph=False), connect=False)
         ours, theirs = self._normal.buffer_arguments, self._low_latency.buffer_arguments
         larger = {key: max(ours[key], theirs[key]) for key in ours.keys() & theirs.keys()}
-        self._buffer = install.load("Buffer").Buffer(
-            join_group(setup, "gloo"), **{**ours, **theirs, **larger}
-        )
+        self._buffer = install.connect(setup, {**ours, **theirs, **larger})
         self._normal.buffer = self._low_latency.buffer = self._buffer
         self._mode: Exchange = self._low_latency
 

@@ -1,5 +1,6 @@
 """Finds out what the installed DeepEP offers by looking, since its version numbers do not say."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import Callable, Mapping
@@ -9,6 +10,9 @@ from typing import Any
 import torch
 
 from stress.errors import CannotStart
+from stress.exchange.collective import join_group
+from stress.exchange.nvshmem_start import turn_to_start
+from stress.exchange.protocol import Setup
 
 _DISTRIBUTIONS = ("deep_ep", "sgl-deep-ep", "nvidia-nvshmem-cu13", "nvidia-nvshmem-cu12")
 
@@ -24,6 +28,14 @@ def load(class_name: str) -> Any:
         generation = "2.0 or later" if class_name == "ElasticBuffer" else "with its V1 kernels"
         raise CannotStart(f"{describe()} has no {class_name}: install DeepEP {generation}")
     return deep_ep
+
+
+def connect(setup: Setup, arguments: Mapping[str, Any]) -> Any:
+    """V1's `Buffer`."""
+    buffer, group = load("Buffer").Buffer, join_group(setup, "gloo")
+    takes_turn = setup.share_gpus and setup.rank == 0 and arguments["num_rdma_bytes"]
+    with turn_to_start() if takes_turn else contextlib.nullcontext():
+        return buffer(group, **arguments)
 
 
 def versions() -> dict[str, str]:

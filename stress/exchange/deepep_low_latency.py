@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from stress.exchange import deepep_install as install
-from stress.exchange.collective import join_group
 from stress.exchange.protocol import Batch, Exchange, Received, Setup
 
 _CONSTRUCTOR_OPTIONS = (
@@ -55,7 +54,7 @@ class LowLatency(Exchange):
             **given,
         }
         if connect:
-            self.buffer = buffer(join_group(setup, "gloo"), **self.buffer_arguments)
+            self.buffer = install.connect(setup, self.buffer_arguments)
 
     def dispatch(self, batch: Batch) -> Callable[[], Received]:
         setup, topk_idx = self.setup, install.topk_idx(self._deep_ep, batch.topk_idx)

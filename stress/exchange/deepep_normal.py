@@ -7,7 +7,6 @@ import torch
 
 from stress.errors import CannotStart
 from stress.exchange import deepep_install as install
-from stress.exchange.collective import join_group
 from stress.exchange.protocol import Batch, Exchange, Received, Setup
 
 NVLINK_RANKS = 8
@@ -37,7 +36,7 @@ class Normal(Exchange):
             **given,
         }
         if connect:
-            self.buffer = buffer(join_group(setup, "gloo"), **self.buffer_arguments)
+            self.buffer = install.connect(setup, self.buffer_arguments)
 
     def dispatch(self, batch: Batch) -> Callable[[], Received]:
         topk_idx = install.topk_idx(self._deep_ep, batch.topk_idx)

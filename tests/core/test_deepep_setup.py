@@ -1,12 +1,14 @@
 """What is asked of each kind of DeepEP install. The stand-ins here only have signatures."""
 
 import sys
+import threading
 import types
 
 import pytest
 
 from stress.errors import CannotStart
 from stress.exchange import deepep_install as install
+from stress.exchange.nvshmem_start import turn_to_start
 
 
 def constructor_of_1_2_1(self, group, allow_mnnvl=False):
@@ -41,3 +43,19 @@ def test_sglangs_build_is_refused_under_another_torch(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "deep_ep", types.SimpleNamespace(Buffer=object))
     with pytest.raises(CannotStart, match=r"sgl-deep-ep 0\.1\.1.* built for torch 1\.0"):
         install.load("Buffer")
+
+
+def test_nvshmem_starts_take_turns_and_leave_only_what_was_there(tmp_path):
+    (tmp_path / "mps_shm_4").touch()
+    second_is_in = threading.Event()
+
+    def second():
+        with turn_to_start(tmp_path):
+            second_is_in.set()
+
+    with turn_to_start(tmp_path):
+        (tmp_path / "mps_shm_0").touch()
+        threading.Thread(target=second).start()
+        assert not second_is_in.wait(0.1)
+    assert second_is_in.wait(20)
+    assert [path.name for path in tmp_path.iterdir()] == ["mps_shm_4"]
