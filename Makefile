@@ -10,7 +10,7 @@ demo: $(ENVIRONMENT)
 	$(PYTHON) -m stress run frozen-rank
 
 test: $(ENVIRONMENT)
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest -n 2 --dist loadgroup $(ARGS)
 
 test-gpu: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -m gpu $(GPU_TESTS) $(ARGS)

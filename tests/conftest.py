@@ -42,8 +42,13 @@ def _is_alone(item):
     return item.get_closest_marker("alone") is not None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=_is_alone)
+    # `make test` has two processes: one for the tests that share a lab, and one for the rest.
+    for item in items:
+        in_lab = item.path.parent.name == "lab" and "cluster" not in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("lab" if in_lab else "rest"))
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing:
         import torch

@@ -9,7 +9,7 @@ def _shared(nodes):
     lab.close()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def lab2():
     yield from _shared(2)
 

@@ -104,13 +104,13 @@ def in_driver_killed(path):
     return marks.read_text().split()
 
 
-def test_a_command_on_another_node_is_healed_when_the_driver_is_killed(lab2, tmp_path):
+def test_a_command_on_another_node_is_healed_when_the_driver_is_killed(lab4, tmp_path):
     def note(word):
         return ["sh", "-c", f"echo {word} $(uname -n) >> {tmp_path / 'marks'}"]
 
     fault = {"kind": "command", "node": 1, "inject": note("injected"), "heal": note("healed")}
     path = scenario_file(tmp_path, workload={"steps": 10**6}, faults=[fault])
-    assert lab2.call(HERE, "in_driver_killed", str(path)) == [
+    assert lab4.call(HERE, "in_driver_killed", str(path)) == [
         "injected",
         "node1",
         "healed",

@@ -17,18 +17,17 @@ from stress.faults.network import Lease, Request, both_ways
 from stress.launch.cluster import Cluster
 from stress.runner.checkup import examine
 from stress.runner.interrupt import Interrupt
-from tests.lab.harness import EPSTRESS, Lab
+from tests.lab.harness import EPSTRESS
 from tests.running import Result, Runner
 
-HERE = "tests.cluster.test_in_the_lab"
+HERE = "tests.lab.test_cluster"
 HOSTS = [f"node{node}" for node in range(4)]
 
 
-@pytest.fixture(scope="module")
-def lab():
-    shared = Lab(4)
-    yield shared
-    shared.close()
+@pytest.fixture
+def lab(lab4):
+    """This file is the first to use it, so no node of it has been killed yet."""
+    return lab4
 
 
 def on_head_run(out, *scenarios):
