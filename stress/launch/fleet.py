@@ -18,6 +18,7 @@ from stress.rank.job import Job
 from stress.scenario.schema import Scenario
 
 _SLICE_S = 0.1
+_PARTS = 8
 _CLOCK_SAMPLES = 3
 # A longer gap between two looks means that the driver itself was not running.
 _LONGEST_SLICE_S = 0.5
@@ -157,7 +158,9 @@ class Fleet:
         if not pending:
             time.sleep(wait_s)
             return {}
-        if wait_s and not ray.wait(list(pending), timeout=wait_s)[0]:
+        # The driver goes over every rank each time, so a large fleet is heard a part at a time.
+        enough = 1 + len(pending) // _PARTS
+        if wait_s and not ray.wait(list(pending), num_returns=enough, timeout=wait_s)[0]:
             return {}
         answers = {}
         for ref in ray.wait(list(pending), num_returns=len(pending), timeout=0)[0]:

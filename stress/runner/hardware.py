@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from stress.analysis.transport import Meter, Observed
@@ -22,6 +22,8 @@ SAMPLE_EVERY_S = 5.0
 _BEGIN_S = 30.0
 _SILENT_S = 2.0
 _MAX_FINDINGS = 32
+# These are what a busy fabric does, and would drown the rest.
+_USUAL = ("pauses", "congestion_notices")
 
 
 class Hardware:
@@ -37,6 +39,7 @@ class Hardware:
         self._sites: dict[int, Site] = {}
         self._first: dict[int, list[NicSample]] = {}
         self._latest: dict[int, list[NicSample]] = {}
+        self._troubled: dict[int, list[tuple[int, dict[str, Any]]]] = {}
         self._ended: set[int] = set()
         self._xids: list[XidRow] = []
         self._pending: dict[str, dict[Any, int]] = defaultdict(dict)
@@ -117,14 +120,8 @@ class Hardware:
 
     def findings(self) -> dict[str, Any]:
         """The Xids of the run, and the NICs whose trouble counters rose most."""
-        nics: list[dict[str, Any]] = []
-        for node, first in self._first.items():
-            for gain in growth(first, self._latest[node]):
-                if gained := {name: n for name in TROUBLE if (n := gain.counters.get(name))}:
-                    nics.append({**self._where(node), "nic": gain.nic, "gained": gained})
-        # Pauses and congestion notices are what a busy fabric does, and would drown the rest.
-        usual = ("pauses", "congestion_notices")
-        nics.sort(key=lambda nic: -sum(n for key, n in nic["gained"].items() if key not in usual))
+        troubled = (one for node in self._first for one in self._troubled[node])
+        nics = [nic for _, nic in sorted(troubled, key=lambda one: -one[0])]
         keys = ("time_s", "node", "host", "code", "gpu_uuid", "pci")
         sources = [self._site(node) for node in range(len(self._readers))]
         return {
@@ -169,6 +166,7 @@ class Hardware:
         ]
         if node not in self._ended:
             self._latest[node] = reading.nics
+            self._troubled[node] = list(self._troubles(node))
         if moment == "after":
             self._ended.add(node)
         for xid in reading.xids:
@@ -177,6 +175,13 @@ class Hardware:
             if moment != "before":
                 self._note(row)
         self._record.append(rows)
+
+    def _troubles(self, node: int) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each NIC whose trouble counters have risen, after the weight of that."""
+        for gain in growth(self._first[node], self._latest[node]):
+            if gained := {name: n for name in TROUBLE if (n := gain.counters.get(name))}:
+                weight = sum(count for name, count in gained.items() if name not in _USUAL)
+                yield weight, {**self._where(node), "nic": gain.nic, "gained": gained}
 
     def _note(self, row: XidRow) -> None:
         known = [(seen.node, seen.pci, seen.code) for seen in self._xids]

@@ -29,7 +29,8 @@ from stress.scenario.schema import Scenario
 if TYPE_CHECKING:
     from stress.launch.fleet import Fleet
 
-_SAVE_EVERY_S = 0.25
+# The folder is written once a second, and a verdict takes longer to make with every node.
+_SAVE_EVERY_S, _SAVE_EVERY_NODE_S = 0.25, 0.006
 # For ranks to die and free their GPUs. `ray job stop` sends SIGKILL 3 s after its SIGTERM.
 _STOP_S, _HURRIED_STOP_S = 20.0, 0.8
 # For the last counters, and for a store that is away when the run ends.
@@ -145,7 +146,8 @@ class _Run:
         if self._record.abandoned:
             raise Interrupted
         self._hardware.tick()
-        if self._record.now_s() - self._saved_s >= _SAVE_EVERY_S:
+        every_s = max(_SAVE_EVERY_S, _SAVE_EVERY_NODE_S * self._scenario.topology.nodes)
+        if self._record.now_s() - self._saved_s >= every_s:
             self._save(final=False)
         statuses = self._record.statuses
         place = Schedule.of(self._scenario).place(min(status.position for status in statuses))

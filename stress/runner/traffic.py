@@ -17,7 +17,6 @@ class Traffic:
         self._topology = scenario.topology
         self._row_bytes = scenario.row_bytes
         self._history = history
-        self._links: dict[int, pa.Array] = {}
         # Checked rows, by source and destination rank.
         self._rows = np.zeros((self._topology.ranks,) * 2, np.int64)
         self.rows_checked = 0
@@ -27,20 +26,17 @@ class Traffic:
         return self._rows * self._row_bytes[0]
 
     def add(self, rank: int, arrivals: Arrivals, domains: Sequence[str]) -> None:
-        """`domains` has each node's NVLink domain, and does not change once ranks have started."""
+        """`domains` has each node's NVLink domain."""
         peers, rows = arrivals.peers, arrivals.rows
         self._rows[peers, rank] += rows
         self.rows_checked += int(rows.sum())
-        if rank not in self._links:
-            kind_of, everyone = self._topology.link_kind, range(len(self._rows))
-            self._links[rank] = pa.array([kind_of(peer, rank, domains).value for peer in everyone])
         unknown = pa.nulls(len(peers), pa.int64())
         dispatch_waits, combine_waits = (unknown,) * 2 if arrivals.waits is None else arrivals.waits
         columns = {
             "time_s": np.full(len(peers), arrivals.time_s),
             "src_rank": peers,
             "dst_rank": np.full(len(peers), rank),
-            "link": self._links[rank].take(peers),
+            "link": self._links(rank, peers, domains),
             "rows": rows,
             "dispatch_bytes": rows * self._row_bytes[0],
             "combine_bytes": rows * self._row_bytes[1],
@@ -48,3 +44,14 @@ class Traffic:
             "combine_wait_cycles": combine_waits,
         }
         self._history.append_columns(TrafficRow, columns)
+
+    def _links(self, rank: int, peers: NDArray[np.int64], domains: Sequence[str]) -> pa.Array:
+        """One peer stands for all that share as much with `rank`: node, domain, local index."""
+        topology = self._topology
+        node, local = divmod(rank, topology.ranks_per_node)
+        nodes, locals_ = np.divmod(peers, topology.ranks_per_node)
+        in_domain = np.array([domain == domains[node] for domain in domains])
+        shared = (nodes == node) * 4 + in_domain[nodes] * 2 + (locals_ == local)
+        _, firsts, classes = np.unique(shared, return_index=True, return_inverse=True)
+        kinds = [topology.link_kind(peer, rank, domains).value for peer in peers[firsts].tolist()]
+        return pa.array(kinds).take(classes)
