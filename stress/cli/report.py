@@ -64,7 +64,10 @@ def _destination(
         raise BadInput(f"{flag} is for a {' or a '.join(types)}, not for {result.type}.{hint}")
     if not name or "://" in name:
         raise BadInput(f"{flag} takes the name of a local file")
-    path = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113
+        return path
+    path = Path(os.path.realpath(path))
     is_history = path.suffix in (".yaml", ".parquet", ".log") or path.name == "verdict.json"
     if is_history and path.is_relative_to(folder.location):
         raise BadInput(f"{flag} {name}: that would overwrite the run's own history")
@@ -81,7 +84,8 @@ def _write(flag: str, path: Path, pieces: Iterable[str]) -> None:
         try:
             with target.open("w", encoding="utf-8", errors="replace", newline="") as file:
                 file.writelines(pieces)
-            target.replace(path)
+            if target is partial:
+                partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

@@ -15,7 +15,8 @@ from stress.kinds import Verdict
 from stress.scenario.document import printable
 
 _ISOLATE_NAME = "isolate.json"
-_PATHS, _COMMANDS = ("path", "scenario"), ("replay", "shrink", "resume")
+_PATHS = ("path", "scenario", "example", "first_trial")
+_COMMANDS = ("replay", "shrink", "resume")
 
 
 class _Part(BaseModel):

@@ -8,13 +8,17 @@ from stress.errors import BadInput
 from stress.report import isolate
 from stress.report.results import Result
 from stress.report.series import View, print_repeat
+from stress.report.shrink import print_shrink
 from stress.report.soak import print_soak
 from stress.report.summary import print_summary
+from stress.report.sweep import print_sweep
 
 _VIEWS = {
     "run": print_summary,
     "soak": print_soak,
     "repeat": print_repeat,
+    "sweep": print_sweep,
+    "shrink": print_shrink,
     "isolate": isolate.show,
 }
 

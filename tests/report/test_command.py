@@ -6,7 +6,9 @@ import shutil
 import sys
 
 import pytest
+from pyarrow import fs
 
+from tests.cluster.test_store import s3  # noqa: F401
 from tests.report.histories import History
 
 
@@ -123,3 +125,12 @@ def test_the_trace_has_each_call_once_on_its_ranks_thread(traced, tmp_path):
     assert instants == {"injected freeze fired": "rank 2 (culprit)", "first cause: stall": None}
     counters = {e["name"]: e["args"]["us"] for e in events if e["ph"] == "C"}
     assert counters == {"combine p50": 2000, "combine max": 6000}
+
+
+def test_a_run_in_a_bucket_gives_the_same_trace_and_shows_no_password(report, traced, stall, s3):  # noqa: F811
+    fs.copy_files(str(stall), "bucket/stall", destination_filesystem=s3.files)
+    assert traced(s3.uri("bucket/stall")) == traced(stall)
+    page = stall.parent / "page.html"
+    code, out, err = report(s3.uri("bucket/stall"), "--html", page)
+    assert code == 1 and "epstress run 's3://bucket/stall" in out
+    assert "hunter2" not in out + err + page.read_text()

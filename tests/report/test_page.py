@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from stress.history.records import RankRow
+from tests.campaign.soaking import campaign, run_soak
 from tests.report.browser import chromium, find_chromium, visit
 from tests.report.histories import History
 
@@ -117,3 +118,17 @@ def test_a_suspect_is_never_red_and_text_stays_text(show, tmp_path):
     assert "<b>x</b>&amp;" in text(page, "waits")
     assert f"{markup} on rank 1" in page.inner_text("#environment")
     assert "/private" not in page.text_content("main")
+
+
+def test_a_real_soak_that_was_moved_draws_its_finding(show, cluster, tmp_path):
+    base = {"topology": {"ranks_per_node": 1}, "workload": {"steps": 2, "max_tokens_per_rank": 32}}
+    base["backend"] = "tests.campaign.planted:AltersAtCapacity"
+    result = run_soak(cluster, tmp_path, campaign(base=base, batches={"full": 1}), trials=2)
+    (finding,) = result["findings"]
+    moved = (tmp_path / "s").rename(tmp_path / "moved")
+    page = show(moved)
+    assert page.locator("h1").first.inner_text() == "1 finding in 2 trials"
+    assert f"epstress run {moved}/trials/{finding['first_trial']}" in page.inner_text("#finding-1")
+    assert "First cause: wrong_result" in page.inner_text("#finding-1")
+    assert drawn(page)[:3] == ["trials", "timeline", "drift"]
+    assert page.locator("#coverage .chip.failed", has_text="full").count() == 1

@@ -66,7 +66,9 @@ def _ledger(folder: Folder) -> Iterator[dict[str, Any]]:
     """Without the samples, which grow with the nodes."""
     for name in (name for name in folder.files("ledger") if name.endswith(".jsonl")):
         try:
-            for entry in map(json.loads, filter(bytes.strip, (folder.read(name) or b"").split(b"\n"))):
+            for entry in map(
+                json.loads, filter(bytes.strip, (folder.read(name) or b"").split(b"\n"))
+            ):
                 yield {key: entry[key] for key in ("run_id", "result", "elapsed_s")}
         except (ValueError, KeyError, TypeError) as error:
             raise BadInput(f"{folder.child(name).location}: damaged: {error!r}") from None
