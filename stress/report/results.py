@@ -13,6 +13,7 @@ from stress.history.reader import Folder, refuse_newer
 from stress.history.writer import VERDICT_NAME
 from stress.kinds import Verdict
 from stress.scenario.document import printable
+from stress.scenario.topology import MAX_RANKS
 
 _ISOLATE_NAME = "isolate.json"
 _PATHS = ("path", "scenario", "example", "first_trial")
@@ -62,7 +63,7 @@ class _Run(_Any):
     transport: str
     transport_evidence: str | None = None
     nodes: int = Field(gt=0)
-    ranks: int = Field(gt=0, le=2**16)
+    ranks: int = Field(gt=0, le=MAX_RANKS)
     hosts: int
     gpus: int
     shared_gpus: bool

@@ -80,7 +80,7 @@ def test_a_link_among_many_nodes_is_drawn_as_a_link(show, tmp_path):
     history.waiting(history.ranks).failed("stall", "link", [*range(24, 32), *range(296, 304)])
     history.verdict["shared_gpus"] = True
     page = show(history.traffic(1, 0, 1, 5, dispatch_wait_cycles=9).write())
-    assert page.inner_text("h1") == "The link node 3 ↔ node 37"
+    assert page.inner_text("h1") == "Link: node 3 ↔ node 37"
     assert page.locator(".map em").all_inner_texts() == ["node 3", "node 37"]
     assert page.locator("[data-state=culprit]").count() == 0
     assert "culprit: this link" in text(page, "waits")

@@ -41,6 +41,7 @@ def ranks_to_show(run: Run, waiting: Waiting) -> list[int]:
     wanted = [*by_node[: MAX_ROWS // 2], *([witness] if witness in range(run.ranks) else [])]
     states = {stand: rank for rank, stand in reversed(list(enumerate(waiting.stands)))}
     neighbours = [rank for first in wanted[:1] for rank in run.ranks_of(run.node_of(first))[:8]]
+    neighbours = [rank for rank in neighbours if rank not in run.roles]
     wanted += [*(states[stand] for stand in sorted(states)[:4]), *neighbours]
     for count in (max(1, MAX_ROWS - len(set(wanted))), MAX_ROWS):
         wanted += np.linspace(0, run.ranks - 1, count).round().astype(int).tolist()

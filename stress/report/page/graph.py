@@ -42,9 +42,10 @@ class _Graph:
         self._stands = sorted(set(waiting.stands))
         columns = {stand: min(at, _COLUMNS - 1) for at, stand in enumerate(self._stands)}
         self._awaited = {rank for wait in waiting.waits if wait.named for rank in wait.awaited}
+        naming = {rank for wait in waiting.waits if wait.named for rank in wait.ranks}
         # Ranks that have the same key, in one band, are one pill.
         self._keys = [
-            (columns[stand], run.roles.get(rank), rank in self._awaited)
+            (columns[stand], run.roles.get(rank), rank in self._awaited, rank in naming)
             for rank, stand in enumerate(waiting.stands)
         ]
         self._pill_of: dict[int, _Pill] = {}
@@ -108,7 +109,7 @@ class _Graph:
         for rank in (rank for node in nodes for rank in run.ranks_of(node)):
             cells[self._keys[rank]].append(rank)
         stacked: dict[int, int] = defaultdict(int)
-        for (column, role, _), ranks in cells.items():
+        for (column, role, *_), ranks in cells.items():
             y = top + _GAP_Y + _PILL_Y / 2 + stacked[column] * (_PILL_Y + _GAP_Y)
             self._pill_of |= dict.fromkeys(ranks, _Pill(tuple(ranks), role, self._x(column), y))
             stacked[column] += 1

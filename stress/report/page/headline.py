@@ -56,7 +56,7 @@ def _of_failure(run: Run) -> Headline:
         evidence = (message, *evidence)
     if kind not in (CulpritKind.RANK, CulpritKind.NODE, CulpritKind.LINK):
         suspects = culprit["suspects"]
-        where = f"Suspected, not shown: {numbered('rank', suspects)}" if suspects else "No suspect"
+        where = f"Suspected, not proved: {numbered('rank', suspects)}" if suspects else "No suspect"
         return Headline("suspected", "Culprit", "Unknown", where, cause, evidence)
     nodes = numbered("node", culprit["nodes"])
     machines = "; ".join(filter(None, map(_machine, culprit["machines"][:_MAX_MACHINES])))
@@ -64,7 +64,7 @@ def _of_failure(run: Run) -> Headline:
     if kind == CulpritKind.RANK:
         name = f"{numbered('rank', culprit['ranks'])} on {nodes}"
     elif kind == CulpritKind.LINK:
-        name = "the link " + " ↔ ".join(f"node {node}" for node in culprit["nodes"])
+        name = "Link: " + " ↔ ".join(f"node {node}" for node in culprit["nodes"])
     return Headline("blamed", "Culprit", _capital(name), machines, cause, evidence)
 
 

@@ -37,7 +37,7 @@ def wait_maps(run: Run, waiting: Waiting, pairs: Pairs) -> list[Chart]:
         which = "last" if run.has_last_calls else "first"
         notes = [
             f"The share of a rank's time in its {which} calls that passed before the other rank "
-            "had entered them. A late or absent rank is a dark column; a bad path leaves no mark.",
+            "had entered them. A late or absent rank is a dark column, whatever held it up.",
             *_grouping(run, "pairs"),
         ]
         figure = _rank_by_rank(run, 100 * shares, _VIOLETS, "%", axes, top=100)

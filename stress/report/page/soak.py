@@ -38,14 +38,16 @@ def soak_content(result: Result) -> dict[str, Any]:
     axes = defaultdict(list)
     for cell in document["coverage"]["table"]:
         axes[cell["axis"]].append(cell)
-    drifts = _telling_first(document["drift"])
+    drifts = _telling_first([drift for drift in document["drift"] if drift["series"]])
+    unmeasured = [_drift(drift) for drift in document["drift"] if not drift["series"]]
     return {
         "findings": findings,
         "trials": _trials(entries),
         "axes": axes,
         "environment": facts.environment(_ranks_of_a_trial(result.folder, entries)),
         "drifts": [_drift(drift) for drift in drifts[:MAX_DRIFTS]],
-        "drifts_left_out": len(drifts[MAX_DRIFTS:]),
+        "unmeasured": unmeasured[:MAX_DRIFTS],
+        "drifts_left_out": len(drifts[MAX_DRIFTS:] + unmeasured[MAX_DRIFTS:]),
     }
 
 
@@ -107,6 +109,9 @@ def _trials(entries: list[dict[str, Any]]) -> Chart:
             | {"y": np.histogram(times_s, edges)[0].tolist()}
             | {"hovertemplate": f"%{{y}} {name}<extra></extra>"}
         )
+    # Left alone, the ticks would stand at the middles of the bars.
+    decade = 10 ** math.floor(math.log10(end_s / size))
+    ticks = {"tick0": 0, "dtick": decade if end_s / size > 4 * decade else decade / 2}
     tallest = int(np.sum([bars["y"] for bars in data], axis=0).max())
     figure = style.figure(
         data,
@@ -115,7 +120,7 @@ def _trials(entries: list[dict[str, Any]]) -> Chart:
         bargap=0.12,
         showlegend=True,
         legend={"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"},
-        xaxis=style.axis("into the soak", ticksuffix=f" {unit}", showgrid=False),
+        xaxis=style.axis("into the soak", ticksuffix=f" {unit}", showgrid=False, **ticks),
         yaxis=style.axis("trials", dtick=math.ceil(tallest / 4)),
     )
     notes = [
@@ -126,7 +131,9 @@ def _trials(entries: list[dict[str, Any]]) -> Chart:
 
 
 def _drift(drift: dict[str, Any]) -> Chart:
-    title = " of ".join(filter(None, (drift["metric"].replace("_", " ").capitalize(), drift["of"])))
+    title = " of ".join(
+        filter(None, (drift["metric"].replace("_", " ").replace("gpu", "GPU"), drift["of"]))
+    )
     notes = [drift_in_words(drift)]
     if not drift["series"]:
         return Chart("drift", title, notes)

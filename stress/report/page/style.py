@@ -31,7 +31,7 @@ STAGE_COLOR = "#6b7280"
 # The strong colour, and a tint of it.
 ROLE_COLORS = {
     Role.CULPRIT: (RED, "#fde4e5"),
-    Role.LINK_END: (RED, "#fff1f1"),
+    Role.LINK_END: ("#74494d", "#fdeeee"),
     Role.SUSPECT: ("#a86500", "#fff2d1"),
     Role.STRAGGLER: ("#8241c4", "#f1e6fc"),
     Role.LOADED: ("#4d6b2f", "#ecf4e2"),
