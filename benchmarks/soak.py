@@ -2,7 +2,8 @@
 
 python benchmarks/soak.py planted     # 5 minutes
 python benchmarks/soak.py healthy     # 30 minutes
-python benchmarks/soak.py recovery    # run it on an idle machine
+python benchmarks/soak.py recovery    # on an idle machine
+python benchmarks/soak.py drift       # likewise
 """
 
 import contextlib
@@ -33,6 +34,11 @@ workload: {steps: 6, tokens_per_rank: 16}
 soak:
   stall_deadline: 2s
   faults: {kill: 1, freeze: 1, hang: 1, skip: 1, corrupt: 1}
+"""
+SLOWING = """
+backend: tests.campaign.leaking:SlowsDown
+model: {hidden: 256, num_experts: 32, num_topk: 4}
+workload: {steps: 8, tokens_per_rank: 16}
 """
 FLAT = 0.05
 
@@ -118,8 +124,16 @@ def recovery(out):
     yield "until its first step, slowest (s)", max(first_steps), 1.5
 
 
+def drift(out):
+    (campaign := out / "slowing.yaml").write_text(SLOWING)
+    since = f"backend_options.since={time.time()}"
+    start(out, campaign, "--trials", "200", "--set", since).wait()
+    found = {one["signature"] for one in read(out / "soak")["findings"]}
+    yield "findings missed or added", len(found ^ {"drift (latency)"}), 0
+
+
 def main():
-    measures = {measure.__name__: measure for measure in (planted, healthy, recovery)}
+    measures = {measure.__name__: measure for measure in (planted, healthy, recovery, drift)}
     if len(sys.argv) != 2 or sys.argv[1] not in measures:
         sys.exit(__doc__)
     out, missed = Path(tempfile.mkdtemp(prefix="epstress-soak-")), False
