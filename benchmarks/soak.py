@@ -97,14 +97,12 @@ def healthy(out):
 
 
 def memory(pid):
-    """Resident megabytes, measured from outside."""
+    """Megabytes, measured from outside. Pages of files come and go, and would hide a leak."""
     driver = psutil.Process(pid)
     children = driver.children(recursive=True)
     agents = [one for one in children if "".join(one.cmdline()[:1]).startswith("ray::Agent")]
-    return {
-        "driver": driver.memory_info().rss / 1e6,
-        "agents": sum(one.memory_info().rss for one in agents) / 1e6,
-    }
+    infos = {"driver": [driver.memory_info()], "agents": [one.memory_info() for one in agents]}
+    return {name: sum(one.rss - one.shared for one in held) / 1e6 for name, held in infos.items()}
 
 
 def recovery(out):

@@ -177,7 +177,10 @@ class Tally:
 
     def _find(self, entry: Entry, problems: list[Problem]) -> None:
         first = problems[0]
-        finding = self._findings.setdefault(first.signature, _Finding(first, entry.cell))
+        # An axis with one value says nothing of a finding.
+        varied = {one.name for one in self._space.dimensions if len(one.choices) > 1}
+        cell = {axis: value for axis, value in entry.cell.items() if axis in varied}
+        finding = self._findings.setdefault(first.signature, _Finding(first, cell))
         finding.count += 1
         finding.after_lethal += self.follows_lethal
         finding.trials = [*finding.trials, entry.run_id][:_MAX_LISTED]
