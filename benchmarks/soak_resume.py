@@ -100,7 +100,7 @@ def consistency(campaign, folder):
     for index, entry in enumerate(entry for entry in ledger if entry["role"] == "drawn"):
         trial = space.draw(index, drawn, healthy)
         same &= load_scenario(folder / "trials" / entry["run_id"]) == trial.scenario
-        drawn.add(trial.cell)
+        drawn.add(trial.cell, trial.hollow)
         healthy = trial.lethal
     yield "they are the trials of a soak that is never stopped", same
     suite = ElementTree.parse(folder / "junit.xml").getroot()

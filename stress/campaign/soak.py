@@ -186,6 +186,7 @@ class _Soak:
             reason=result["reason"],
             cell=trial.cell or {},
             lethal=trial.lethal,
+            hollow=trial.hollow,
             started=result["outcome"] != Outcome.NOT_STARTED,
             elapsed_s=round(record.elapsed_s, 3),
             dispatches=result["steps_completed"] * rounds,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stress.analysis.wording import counted
-from stress.campaign.soak_axes import CASE, Cell, Dimension
+from stress.campaign.soak_axes import BATCHES, CASE, FAULT, Cell, Dimension
 from stress.scenario.campaign import MinimumCoverage
 
 # An axis, and one of its choices.
@@ -19,7 +19,10 @@ class Tried:
         self.values: Counter[Value] = Counter()
         self.pairs: set[tuple[Value, Value]] = set()
 
-    def add(self, cell: Cell) -> None:
+    def add(self, cell: Cell, hollow: bool = False) -> None:
+        """A trial that moves no row has tried its fault, or being empty, and nothing else."""
+        if hollow:
+            cell = {k: v for k, v in cell.items() if k == FAULT or (k, v) == (BATCHES, "empty")}
         self.values.update(cell.items())
         self.pairs.update(itertools.combinations(sorted(cell.items()), 2))
 
@@ -32,7 +35,7 @@ def coverage(
     dimensions: Sequence[Dimension],
     minimum: MinimumCoverage,
     tried: Tried,
-    failed: Counter[Value],
+    failed: Tried,
     trials: int,
     inconclusive: int,
 ) -> dict[str, Any]:
@@ -68,7 +71,7 @@ def coverage(
                 "axis": one.name,
                 "value": name,
                 "trials": tried.values[one.name, name],
-                "failed": failed[one.name, name],
+                "failed": failed.values[one.name, name],
                 "skipped": name in one.skipped,
             }
             for one in dimensions

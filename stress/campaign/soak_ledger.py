@@ -64,6 +64,7 @@ class Entry:
     reason: str
     cell: dict[str, str]
     lethal: bool
+    hollow: bool = False
     started: bool
     # Of the soak's budget, when the trial had ended.
     elapsed_s: float

@@ -42,6 +42,12 @@ class Trial:
     def lethal(self) -> bool:
         return self.scenario.expect.a_failure
 
+    @property
+    def hollow(self) -> bool:
+        """Whether it has no token, or is meant to end before its first step is done."""
+        early = self.lethal and not any(fault.step for fault in self.scenario.faults)
+        return early or not any(self.scenario.tokens)
+
 
 class Invalid(Exception):
     """These values do not make a valid scenario, or it crosses a limit of its back end."""
@@ -67,13 +73,15 @@ class Space:
         self.reference = Trial(Scenario.model_validate(written.base))
 
     def draw(self, index: int, drawn: Tried, healthy: bool) -> Trial:
-        """With `healthy`, it has no lethal fault: it is to show that the last one was contained."""
+        """With `healthy`, it has rows and no lethal fault, to show that the last was contained."""
         random = Random(f"{self.seed}/{index}")
         for attempt in range(_ATTEMPTS):
             try:
-                return self._build(self._cell(random, drawn, attempt, healthy), random)
+                trial = self._build(self._cell(random, drawn, attempt, healthy), random)
             except Invalid:
                 continue
+            if not (healthy and trial.hollow):
+                return trial
         # It counts for no value, so a campaign that is too narrow to draw from cannot pass by it.
         return Trial(self.reference.scenario, {})
 

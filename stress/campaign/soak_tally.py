@@ -7,17 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stress.analysis.drift import MIN_SAMPLES, Metric, Series, Trend, growth, trend_of
-from stress.campaign.soak_coverage import Tried, Value, coverage
+from stress.campaign.soak_coverage import Tried, coverage
 from stress.campaign.soak_ledger import Entry, Problem, Result
 from stress.campaign.soak_space import Space, Trial
 
 REFERENCE, DRAWN = "reference", "drawn"
 _DRAWS_FOR_A_REFERENCE = 8
 _MAX_LISTED = 10
-_WHY_UNSAMPLED = {
-    Metric.GPU_MEMORY: "only GPUs that ran ranks give any",
-    Metric.LATENCY: "a busy host, a shared GPU or a failed trial gives none",
-}
+_NO_LATENCY = "a busy host, a shared GPU or a failed trial gives none"
 
 
 @dataclass
@@ -61,7 +58,7 @@ class Tally:
         self.mixed: str | None = None
         self.inconclusive: list[dict[str, str]] = []
         self.covered = Tried()
-        self._failed = Counter[Value]()
+        self._failed = Tried()
         self._drawn = Tried()
         self._draws = self._draws_since_reference = 0
         self._drew_lethal = False
@@ -87,15 +84,15 @@ class Tally:
         self.counts[entry.result.value] += 1
         self.dispatches += entry.dispatches
         if entry.role == DRAWN:
-            self._drawn.add(entry.cell)
+            self._drawn.add(entry.cell, entry.hollow)
             self._draws, self._drew_lethal = self._draws + 1, entry.lethal
         self._draws_since_reference = (self._draws_since_reference + 1) * (entry.role == DRAWN)
         if entry.result is Result.INCONCLUSIVE:
             self.inconclusive.append({"trial": entry.run_id, "reason": entry.reason})
             del self.inconclusive[_MAX_LISTED:]
         elif entry.started:
-            self.covered.add(entry.cell)
-            self._failed.update(entry.cell.items() if entry.problems else ())
+            self.covered.add(entry.cell, entry.hollow)
+            self._failed.add(entry.cell if entry.problems else {}, entry.hollow)
         if entry.started:
             self._place(entry)
         for signature in dict.fromkeys(problem.signature for problem in entry.problems):
@@ -217,8 +214,8 @@ class Tally:
 
     def _row(self, watched: _Watched) -> dict[str, Any]:
         trend, samples = self._trend(watched), watched.series.samples
-        hint = _WHY_UNSAMPLED.get(watched.metric)
-        why = f"{samples} of the {MIN_SAMPLES} samples needed" + (f"; {hint}" if hint else "")
+        why = f"{samples} of the {MIN_SAMPLES} samples needed"
+        why += f"; {_NO_LATENCY}" * (watched.metric is Metric.LATENCY)
         return {
             "metric": watched.metric.value,
             "of": watched.of,

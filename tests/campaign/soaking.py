@@ -25,7 +25,7 @@ def draws(space, count):
     drawn, trials = Tried(), []
     for index in range(count):
         trials.append(space.draw(index, drawn, healthy=bool(trials) and trials[-1].lethal))
-        drawn.add(trials[-1].cell)
+        drawn.add(trials[-1].cell, trials[-1].hollow)
     return trials
 
 

@@ -28,7 +28,8 @@ def test_a_built_in_tries_every_value_soon_within_the_limits_and_replays(name):
         assert dump_scenario(parse_scenario(text, "trial.yaml")) == text
     tried = {value for trial in trials for value in trial.cell.items()}
     assert tried == {(one.name, name) for one in loaded.space.dimensions for name in one.choices}
-    assert not any(one.lethal and after.lethal for one, after in itertools.pairwise(trials))
+    followers = [after for one, after in itertools.pairwise(trials) if one.lethal]
+    assert {(one.lethal, any(one.scenario.tokens)) for one in followers} == {(False, True)}
     assert not predict(loaded.space.reference.scenario)
     assert draws(load_text(loaded.text, "stored.yaml").space, 6) == trials[:6]
 

@@ -152,6 +152,13 @@ def test_a_leak_outlives_its_process_and_a_resume_and_a_swap_is_told(tmp_path):
     assert [key for key in after if after[key] != before[key]] == ["duration_s", "resumes"]
 
 
+def test_a_trial_that_moves_no_row_covers_no_shape(tmp_path):
+    record = open_record(tmp_path)
+    count(record)
+    count(record, "fp8", hollow=True)
+    assert "model.dtype = fp8" in record.document(None)["reason"]
+
+
 def test_a_soak_that_is_resumed_on_another_build_cannot_pass(tmp_path):
     record = open_record(tmp_path)
     count(record, versions={"deep_ep": "1.2.1"})
