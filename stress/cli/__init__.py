@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -56,6 +57,9 @@ def group() -> None:
 
 def main() -> NoReturn:
     """Run a subcommand. Its return value, if any, is the exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name or a log line may hold what the terminal's encoding does not.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(int(_exit_code()))
 
 

@@ -77,13 +77,16 @@ def _grid_cells(path: Path, lines: list[tuple[int, str]]) -> list[Cell]:
     rows = [(f"{path}:{number}", _cells_of(line)) for number, line in lines]
     above = [cells for _, cells in itertools.takewhile(lambda row: not _is_data(row[1]), rows)]
     rows = rows[len(above) :]
-    if above and not rows:
+    if not rows:
         wanted = "numbers, or CSV with the columns expert and load"
         raise BadInput(f"{path}: holds no load: expected {wanted}")
     # A data frame is saved with the experts' indices as its header, and often with row labels.
     if len(rows) > 1 and len(rows[0][1]) > 1 and _are_indices(rows[0][1]):
         above.append(rows.pop(0)[1])
     header = above[-1] if above else []
+    names = set(map(tables.name_of, header))
+    if names & set(_COLUMNS["expert"]) and len(header) == len(rows[0][1]):
+        raise BadInput(f"{path}: has a column of experts, and none called load, count or tokens")
     if len(header) > 1 and tables.name_of(header[0]) in _ROW_LABELS:
         rows = [(place, cells[len(cells) == len(header) :]) for place, cells in rows]
     # A sheet may leave its first columns empty.

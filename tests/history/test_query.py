@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 
 import pytest
@@ -12,7 +13,7 @@ from stress.history.records import FailureRow, PhaseRow, TrafficRow
 from stress.query.tables import columns
 from tests.cluster.test_store import s3  # noqa: F401
 from tests.history.folders import write_run
-from tests.running import ROOT
+from tests.running import ROOT, epstress
 
 
 def query(results, *arguments, **options):
@@ -122,6 +123,13 @@ def test_text_from_a_log_stays_text(tmp_path):
     ]
     lines = query(tmp_path, "-", input=sql).stdout.splitlines()
     assert len(lines) == 2 + len(texts) and lines[-1].startswith(r"[red]\x1b[2J")
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    write_run(tmp_path, "1")
+    env = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    done = epstress("query", "select chr(181) as unit", "--results", tmp_path, env=env)
+    assert (done.returncode, done.stdout.split()[-1]) == (0, r"\xb5")
 
 
 def test_every_kind_of_value_is_json(tmp_path):

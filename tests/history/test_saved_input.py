@@ -133,6 +133,7 @@ def test_a_table_of_loads(saved, text, expected):
     [
         ("", "holds no load"),
         ("expert,load\n", "holds no load"),
+        ("Expert\n0\n1\n2", "a column of experts, and none called load"),
         ("NaN,1,2\n1,2,3", "f:1: expected a number of 0 or more, got 'NaN'"),
         ("1,2,3\n1,2", "f:2: expected rows of one length"),
         ("1.250;7", "f:1: 1.250 may mean thousands.*decimal_mark"),
