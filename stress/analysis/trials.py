@@ -111,9 +111,11 @@ def _speed(result: Mapping[str, Any]) -> dict[str, float]:
 def what_ran(trials: Sequence[Trial]) -> dict[str, Any]:
     """Every result names its back end, its transport, and its real hosts and GPUs."""
     ran = [trial for trial in trials if trial.outcome != Outcome.NOT_STARTED]
+    # A short run may send too little to tell.
+    transports = sorted({trial.transport for trial in ran} - {"none", "unknown"})
     return {
         "backend": ", ".join(dict.fromkeys(trial.backend for trial in ran)) or None,
-        "transport": ", ".join(dict.fromkeys(trial.transport for trial in ran)) or None,
+        "transport": ", ".join(transports) or (ran[0].transport if ran else None),
         "hosts": len({host for trial in ran for host in trial.hosts}),
         "gpus": max((trial.gpus for trial in ran), default=0),
         "shared_gpus": any(trial.shared_gpus for trial in ran),

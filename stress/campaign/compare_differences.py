@@ -40,7 +40,8 @@ def differences(pairs: Sequence[Pair]) -> list[dict[str, Any]]:
     return [
         {"section": at[0], "key": at[1], "base": sorted(base[at]), "new": sorted(new[at])}
         for at in sorted({*base, *new}, key=lambda at: (order.index(at[0]), at[1]))
-        if base[at] != new[at]
+        # Hardware that one side never got to see has not changed.
+        if base[at] != new[at] and (at[0] != "hardware" or (base[at] and new[at]))
     ]
 
 
@@ -51,7 +52,7 @@ def _facts(runs: Iterable[Run], sampled: Iterable[Run]) -> _Facts:
         facts["versions", "epstress"] |= _text(run.version)
         facts["hardware", "hosts"] |= set(trial.hosts)
         facts["hardware", "host_count"] |= _text(len(set(trial.hosts)))
-        facts["hardware", "transport"] |= _text(trial.transport)
+        facts["hardware", "transport"] |= {trial.transport} - {"none", "unknown"}
         # A rank that fails early has not said which GPU it has.
         if trial.signature is None:
             facts["hardware", "gpus"] |= _text(trial.gpus)

@@ -39,6 +39,7 @@ class Witnessed:
     step: int | None
     # The ranks that the failure names.
     ranks: tuple[int, ...] = ()
+    flaky: bool = False
 
     @property
     def data(self) -> Data:
@@ -95,7 +96,12 @@ def _fewer_steps(seen: Witnessed) -> Iterator[Data]:
     data, needed = seen.data, (seen.step or 0) + 1
     steps = seen.scenario.workload.steps or needed + 1
     last_fault = max((fault.step for fault in seen.scenario.faults), default=0)
-    for count in dict.fromkeys([needed, *_smaller(steps)]):
+    counts = [needed, *_smaller(steps)]
+    if seen.flaky:
+        # Each offer costs many runs, and a small cut only makes the failure rarer.
+        is_bold = seen.scenario.workload.steps is None or needed <= steps // 2
+        counts = [needed] if is_bold else [max(1, steps // 2)]
+    for count in dict.fromkeys(counts):
         if count < steps:
             # Faults move with the end, so that what they provoke has as long to show.
             shift = max(0, max(needed, last_fault + 1) - count)

@@ -37,10 +37,9 @@ class Attempts:
     def runs(self) -> int:
         return sum(trial.counts for trial in self.trials)
 
-    @property
-    def witnessed(self) -> Witnessed:
+    def witnessed(self, flaky: bool) -> Witnessed:
         steps = [trial.step for trial in self.hits if trial.step is not None]
-        return Witnessed(self.scenario, max(steps, default=None), self.hits[-1].involved)
+        return Witnessed(self.scenario, max(steps, default=None), self.hits[-1].involved, flaky)
 
 
 class Search:
@@ -86,7 +85,7 @@ class Search:
 
     def _advance(self, name: str, move: Move) -> bool:
         best, is_needed = self.path[-1], False
-        for data in move(best.witnessed):
+        for data in move(best.witnessed(self.flaky)):
             scenario = self._valid(data)
             if scenario is None or data_of(scenario) == data_of(best.scenario):
                 continue
