@@ -3,7 +3,8 @@
 Each try makes fresh runs of a base, the same again, and a slowed build, in shuffled turns. They
 are compared after five runs a side, and again after --runs, which the targets are held against.
 
-python benchmarks/compare.py
+python benchmarks/compare.py cpu             # calls bound by the processor, as noisy as the host
+python benchmarks/compare.py link --runs 5   # calls held to the pace of a slow link
 """
 
 import random
@@ -24,28 +25,36 @@ from stress.scenario.loading import parse_scenario
 
 SLOWDOWN, MOST_SLOWDOWN = 0.30, 0.33
 FLAGGED, FALSE_ALARMS = 19 / 20, 1 / 20
-SCENARIO = """
+SCENARIOS = {
+    "cpu": """
 backend: tests.campaign.planted:Slowed
 topology: {nodes: 1, ranks_per_node: 2}
 model: {hidden: 2048, layers: 1, num_experts: 16, num_topk: 4}
 workload: {steps: 40, tokens_per_rank: 128}
-"""
+""",
+    "link": """
+backend: tests.campaign.planted:Paced
+topology: {nodes: 1, ranks_per_node: 2}
+model: {hidden: 256, layers: 1, num_experts: 16, num_topk: 4}
+workload: {steps: 12, tokens_per_rank: 16}
+""",
+}
 
 
-def one_round(cluster, out, stretches):
+def one_round(bound, cluster, out, stretches):
     for side in random.sample(list(stretches), len(stretches)):
         overrides = [f"backend_options.slowdown={stretches[side]:.4f}"]
-        scenario = parse_scenario(SCENARIO, "slowed", overrides)
+        scenario = parse_scenario(SCENARIOS[bound], bound, overrides)
         result = run_scenario(scenario, Options(out=f"{out}/{side}"), cluster, Interrupt())
         if result["verdict"] != "pass":
             sys.exit(result["reason"])
 
 
-def one_try(cluster, out, stretch, runs):
+def one_try(bound, cluster, out, stretch, runs):
     """The comparisons, by side and by number of runs."""
     results = {}
     for count in range(1, runs + 1):
-        one_round(cluster, out, {"base": 0, "unchanged": 0, "slowed": stretch})
+        one_round(bound, cluster, out, {"base": 0, "unchanged": 0, "slowed": stretch})
         for side in ("unchanged", "slowed") if count in (MIN_RUNS, runs) else ():
             results[side, count] = compare(Folder.at(f"{out}/base"), Folder.at(f"{out}/{side}"))
     return results
@@ -63,17 +72,18 @@ def mean_changes(tries):
 
 
 @click.command(help=__doc__)
+@click.argument("bound", type=click.Choice(list(SCENARIOS)))
 @click.option("--tries", default=20)
 @click.option("--runs", default=10, type=click.IntRange(MIN_RUNS))
 @click.option("--out", help="Keep the runs here.")
-def main(tries, runs, out):
+def main(bound, tries, runs, out):
     verdicts, stretches, slowed = Counter(), [], []
     with tempfile.TemporaryDirectory() as scratch, Cluster("local") as cluster:
-        one_round(cluster, scratch, {"first": 0})
+        one_round(bound, cluster, scratch, {"first": 0})
         stretch = SLOWDOWN * 2 / 3
         # Try 0 only sets the stretch.
         for number in range(tries + 1):
-            results = one_try(cluster, f"{out or scratch}/{number}", stretch, runs)
+            results = one_try(bound, cluster, f"{out or scratch}/{number}", stretch, runs)
             stretches.append(stretch)
             slowed.append(changes_of(results["slowed", runs]))
             # A rank that sleeps makes its peer wait, so the calls slow by more than the stretch.

@@ -59,8 +59,9 @@ SCENARIOS = {
 }
 SWITCHED = """
 backend: tests.campaign.planted:StaleWithReuse
-model: {hidden: 128, layers: 4, num_experts: 16, num_topk: 4}
-workload: {steps: 100, tokens_per_rank: 8}
+backend_options: {one_in: 50}
+model: {hidden: 128, layers: 2, num_experts: 16, num_topk: 4}
+workload: {steps: 25, tokens_per_rank: 8}
 """
 SWITCH = "backend_options.reuse_buffers"
 VARIED = ["backend_options.num_qps=10,20", f"{SWITCH}=false,true", "model.dtype=bf16,fp8"]

@@ -82,3 +82,13 @@ class Slowed(GlooDirect):
         # Spinning would take the processor from the peers, and slow them by more than this.
         time.sleep((time.perf_counter() - began) * self.setup.options["slowdown"])
         return lambda: result
+
+
+class Paced(Slowed):
+    """As over a link that is slower than the host: no call takes under 10 ms, and the slowdown."""
+
+    def stretched(self, call, *arguments):
+        end = time.perf_counter() + 0.010 * (1 + self.setup.options["slowdown"])
+        result = call(*arguments)()
+        time.sleep(max(0, end - time.perf_counter()))
+        return lambda: result
