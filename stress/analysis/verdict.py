@@ -37,6 +37,7 @@ class Happened:
     fired: frozenset[int] = frozenset()
     statuses: tuple[RankStatus, ...] = ()
     # None: not known.
+    rows_checked: int | None = None
     hosts: int | None = None
     gpus: int | None = None
     transport: Transport | None = None
@@ -69,7 +70,7 @@ def judge(scenario: Scenario, happened: Happened) -> tuple[Verdict, str]:
         return Verdict.FAIL, "a bit was flipped, and no check noticed"
     every = scenario.workload.check_every
     checks = "every row checked" if every == 1 else f"only 1 step in {every} checked"
-    if scenario.workload.requests is None and not any(scenario.tokens):
+    if happened.rows_checked == 0:
         checks = "with no row to check"
     if scenario.hunt:
         return Verdict.PASS, f"not reproduced in {_dispatches(scenario, happened)}, {checks}"

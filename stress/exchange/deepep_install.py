@@ -11,7 +11,7 @@ import torch
 
 from stress.errors import CannotStart
 from stress.exchange.collective import join_group
-from stress.exchange.nvshmem_start import turn_to_start
+from stress.exchange.nvshmem_start import shared_start
 from stress.exchange.protocol import Setup
 
 _DISTRIBUTIONS = ("deep_ep", "sgl-deep-ep", "nvidia-nvshmem-cu13", "nvidia-nvshmem-cu12")
@@ -33,8 +33,8 @@ def load(class_name: str) -> Any:
 def connect(setup: Setup, arguments: Mapping[str, Any]) -> Any:
     """V1's `Buffer`."""
     buffer, group = load("Buffer").Buffer, join_group(setup, "gloo")
-    takes_turn = setup.share_gpus and setup.rank == 0 and arguments["num_rdma_bytes"]
-    with turn_to_start() if takes_turn else contextlib.nullcontext():
+    shares_nvshmem = setup.share_gpus and arguments["num_rdma_bytes"]
+    with shared_start(setup.rank == 0) if shares_nvshmem else contextlib.nullcontext():
         return buffer(group, **arguments)
 
 

@@ -1,7 +1,8 @@
-"""Keeps two runs on one host from starting NVSHMEM at the same moment.
+"""Starts NVSHMEM on a shared GPU apart from other runs, and leaves no file behind.
 
-When ranks share a GPU, NVSHMEM has them meet in a shared-memory file whose name is the same for
-every job on the host. It removes that file only in an orderly end, which no rank here has.
+There it has the ranks meet in a shared-memory file whose name is the same for every job on the
+host, and CUDA adds one for each rank's events. Every rank has opened them when the start is over.
+The libraries remove them only in an orderly end, which no rank here has.
 """
 
 import contextlib
@@ -11,22 +12,23 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-_MEETING_FILES = "mps_shm_[0-9]*"
 _PATIENCE_S, _RETRY_S = 30.0, 0.02
 
 
 @contextlib.contextmanager
-def turn_to_start(folder: Path = Path("/dev/shm")) -> Iterator[None]:
-    """For one rank of a run, since the others cannot start without it."""
+def shared_start(leads: bool, folder: Path = Path("/dev/shm")) -> Iterator[None]:
+    """One rank of a run `leads`: it waits for the run's turn, and the others wait for it."""
     # A lock on the folder itself reaches as far as the name does, and leaves no file.
     lock = os.open(folder, os.O_RDONLY)
     try:
-        is_ours = _lock(lock)
-        before = set(folder.glob(_MEETING_FILES))
+        ours = [f"cuda.shm.*.{os.getpid():x}.*"]
+        if leads and _lock(lock):
+            ours.append("mps_shm_[0-9]*")
+        before = set(folder.iterdir())
         try:
             yield
         finally:
-            for path in set(folder.glob(_MEETING_FILES)) - before if is_ours else ():
+            for path in {path for pattern in ours for path in folder.glob(pattern)} - before:
                 path.unlink(missing_ok=True)
     finally:
         os.close(lock)

@@ -234,6 +234,7 @@ class _Run:
             survival_problem=problem,
             fired=frozenset(record.fired),
             statuses=tuple(record.statuses),
+            rows_checked=record.traffic.rows_checked,
             hosts=hosts,
             gpus=len(set(gpus.values())) if known else None,
             transport=transport_of(scenario, gpus, self._hardware.observed()) if known else None,

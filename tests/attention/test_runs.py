@@ -128,3 +128,11 @@ def test_incident_001_has_the_waits_of_the_report(cluster, tmp_path):
     assert awaited[4] == [7, 12]
     assert 15 in awaited[7]
     assert re.search(r"rank 4 awaits rank 12\b", " ".join(result["culprit"]["evidence"]))
+
+
+def test_a_run_in_which_no_request_comes_does_not_say_that_rows_were_checked(run):
+    result = run(**only_requests({"rate": 0}, idle_batch="empty"))
+    assert (result["checks"]["rows"], result["reason"]) == (
+        0,
+        "6 clean steps, with no row to check",
+    )

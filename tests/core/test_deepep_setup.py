@@ -1,5 +1,6 @@
 """What is asked of each kind of DeepEP install. The stand-ins here only have signatures."""
 
+import os
 import sys
 import threading
 import types
@@ -8,7 +9,7 @@ import pytest
 
 from stress.errors import CannotStart
 from stress.exchange import deepep_install as install
-from stress.exchange.nvshmem_start import turn_to_start
+from stress.exchange.nvshmem_start import shared_start
 
 
 def constructor_of_1_2_1(self, group, allow_mnnvl=False):
@@ -50,12 +51,13 @@ def test_nvshmem_starts_take_turns_and_leave_only_what_was_there(tmp_path):
     second_is_in = threading.Event()
 
     def second():
-        with turn_to_start(tmp_path):
+        with shared_start(True, tmp_path):
             second_is_in.set()
 
-    with turn_to_start(tmp_path):
-        (tmp_path / "mps_shm_0").touch()
+    with shared_start(True, tmp_path):
+        for name in ("mps_shm_0", f"cuda.shm.0.{os.getpid():x}.1", "cuda.shm.0.0.1"):
+            (tmp_path / name).touch()
         threading.Thread(target=second).start()
         assert not second_is_in.wait(0.1)
     assert second_is_in.wait(20)
-    assert [path.name for path in tmp_path.iterdir()] == ["mps_shm_4"]
+    assert {path.name for path in tmp_path.iterdir()} == {"mps_shm_4", "cuda.shm.0.0.1"}

@@ -1,5 +1,7 @@
 """These need the GPU to themselves: they fill it, measure it or run it at full speed."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -22,11 +24,12 @@ def used_bytes():
 @pytest.mark.parametrize("backend", DEEPEP)
 @pytest.mark.parametrize(("kind", "cuda_graph"), [("freeze", False), ("hang", True)])
 def test_memory_is_back_after_a_stall(run, backend, kind, cuda_graph):
-    before = used_bytes()
+    before, files = used_bytes(), set(Path("/dev/shm").iterdir())
     faults = [{"kind": kind, "rank": 3, "step": 1}]
     changes = on_gpu(backend, workload={"cuda_graph": cuda_graph}, faults=faults)
     assert run(**changes, deadlines={"step": "1s"}).finding == ("stall", [3])
     assert used_bytes() <= before
+    assert set(Path("/dev/shm").iterdir()) <= files
 
 
 def test_a_full_card_is_blamed_on_the_rank_that_filled_it(run):
