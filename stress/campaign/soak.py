@@ -198,7 +198,7 @@ class _Soak:
             # A fault may cross a limit on purpose.
             warnings=tuple(
                 said
-                for said in result["warnings"]
+                for said in (*result["warnings"], *self._vigil.warnings)
                 if said not in record.warnings and not said.startswith("faults[")
             ),
         )

@@ -11,7 +11,6 @@ from stress.scenario.campaign import MinimumCoverage
 
 # An axis, and one of its choices.
 Value = tuple[str, str]
-_MAX_NAMED = 3
 
 
 class Tried:
@@ -50,9 +49,8 @@ def coverage(
         missed.append(f"{counted(trials - inconclusive, 'trial')} of the {minimum.trials:,} needed")
     if _is_below(len(possible) - len(short), minimum.values, len(possible)):
         few = "no trial" if minimum.each == 1 else f"fewer than {minimum.each} trials"
-        names = [f"{axis} = {name:.40}" for axis, name in short[:_MAX_NAMED]]
-        listed = ", ".join(names + ["..."] * (len(short) > _MAX_NAMED))
-        missed.append(f"{len(short)} of {len(possible)} values had {few} ({listed})")
+        axis, name = min(short, key=lambda value: len("".join(value)))
+        missed.append(f"{len(short)} of {len(possible)} values had {few}, such as {axis} = {name}")
     if _is_below(pairs_tried, minimum.pairs, pairs_possible):
         share = f"{minimum.pairs:.0%}"
         missed.append(f"{pairs_tried:,} of {pairs_possible:,} pairs were tried, under {share}")

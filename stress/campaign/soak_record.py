@@ -174,7 +174,7 @@ class Record:
         if not coverage["met"]:
             return (
                 Verdict.INCONCLUSIVE,
-                f"no finding, but too little was tried: {'; '.join(coverage['missed'])}",
+                f"no finding, but too little was tried: {coverage['missed'][0]}",
             )
         if baseline and baseline["verdict"] != Verdict.PASS:
             return (

@@ -1,5 +1,6 @@
 """Watches the nodes during and between trials: what they hold, and whether they are still there."""
 
+import gc
 import os
 import time
 from collections import Counter, defaultdict
@@ -9,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from stress.analysis.drift import Metric, Series, growth, trend_of
 from stress.analysis.signature import Signature
+from stress.analysis.wording import counted
 from stress.campaign.soak_ledger import LOST_NODE, Problem, Sample
 from stress.kinds import Outcome
 from stress.launch.cluster import Cluster
-from stress.machine.usage import NodeUsage, usage_of
+from stress.machine.usage import NodeUsage, give_back_free_memory, usage_of
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Progress
 from stress.scenario.campaign import Soak
@@ -44,10 +46,14 @@ class Vigil:
         self._ticks: dict[tuple[Any, ...], tuple[int, int]] = {}
         self._was_quiet = False
         self._gpus: set[str] = set()
+        self._told_of_files = False
+        # Of the last trial.
+        self.warnings: list[str] = []
 
     def begin(self) -> None:
         self._pending, self._asked = {}, (0.0, 0)
         self._within.clear()
+        self.warnings = []
 
     def during(self, progress: Progress) -> None:
         """The library lives in the ranks, which end with the trial. Never waits."""
@@ -91,6 +97,7 @@ class Vigil:
             if not held or len(usage) < len(nodes) or time.monotonic() > end_s:
                 break
             time.sleep(_LOOK_S)
+        self._note_shared_files(fleet, usage)
         self._usage = usage
         self._note_load(fleet)
         lost = [_lost(fleet, node) for node in nodes if node not in usage]
@@ -100,6 +107,8 @@ class Vigil:
 
     def samples(self, result: Mapping[str, Any]) -> list[Sample]:
         """After a reference trial, so that each is taken in the same state."""
+        gc.collect()
+        give_back_free_memory()
         fleet, own = self._cluster.fleet, usage_of(os.getpid())
         if fleet is None or own is None:
             return []
@@ -159,6 +168,17 @@ class Vigil:
             )
             for what, message in left
         ]
+
+    def _note_shared_files(self, fleet: "Fleet", usage: dict[int, NodeUsage]) -> None:
+        """No finding: any process of the host may have made them."""
+        for node in sorted(usage.keys() & self._usage.keys()):
+            new = sorted(usage[node].shared_files - self._usage[node].shared_files)
+            if new and not self._told_of_files:
+                self._told_of_files = True
+                where = f"/dev/shm of {fleet.infos[node].host}"
+                self.warnings.append(
+                    f"{where} has {counted(len(new), 'file')} more than before, such as {new[0]}"
+                )
 
     def _leaks(self, scenario: Scenario) -> list[Problem]:
         leaks = {}

@@ -1,6 +1,7 @@
 """What a node's processes and GPUs hold, for a soak to watch from run to run."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ class NodeUsage:
     undead: tuple[int, ...]
     # In use by anyone, by GPU UUID.
     gpu_bytes: dict[str, int]
+    # The names in /dev/shm, whoever made them.
+    shared_files: frozenset[str] = frozenset()
     # Of the cores that the agent may use, since boot: busy, and in all.
     host_ticks: tuple[int, int]
 
@@ -50,13 +53,22 @@ def usage_of(pid: int) -> Usage | None:
     return Usage(1024 * kib, descriptors, sum(map(int, times)))
 
 
+def give_back_free_memory() -> None:
+    """glibc keeps what threads have freed, which would creep up like a leak."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def node_usage(server: int | None, ranks: Mapping[int, int], undead: Sequence[int]) -> NodeUsage:
     """Runs in the agent. `ranks` maps each to its process id."""
+    if not ranks:
+        give_back_free_memory()
     return NodeUsage(
         keepers={pid: one for pid in (os.getpid(), server) if pid and (one := usage_of(pid))},
         ranks={rank: one for rank, pid in ranks.items() if (one := usage_of(pid))},
         undead=tuple(undead),
         gpu_bytes=_gpu_bytes(),
+        shared_files=frozenset(() if ranks else (path.name for path in Path("/dev/shm").glob("*"))),
         host_ticks=_host_ticks(),
     )
 

@@ -51,6 +51,7 @@ def _sections(document: dict[str, Any]) -> Iterator[tuple[str, str, list[str]]]:
     if document["trials"]:
         yield "ran", "dim", _ran(document)
         yield "coverage", "dim", _coverage(document["coverage"])
+        yield "missed", "yellow", document["coverage"]["missed"] if document["finished"] else []
         yield "drift", "dim", _drift(document["drift"])
     for finding in document["findings"]:
         yield "finding", "bold red", finding_lines(finding)

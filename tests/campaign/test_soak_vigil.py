@@ -1,6 +1,7 @@
 """What the soak makes of its agents' readings, on made-up ones."""
 
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -59,6 +60,12 @@ def test_what_a_trial_leaves_is_a_finding_once(left, found):
     vigil, signatures = after_a_second_trial(left)
     assert signatures == found
     assert vigil.after(scenario(), CLEAN, lambda: {"GPU-ours"}) == []
+
+
+def test_a_file_that_is_left_in_shared_memory_is_a_warning():
+    vigil, found = after_a_second_trial(replace(reading(), shared_files=frozenset(["nccl-x"])))
+    assert found == []
+    assert vigil.warnings == ["/dev/shm of a has 1 file more than before, such as nccl-x"]
 
 
 def test_memory_that_is_freed_within_the_grace_is_no_finding():
