@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from stress.history.reader import SCHEMAS, Folder, is_part
 
-# A part is too small to be worth a NumPy call, unless it is a merged one, which may be any size.
-_ROWS_AT_ONCE, _MAX_ROWS_AHEAD = 200_000, 2_000_000
+# Enough to be worth a NumPy call, and few enough for its arrays to be reused and stay in cache.
+_ROWS_AT_ONCE = 60_000
+# A larger part is not read whole.
+_MAX_ROWS_AHEAD = 2_000_000
 # An object store takes its time over each file, not over many.
-_LOCAL_AHEAD, _REMOTE_AHEAD = 2, 8
+_REMOTE_AHEAD = 8
 
 
 def parts_of(folder: Folder, table: str) -> list[str]:
@@ -29,11 +31,12 @@ def chunks(folder: Folder, parts: Sequence[str], columns: list[str]) -> Iterator
     """In the order written and in today's schema: a column that an older run lacks is null."""
     pieces, rows = [], 0
     for piece in _pieces(folder, parts, columns):
-        pieces.append(piece)
-        rows += len(piece)
-        if rows >= _ROWS_AT_ONCE:
-            yield pa.concat_tables(pieces)
-            pieces, rows = [], 0
+        for start in range(0, len(piece), _ROWS_AT_ONCE):
+            pieces.append(piece.slice(start, _ROWS_AT_ONCE))
+            rows += len(pieces[-1])
+            if rows >= _ROWS_AT_ONCE:
+                yield pa.concat_tables(pieces)
+                pieces, rows = [], 0
     if rows:
         yield pa.concat_tables(pieces)
 
@@ -47,12 +50,16 @@ def _pieces(folder: Folder, parts: Sequence[str], columns: list[str]) -> Iterato
     if not parts:
         return
     schema = pa.schema(map(SCHEMAS[parts[0].partition("/")[0]].field, columns))
-    ahead = _LOCAL_AHEAD if folder.system.type_name == "local" else _REMOTE_AHEAD
+    if folder.system.type_name == "local":
+        # With parts this small, handing them between threads costs more than it gains.
+        for part in parts:
+            yield from _read(folder, part, schema)
+        return
     reads: deque[Future[Iterable[pa.Table]]] = deque()
-    with ThreadPoolExecutor(ahead) as threads:
+    with ThreadPoolExecutor(_REMOTE_AHEAD) as threads:
         for part in parts:
             reads.append(threads.submit(_read, folder, part, schema))
-            if len(reads) > ahead:
+            if len(reads) > _REMOTE_AHEAD:
                 yield from reads.popleft().result()
         for read in reads:
             yield from read.result()
