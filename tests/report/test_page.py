@@ -43,7 +43,8 @@ def show(browser, report, tmp_path):
 
 def drawn(page):
     return page.eval_on_selector_all(
-        "[data-chart]:has(.main-svg .trace, .main-svg .hm image)", "all => all.map(s => s.dataset.chart)"
+        "[data-chart]:has(.main-svg .trace, .main-svg .hm image)",
+        "all => all.map(s => s.dataset.chart)",
     )
 
 

@@ -187,7 +187,9 @@ class _Graph:
             )
         if True in kinds:
             notes.append("A dotted arrow is a peer that the library's own timeout named.")
-        if not kinds and len(self._waiting.inside) == self._run.ranks and len(self._stands) == 1:
+        # A stage before the steps is many calls, which the history does not tell apart.
+        in_steps = [call for call in self._waiting.inside.values() if call.step is not None]
+        if not kinds and len(in_steps) == self._run.ranks and len(self._stands) == 1:
             notes.append("Every rank had entered the same call, so none was absent.")
         elif not kinds:
             notes.append("The history shows no rank waiting for a particular other.")

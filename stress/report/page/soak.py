@@ -38,6 +38,9 @@ def soak_content(result: Result) -> dict[str, Any]:
     axes = defaultdict(list)
     for cell in document["coverage"]["table"]:
         axes[cell["axis"]].append(cell)
+    varied = {axis for axis, cells in axes.items() if sum(bool(c["trials"]) for c in cells) > 1}
+    for finding in findings:
+        finding["common"] = {k: v for k, v in finding["common"].items() if k in varied}
     drifts = _telling_first([drift for drift in document["drift"] if drift["series"]])
     unmeasured = [_drift(drift) for drift in document["drift"] if not drift["series"]]
     return {

@@ -13,7 +13,7 @@ from stress.report.view.waiting import Waiting
 
 # Shares of the width: the calls, the standstill, and then each rank's state in words.
 _CALLS_END, _STILL_START, _STILL_END = 0.57, 0.58, 0.71
-_ROLES_START = 0.84
+_ROLES_START = 0.8
 _MAX_FAULTS = 50
 _TOP_PX, _BOTTOM_PX = 46, 44
 
