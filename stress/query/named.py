@@ -66,14 +66,18 @@ _LAUNCH_FAILURES = f"""{_TRIALS}, loaded as (
         count(*) filter (hit and not injected) as with_no_fault
     from seen group by all order by library, with_no_fault / runs desc, version
 """
-_LINKS = f"""{_TRIALS}{_PLACES}, pairs as (
-        select traffic.folder, least(src.node, dst.node) as a, greatest(src.node, dst.node) as b,
-            sum(dispatch_bytes + combine_bytes) as bytes,
+# The large tables are summed before any join, since DuckDB is not told their size.
+_LINKS = f"""{_TRIALS}{_PLACES}, sent as (
+        select folder, src_rank, dst_rank, sum(dispatch_bytes + combine_bytes) as bytes,
             sum(dispatch_wait_cycles + combine_wait_cycles) as cycles,
-            sum(rows) filter (dispatch_wait_cycles is not null) as timed_rows
-        from traffic
-        join ranks src on src.folder = traffic.folder and src.rank = src_rank
-        join ranks dst on dst.folder = traffic.folder and dst.rank = dst_rank
+            sum(if(dispatch_wait_cycles is null, 0, rows)) as timed_rows
+        from traffic group by all
+    ), pairs as (
+        select sent.folder, least(src.node, dst.node) as a, greatest(src.node, dst.node) as b,
+            sum(bytes) as bytes, sum(cycles) as cycles, sum(timed_rows) as timed_rows
+        from sent
+        join ranks src on src.folder = sent.folder and src.rank = src_rank
+        join ranks dst on dst.folder = sent.folder and dst.rank = dst_rank
         where src.node <> dst.node group by all
     ), slow as (
         select distinct folder, list_min(pair) as a, list_max(pair) as b, true as is_slow from (
@@ -98,12 +102,14 @@ _LINKS = f"""{_TRIALS}{_PLACES}, pairs as (
         host_a, node_a, host_b, node_b
 """
 _LATENCY = """
-    select folder, backend, shared_gpus, phase, sum(count) as calls,
-        1e6 * sum(phases.duration_s * count) / sum(count) as mean_us,
-        1e6 * max(p99_s) as worst_p99_us, 1e6 * max(max_s) as max_us
-    from phases join runs using (folder)
-    where detail = 'summary' and phase in ('dispatch', 'combine')
-    group by all order by folder, phase desc
+    with timed as (
+        select folder, phase, sum(count) as calls,
+            1e6 * sum(duration_s * count) / sum(count) as mean_us,
+            1e6 * max(p99_s) as worst_p99_us, 1e6 * max(max_s) as max_us
+        from phases where detail = 'summary' and phase in ('dispatch', 'combine') group by all
+    )
+    select folder, backend, shared_gpus, timed.* exclude (folder)
+    from timed left join runs using (folder) order by folder, phase desc
 """
 
 NAMED = {

@@ -126,7 +126,7 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def _as_written(key: str, value: Schema, required: bool) -> Schema:
-    notes = {note: value.pop(note) for note in ("default", "description") if note in value}
+    notes: Schema = {note: value.pop(note) for note in ("default", "description") if note in value}
     value = _KEYS[key](value) if key in _KEYS else value
     # A key with no value is a key left out.
     forms = _flat([value] if required else [value, {"type": "null"}])
