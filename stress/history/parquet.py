@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, get_args, get_origin
 
@@ -22,14 +22,17 @@ _SCALARS = {
 _UNITS = {"s": "seconds", "bytes": "bytes", "cycles": "GPU cycles"}
 
 
-@functools.cache
-def schema_of(record: type[Record]) -> pa.Schema:
+def _schema_of(record: type[Record]) -> pa.Schema:
     fields = [
         _field("run_id", str, doc="The run"),
         _field("format", int, doc="The format version"),
         *(_field(one.name, one.type, **one.metadata) for one in dataclasses.fields(record)),
     ]
     return pa.schema(fields, metadata={"epstress.format": str(FORMAT)})
+
+
+# Typed by hand, since mypy does not take a dataclass's type for hashable.
+schema_of: Callable[[type[Record]], pa.Schema] = functools.cache(_schema_of)
 
 
 def encode(
