@@ -37,7 +37,7 @@ class Axis:
 def ranks_to_show(run: Run, waiting: Waiting) -> list[int]:
     """Those that the verdict names, their neighbours, one of every state, and an even spread."""
     by_node = sorted(run.roles, key=lambda rank: rank % run.ranks_per_node)
-    witness = (run.failure or {}).get("rank")
+    witness: int = (run.failure or {}).get("rank", -1)
     wanted = [*by_node[: MAX_ROWS // 2], *([witness] if witness in range(run.ranks) else [])]
     states = {stand: rank for rank, stand in reversed(list(enumerate(waiting.stands)))}
     neighbours = [rank for first in wanted[:1] for rank in run.ranks_of(run.node_of(first))[:8]]

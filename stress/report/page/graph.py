@@ -62,7 +62,7 @@ class _Graph:
         pills = list(dict.fromkeys(self._pill_of.values()))
         for pill in pills:
             self._draw_pill(pill)
-        hover = {"type": "scatter", "mode": "markers", "marker": {"opacity": 0, "size": 30}}
+        hover: Json = {"type": "scatter", "mode": "markers", "marker": {"opacity": 0, "size": 30}}
         hover |= {"x": [pill.x for pill in pills], "y": [pill.y for pill in pills]}
         said = [numbered("rank", pill.ranks) for pill in pills]
         hidden = {"visible": False, "fixedrange": True}

@@ -103,7 +103,7 @@ def _trials(entries: list[dict[str, Any]]) -> Chart:
     end_s = max(entry["elapsed_s"] for entry in entries) or 1.0
     edges = np.linspace(0, end_s, min(_BINS, max(10, len(entries))) + 1)
     unit, size = ("s", 1) if end_s < 600 else ("min", 60) if end_s < 36_000 else ("h", 3600)
-    data = []
+    data: list[style.Json] = []
     for name, color in _RESULTS.items():
         times_s = [entry["elapsed_s"] for entry in entries if entry["result"] == name]
         data.append(
