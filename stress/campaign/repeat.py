@@ -25,7 +25,7 @@ def repeat(
 ) -> dict[str, Any]:
     """Returns what `verdict.json` holds. `wanted` is the failure of the run being replayed."""
     series = Series("repeat", [scenario], session)
-    runs = ((scenario, f"run {number + 1} of {times}", {}) for number in range(times))
+    runs = ((scenario, f"run {number + 1} of {times}", dict[str, str]()) for number in range(times))
     _save(series, scenario, times, wanted, UNFINISHED)
     try:
         for _ in series.run_all(runs):

@@ -149,7 +149,7 @@ class _Shrinking:
         passed = best.hits and has_result and not unwritten
         return series.save(
             Verdict.PASS if passed else Verdict.INCONCLUSIVE,
-            "; ".join(filter(None, (self._outcome(), cut_short and str(cut_short), unwritten))),
+            "; ".join(filter(None, (self._outcome(), str(cut_short or ""), unwritten))),
             finished=cut_short is None,
             source=self._failed.path,
             looked_for=self._failed.signature.as_json(),
