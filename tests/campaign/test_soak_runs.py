@@ -85,17 +85,27 @@ def test_a_soak_at_a_uri_is_resumed_and_held_against_its_baseline(cluster, s3, t
         run_soak(cluster, tmp_path, loaded, resume=True)
 
 
-def test_a_lost_node_is_one_finding_and_the_soak_goes_on(cluster, tmp_path):
-    def kill_an_agent(line):
-        if "trial 0" in line:
-            (pid,) = cluster.fleet.call("execute", {1: (os.getpid,)}, 60).values()
-            os.kill(pid, signal.SIGKILL)
+def test_a_node_that_is_lost_between_trials_or_in_one_is_one_finding(cluster, tmp_path):
+    agents = []
 
-    result = run_soak(cluster, tmp_path, campaign(base=PAIR), kill_an_agent, trials=3)
+    def after_a_trial(line):
+        if "trial 0" in line or "trial 2" in line:
+            agents.extend(cluster.fleet.call("execute", {1: (os.getpid,)}, 60).values())
+        if "trial 0" in line:
+            os.kill(agents.pop(), signal.SIGKILL)
+
+    class InTheFourthTrial(Interrupt):
+        def check(self):
+            trial = tmp_path / "s/trials/s-000003"
+            if agents and (trial / "verdict.json").exists() and stored(trial)["steps_completed"]:
+                os.kill(agents.pop(), signal.SIGKILL)
+
+    loaded = campaign(base=PAIR, faults={"delay": {"duration": "6s", "step": 1}})
+    result = run_soak(cluster, tmp_path, loaded, after_a_trial, InTheFourthTrial(), trials=4)
     (finding,) = result["findings"]
-    assert (finding["signature"], finding["count"]) == ("lost_node", 1)
+    assert (finding["signature"], finding["trials"]) == ("lost_node", ["s-000001", "s-000003"])
     assert finding["message"].startswith("node 1 ")
-    assert [entry["result"] for entry in ledger(tmp_path / "s")] == ["clean", "failed", "clean"]
+    assert [entry["result"] for entry in ledger(tmp_path / "s")] == ["clean", "failed"] * 2
 
 
 def test_a_library_that_leaks_in_its_ranks_is_found(cluster, tmp_path, monkeypatch):
