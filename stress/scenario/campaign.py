@@ -118,7 +118,7 @@ class FaultDraw(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_weight(cls, value: Any) -> Any:
-        return {"weight": value} if isinstance(value, int | float) else value
+        return value if isinstance(value, (dict, cls)) else {"weight": value}
 
 
 class MinimumCoverage(Section):

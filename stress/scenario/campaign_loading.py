@@ -107,7 +107,7 @@ def _override(document: Document, override: str) -> None:
         return
     if parts[:2] == ["soak", "faults"] and len(parts) > 3:
         faults = _mapping_at(document.root, parts[:2])
-        if isinstance(weight := faults.get(parts[2]), int | float):
+        if isinstance(weight := faults.get(parts[2]), int | float | str):
             faults[parts[2]] = {"weight": weight}
     apply_override(document, override)
     if parts[0] != "soak":

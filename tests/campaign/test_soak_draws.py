@@ -150,3 +150,7 @@ def test_a_scenario_is_a_campaign_unless_it_has_faults():
     assert len({trial.scenario.seed for trial in draws(load_campaign("skewed").space, 3)}) == 3
     with pytest.raises(BadInput, match=r"put them under soak\.faults"):
         load_campaign("frozen-rank")
+
+
+def test_a_weight_may_be_quoted():
+    assert campaign(faults={"kill": "2"}).space.soak.faults["kill"].weight == 2
