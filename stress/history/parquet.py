@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, get_args, get_origin
+from typing import Any, cast, get_args, get_origin
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -32,7 +32,7 @@ def _schema_of(record: type[Record]) -> pa.Schema:
 
 
 # Typed by hand, since mypy does not take a dataclass's type for hashable.
-schema_of: Callable[[type[Record]], pa.Schema] = functools.cache(_schema_of)
+schema_of = cast("Callable[[type[Record]], pa.Schema]", functools.cache(_schema_of))
 
 
 def encode(
