@@ -84,12 +84,16 @@ def _scenario(
     from stress.scenario.loading import load_scenario, parse_scenario
 
     changes = [
-        f"{key}={value if isinstance(value, str | os.PathLike) else _as_yaml(value)}"
+        f"{key}={value if _is_read_as_typed(key, value) else _as_yaml(value)}"
         for key, value in overrides.items()
     ]
     if isinstance(source, Mapping):
         return parse_scenario(_as_yaml(source), "scenario", changes)
     return load_scenario(os.fspath(source), changes)
+
+
+def _is_read_as_typed(key: str, value: Any) -> bool:
+    return key.startswith("env.") and isinstance(value, str | os.PathLike)
 
 
 def _as_yaml(value: Any) -> str:

@@ -126,6 +126,8 @@ class Tally:
                 message = growth(metric, worst.of, trend)
                 problem = Problem(signature=f"drift ({metric})", kind="drift", message=message)
                 found.append(_Finding(problem, {}, [worst.last_trial], count=1))
+        # An axis of which one value has been tried says nothing of a finding.
+        tried = Counter(axis for axis, _ in self._drawn.values)
         return [
             {
                 **{
@@ -138,7 +140,7 @@ class Tally:
                 "after_lethal": one.after_lethal,
                 "message": one.first.message,
                 "hosts": sorted(one.hosts),
-                "common": one.common if one.count > 1 else {},
+                "common": {k: v for k, v in one.common.items() if one.count > 1 and tried[k] > 1},
                 "path": path(one.trials[0]),
                 "replay": shlex.join(["epstress", "run", path(one.trials[0]), *flags]),
                 "shrink": one.shrinkable
@@ -174,10 +176,7 @@ class Tally:
 
     def _find(self, entry: Entry, problems: list[Problem]) -> None:
         first = problems[0]
-        # An axis with one value says nothing of a finding.
-        varied = {one.name for one in self._space.dimensions if len(one.choices) > 1}
-        cell = {axis: value for axis, value in entry.cell.items() if axis in varied}
-        finding = self._findings.setdefault(first.signature, _Finding(first, cell))
+        finding = self._findings.setdefault(first.signature, _Finding(first, dict(entry.cell)))
         finding.count += 1
         finding.after_lethal += self.follows_lethal
         finding.trials = [*finding.trials, entry.run_id][:_MAX_LISTED]

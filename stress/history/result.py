@@ -78,8 +78,11 @@ class Result:
         return Culprit(seen["kind"], **{name: seen.get(name, []) for name in lists})
 
     def table(self, name: str) -> pa.Table:
-        """One of the run's tables, such as `failures`. Raises `BadInput`."""
-        return self._folder.table(name)
+        """One of the run's tables, such as `failures`, or all its trials'. Raises `BadInput`."""
+        import pyarrow as pa
+
+        folders = [self._folder, *self._folder.children("trials")]
+        return pa.concat_tables(folder.table(name) for folder in folders)
 
     def trials(self) -> list[Result]:
         """The runs of a campaign, in order. Raises `BadInput`."""

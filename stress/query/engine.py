@@ -66,7 +66,7 @@ def _explained() -> Iterator[None]:
             "a query reads the runs alone: no other file, and no extension. "
             "To save its result, redirect --format csv"
         ) from None
-    except (duckdb.Error, pa.ArrowException, OSError, OverflowError) as error:
+    except (duckdb.Error, pa.ArrowException, OSError, OverflowError, ValueError) as error:
         lines = [printable(line)[:400] for line in str(error).strip().splitlines()[:12]]
         if isinstance(error, duckdb.BinderException | duckdb.CatalogException):
             lines.append(f"The tables are {', '.join(SCHEMAS)}: see epstress query --columns")

@@ -14,6 +14,7 @@ from stress.scenario.document import printable
 
 # An object store takes its time over each file, not over many.
 _PARALLEL_READS = 16
+_ALWAYS_WRITTEN = ("runs", "ranks", "phases", "traffic", "faults", "failures")
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Found:
     folders: dict[str, Folder] = field(default_factory=dict)
     # For each table, the folder and the whole path of each part.
     parts: dict[str, list[tuple[str, str]]] = field(default_factory=lambda: defaultdict(list))
-    # Why each folder that could not be read was left out.
+    # What was left out, of each folder that could not be read whole.
     skipped: list[str] = field(default_factory=list)
 
 
@@ -42,14 +43,32 @@ def find_runs(location: str) -> Found:
                 found.folders[place] = folders[place]
             else:
                 found.skipped.append(problem)
-    if not found.folders:
+    _add_parts(found, names, unreadable=folders.keys() - found.folders.keys())
+    if not found.folders and not found.parts:
         raise BadInput(found.skipped[0] if found.skipped else f"{root.location}: holds no run")
+    return found
+
+
+def _add_parts(found: Found, names: list[str], unreadable: set[str]) -> None:
+    """A copy that is not whole must not pass for a run with nothing to show."""
+    tables: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in names:
         above, leaf = posixpath.split(name)
         place, table = posixpath.split(above)
-        if table in SCHEMAS and is_part(leaf) and (place or ".") in found.folders:
-            found.parts[table].append((place or ".", f"{root.root}/{name}"))
-    return found
+        if table in SCHEMAS and is_part(leaf):
+            tables[place or "."][table].append(f"{found.root.root}/{name}")
+    for place, folder in found.folders.items():
+        lacking = [name for name in _ALWAYS_WRITTEN if name not in tables[place]]
+        if lacking and "type" not in folder.verdict:
+            found.skipped.append(f"{folder.location}: it lacks the tables {', '.join(lacking)}")
+    for place, parts in tables.items():
+        # `triage --out` writes that one table, and no verdict.
+        if place in found.folders or (place not in unreadable and list(parts) == ["failures"]):
+            for table, paths in parts.items():
+                found.parts[table] += [(place, path) for path in paths]
+        elif place not in unreadable:
+            where = printable(found.root.child(place).location)
+            found.skipped.append(f"{where}: it has tables but no {VERDICT_NAME}")
 
 
 def _problem(folder: Folder) -> str | None:

@@ -10,6 +10,9 @@ _DAYS_IN_A_MONTH = 30
 
 
 def plain_values(column: pa.Array) -> list[Any]:
+    if pa.types.is_timestamp(column.type) and column.type.unit == "ns":
+        # Python's times end at microseconds.
+        column = column.cast(pa.timestamp("us", column.type.tz), safe=False)
     kind, values = column.type, column.to_pylist()
     simple = (pa.types.is_integer, pa.types.is_floating, pa.types.is_string, pa.types.is_boolean)
     return values if any(test(kind) for test in simple) else [_plain(one, kind) for one in values]

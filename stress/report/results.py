@@ -76,6 +76,8 @@ class _Run(_Any):
     slow_evidence: list[str] = []
     loaded: list[int] = []
     load_evidence: list[str] = []
+    faults: list[dict[str, Any]] = []
+    rerun: dict[str, Any] | None = None
     survival: dict[str, Any] | None = None
     checks: _Checks
     speed: dict[str, Any] | None = None

@@ -1,7 +1,9 @@
 """YAML as plain values, with the line that each came from."""
 
 import codecs
+import itertools
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path as FilePath
@@ -11,6 +13,7 @@ import yaml
 
 from stress.errors import BadInput
 from stress.scenario.problems import Path
+from stress.scenario.units import MaybeThousands
 
 MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 16
@@ -153,6 +156,8 @@ class _Builder:
         if self._values > MAX_VALUES or len(path) + merges > MAX_DEPTH:
             limit = f"{MAX_VALUES} values and {MAX_DEPTH} levels"
             raise BadInput(f"{self.place(node.start_mark)}: expands past the limit of {limit}")
+        if isinstance(node, yaml.CollectionNode) and node.flow_style:
+            self._refuse_split_numbers(node, path)
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, merges)
         if isinstance(node, yaml.SequenceNode):
@@ -160,6 +165,24 @@ class _Builder:
                 self.document.origins[(*path, index)] = self.place(item.start_mark)
             return [self.build(item, (*path, i), merges) for i, item in enumerate(node.value)]
         return self._scalar(node, path)
+
+    def _refuse_split_numbers(self, node: yaml.CollectionNode, path: Path) -> None:
+        """Within brackets a comma ends a value, so `{steps: 10,000}` would be ten steps."""
+        if isinstance(node, yaml.MappingNode):
+            entries = itertools.pairwise(node.value)
+            pairs = [(left, key) for (_, left), (key, value) in entries if value.value == ""]
+            rest = r"\d.*"
+        else:
+            # `[8,192]` is two numbers, as far as anyone can tell.
+            pairs, rest = list(itertools.pairwise(node.value)), r"0\d\d"
+        for left, right in pairs:
+            touch = left.end_mark.index + 1 == right.start_mark.index
+            number = f"{left.value},{right.value}"
+            if touch and re.fullmatch(rf"\d+,{rest}", number):
+                raise BadInput(
+                    f"{self.place(left.start_mark)}: {dotted(path) or 'scenario'}: "
+                    f"{number!r:.60} is cut in two by its comma. Write 10000 or 10k, and 1.5"
+                )
 
     def _mapping(self, node: yaml.MappingNode, path: Path, merges: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -203,7 +226,7 @@ class _Builder:
             if tag == "int":
                 return int(text, 16 if "0x" in text else 10)
             if tag == "float":
-                return float(text)
+                return (MaybeThousands if re.fullmatch(r"[1-9]\d?\d?\.000", text) else float)(text)
         except ValueError:
             return text
         return _BOOLEANS.get(text.lower(), text) if tag == "bool" else text

@@ -28,6 +28,10 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+class MaybeThousands(float):
+    """Written like `10.000`, which as a count is ten thousand to half the world."""
+
+
 def quantity(value: Any, units: dict[str, float], wanted: str) -> float:
     """The number in `value` times its unit. `wanted` completes the error's "expected ..."."""
     match = None
@@ -51,6 +55,8 @@ def format_seconds(seconds: float) -> str:
 def _whole(value: Any, units: dict[str, float], wanted: str) -> int:
     if isinstance(value, int) and not isinstance(value, bool):
         return value
+    if isinstance(value, MaybeThousands):
+        raise ValueError(f"'{value:.3f}' is ambiguous: write {value:.0f} or {value:.0f}000")
     number = quantity(value, units, wanted)
     if abs(number - round(number)) > 1e-6:
         raise ValueError(f"expected {wanted}, got {value!r:.60}")

@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from stress.history.parquet import encode
-from stress.history.records import FailureRow, FaultRow, RankRow, RunRow
+from stress.history.records import TABLES, FailureRow, FaultRow, RankRow, RunRow
 from stress.history.store import Store
 
 # Written by epstress 0.1.0 and never edited: rank 3 of 4 freezes in step 4, and nothing expects it.
@@ -49,7 +49,7 @@ def write_run(
     if injected:
         rows.append(FaultRow(fault=0, kind="freeze", event="fired", time_s=0.0))
     store = Store(str(out), run_id)
-    for table in {type(row) for row in rows}:
+    for table in TABLES:
         own = [row for row in rows if type(row) is table]
         store.put(f"{table.table}/part-000000.parquet", encode(table, run_id, own))
     document = {"format": 1, "run_id": run_id, **common, "slow_links": [], **document}

@@ -11,6 +11,7 @@ import pytest
 
 from stress import api
 from stress.runner.run import _Run
+from tests.history.folders import write_run
 from tests.running import ROOT, SMALL
 
 
@@ -63,3 +64,17 @@ def test_a_rank_that_imports_it_gets_nothing_heavy():
     heavy = "{'ray', 'torch', 'duckdb', 'pyarrow'}"
     program = f"import sys, stress.api; sys.exit(sorted({heavy} & set(sys.modules)) or 0)"
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+def test_text_in_overrides_is_not_read_as_yaml():
+    changes = {"name": "fix #12: [x]", "env.A": "a: b", "deadlines.step": "2 min", "seed": "7"}
+    made = api._scenario(SMALL, changes)
+    seen = (made.name, made.env, made.deadlines.step, made.seed)
+    assert seen == ("fix #12: [x]", {"A": "a: b"}, 120, 7)
+
+
+def test_a_campaigns_table_has_its_trials_rows(tmp_path):
+    write_run(tmp_path, "soak", hosts=(), type="soak")
+    for name in ("1", "2"):
+        write_run(tmp_path / "soak/trials", name, failure="stall")
+    assert api.load(tmp_path / "soak").table("failures")["run_id"].to_pylist() == ["1", "2"]

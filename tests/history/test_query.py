@@ -11,8 +11,10 @@ from stress.cli.query import command
 from stress.errors import BadInput
 from stress.history.records import FailureRow, PhaseRow, TrafficRow
 from stress.query.tables import columns
+from stress.triage.diagnosis import triage
+from stress.triage.table import write_failures
 from tests.cluster.test_store import s3  # noqa: F401
-from tests.history.folders import write_run
+from tests.history.folders import FORMAT_1, write_run
 from tests.running import ROOT, epstress
 
 
@@ -48,6 +50,25 @@ def test_runs_in_an_object_store_are_read_and_no_secret_is_shown(s3):  # noqa: F
     assert rows(s3.uri("bucket/queried"), sql) == [("soak/trials/1", "stall")]
     with pytest.raises(BadInput, match=r"^s3://bucket/none\?[^@]*no such folder"):
         query(s3.uri("bucket/none"), sql)
+
+
+def test_a_partial_copy_is_named_and_what_triage_wrote_is_read(tmp_path):
+    for name in ("no-runs", "no-verdict"):
+        write_run(tmp_path, name, failure="stall")
+    shutil.rmtree(tmp_path / "no-runs/runs")
+    (tmp_path / "no-verdict/verdict.json").unlink()
+    write_failures(triage(ROOT / "examples/timeout.log"), str(tmp_path), "log")
+    sql = "select distinct folder, source from failures order by 1"
+    assert rows(tmp_path, sql) == [("log", "log"), ("no-runs", "watchdog")]
+    assert json.loads(query(tmp_path, sql, "--json").stdout)["skipped"] == [
+        f"{tmp_path}/no-runs: it lacks the tables runs",
+        f"{tmp_path}/no-verdict: it has tables but no verdict.json",
+    ]
+
+
+def test_a_time_in_nanoseconds_is_given_to_the_microsecond():
+    sql = "select timestamp_ns '2020-01-01 00:00:00.123456789'"
+    assert rows(FORMAT_1, sql) == [("2020-01-01T00:00:00.123456",)]
 
 
 def test_a_run_that_cannot_be_read_is_left_out_aloud(tmp_path):

@@ -169,3 +169,26 @@ def test_decimal_mark_settles_what_a_file_leaves_open(saved, tmp_path, mark, fir
     assert load_scenario(path).workload.requests.trace.rows == f"0,1,1 {time_ms},1,1"
     with pytest.raises(BadInput, match="decimal_mark: expected point or comma"):
         load_scenario(path, ["workload.requests.decimal_mark=dot"])
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("workload: {steps: 10,000, tokens_per_rank: 8}", "workload: '10,000' is cut in two"),
+        ("workload: {tokens_per_rank: 8,192}", "'8,192' is cut in two"),
+        ("workload: {tokens_per_rank: [1,000]}", "'1,000' is cut in two"),
+        ("deadlines: {step: 1,5s}", "'1,5s' is cut in two"),
+        ("workload: {steps: 10.000}", "ambiguous: write 10 or 10000"),
+    ],
+)
+def test_a_grouped_number_is_not_read_as_a_small_one(text, said):
+    with pytest.raises(BadInput, match=f"^a.yaml:1: .*{said}"):
+        parse_scenario(text, "a.yaml")
+
+
+def test_tight_lists_and_three_decimals_in_a_time_still_load():
+    text = "{topology: {ranks_per_node: 2}, workload: {tokens_per_rank: [8,192]}}"
+    made = parse_scenario(text, "a.yaml", ["deadlines.step=2.000", "workload.routing=zipf"])
+    assert (list(made.tokens), made.deadlines.step) == ([8, 192], 2)
+    custom = ["backend=a.b:C", "backend_options.x=2.000"]
+    assert "x: 2.0" in dump_scenario(parse_scenario(text, "a.yaml", custom))

@@ -65,6 +65,8 @@ def test_isolate_and_unknown_campaigns_get_a_summary_and_no_page(report, stall, 
     [
         ({"format": 2}, "Upgrade epstress"),
         ({"verdict": "fine"}, "damaged: verdict"),
+        ({"faults": None}, "damaged: faults"),
+        ({"rerun": 3}, "damaged: rerun"),
         ({"ranks": 5}, "do not divide"),
         ({"culprit": None}, "come together"),
         ({"hardware": {}}, "has no 'xids'"),
