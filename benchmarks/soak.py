@@ -125,7 +125,7 @@ def recovery(out):
 def drift(out):
     (campaign := out / "slowing.yaml").write_text(SLOWING)
     since = f"backend_options.since={time.time()}"
-    start(out, campaign, "--trials", "170", "--set", since).wait()
+    start(out, campaign, "--trials", "300", "--set", since).wait()
     found = {one["signature"] for one in read(out / "soak")["findings"]}
     yield "findings missed or added", len(found ^ {"drift (latency)"}), 0
 

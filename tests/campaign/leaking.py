@@ -13,8 +13,8 @@ class LeaksDescriptors(GlooDirect):
 
 
 class SlowsDown(GlooDirect):
-    """A dispatch takes 1 ms more for each 2 s since the Unix time `backend_options.since`."""
+    """A dispatch takes 1 ms more for each 4 s since the Unix time `backend_options.since`."""
 
     def dispatch(self, batch):
-        time.sleep((time.time() - self.setup.options["since"]) / 2000)
+        time.sleep((time.time() - self.setup.options["since"]) / 4000)
         return super().dispatch(batch)
