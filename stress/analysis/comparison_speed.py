@@ -20,6 +20,8 @@ class Pairing:
     name: str
     backend: str
     has_faults: bool
+    # Its settings, each as `key = value`.
+    traits: Sequence[str] = ()
     base: Sequence[Trial]
     new: Sequence[Trial]
 
@@ -58,7 +60,12 @@ def speed_changes(
     """One entry for each time that has enough runs. `confidence` holds for all of them at once."""
     samples = [sample for metric in TIMES for sample in _samples(pairings, metric)]
     samples.sort(key=lambda sample: sample.name)
-    return [_change(sample, threshold, (1 - confidence) / len(samples)) for sample in samples]
+    parts = [part for sample in samples for part in _parts(sample)]
+    tail = (1 - confidence) / max(1, len(samples) + len(parts))
+    of_parts = (_change(part, threshold, tail) for part in parts)
+    # A part is there to show a slowdown that the mean of its pool hides, and for nothing else.
+    slower = [change for change in of_parts if change["judgement"] == "slower"]
+    return [*(_change(sample, threshold, tail) for sample in samples), *slower]
 
 
 def unjudged(pairings: Sequence[Pairing]) -> list[int]:
@@ -83,6 +90,18 @@ def _samples(pairings: Sequence[Pairing], metric: str) -> Iterator[_Sample]:
             yield _Sample(f"{len(pool)} scenarios on {backend}", metric, pool)
 
 
+def _parts(pool: _Sample) -> Iterator[_Sample]:
+    """The scenarios of a pool that have one setting in common, each such set once."""
+    members: dict[str, list[int]] = {}
+    for index, pairing in enumerate(pool.pairings):
+        for trait in pairing.traits:
+            members.setdefault(trait, []).append(index)
+    for indices, trait in {tuple(indices): trait for trait, indices in members.items()}.items():
+        if MIN_RUNS <= len(indices) < len(pool.pairings):
+            name = f"{len(indices)} scenarios on {pool.pairings[0].backend} with {trait}"
+            yield _Sample(name, pool.metric, [pool.pairings[index] for index in indices])
+
+
 def _change(sample: _Sample, threshold: float, tail: float) -> dict[str, Any]:
     ratio, limit = sample.ratio(), 1 + threshold
     low, high = ratio.interval(tail)
@@ -93,6 +112,9 @@ def _change(sample: _Sample, threshold: float, tail: float) -> dict[str, Any]:
     else:
         judgement = "faster" if ratio.value < 1 / limit and high < 1 else "same"
     values = sample.values(sample.metric)
+    mean = statistics.geometric_mean
+    ratios = [mean(new) / mean(base) for base, new in values]
+    worst = max(range(len(ratios)), key=ratios.__getitem__)
     return {
         "scenario": sample.name,
         "metric": sample.metric,
@@ -100,6 +122,10 @@ def _change(sample: _Sample, threshold: float, tail: float) -> dict[str, Any]:
         **(sample.means(sample.metric) or {}),
         "change": ratio.value - 1,
         "interval": [low - 1, high - 1],
+        # Of a pool: the one scenario that slowed most, which alone proves nothing.
+        "worst": {"scenario": sample.pairings[worst].name, "change": ratios[worst] - 1}
+        if len(values) > 1
+        else None,
         "runs": {"base": sum(len(b) for b, _ in values), "new": sum(len(n) for _, n in values)},
         # The same bytes over that time, so no further test.
         "gb_per_s": sample.means(sample.metric.replace("_us", "_gb_per_s")),

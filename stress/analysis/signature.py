@@ -36,8 +36,9 @@ def signature_of(result: Mapping[str, Any]) -> Signature | None:
 
     Warm-up makes the same calls as a step, so a bug that depends on the shape shows there in one
     run and in step 9 of another. The phase is therefore that of the call, where it is known.
+    Wrong data beside a fault comes before the failure that the fault was bound to cause.
     """
-    failure = result.get("failure")
+    failure = result.get("wrong_data") or result.get("failure")
     if not failure:
         return None
     phase, mismatch = failure.get("call") or failure.get("phase"), None

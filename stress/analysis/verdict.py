@@ -28,6 +28,7 @@ class Happened:
     cut_short: str | None = None
     failure: FailureRow | None = None
     culprit: Culprit | None = None
+    wrong_data: FailureRow | None = None
     # The operation that faulted when there was a sync after each.
     operation: str | None = None
     stragglers: tuple[int, ...] = ()
@@ -55,6 +56,9 @@ def judge(scenario: Scenario, happened: Happened) -> tuple[Verdict, str]:
     if failure is not None and (differences or not scenario.expect.a_failure):
         expected = f" (expected {'; '.join(differences)})" if scenario.expect.a_failure else ""
         return Verdict.FAIL, f"unexpected {_named(happened)}{expected}"
+    if happened.wrong_data is not None:
+        said = happened.wrong_data.message
+        return Verdict.FAIL, f"beside the expected {_named(happened)}, wrong data: {said}"
     if happened.survival_problem:
         return Verdict.FAIL, happened.survival_problem
     for key, required, seen in _requirements(scenario, happened):

@@ -166,6 +166,12 @@ class _Comparison:
             said += (
                 f", and no slowdown over {self._rules.threshold:.0%} shown (at most {worst:+.0%})"
             )
+            if pooled := [change["worst"] for change in self._speed if change["worst"]]:
+                most = max(pooled, key=lambda one: one["change"])
+                said += (
+                    f" on average; the worst single scenario, {most['scenario']}, "
+                    f"had {most['change']:+.0%}"
+                )
         elif self._rules.failures_only:
             said += "; speed was not compared"
         else:
@@ -213,6 +219,7 @@ def _pairings(pairs: Sequence[Pair]) -> list[Pairing]:
             name=f"{name} ({pair.new[0].folder.name})" if name in alike else name,
             backend=pair.new[0].trial.backend,
             has_faults=bool(pair.base[0].settings["faults"] and pair.new[0].settings["faults"]),
+            traits=[f"{key} = {value}" for key, value in pair.new[0].settings.items()],
             base=[run.trial for run in pair.base],
             new=[run.trial for run in pair.new],
         )

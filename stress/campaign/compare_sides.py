@@ -73,13 +73,23 @@ def read_side(label: str, folder: Folder) -> Side:
     side.runs = [run for run in runs if run.trial.counts]
     if damaged:
         side.gaps.append(f"{len(damaged)} of {label}'s runs cannot be read: {damaged[0]}")
-    if not document.get("finished", True):
-        side.gaps.append(f"{label} did not finish")
+    if unwhole := next(filter(None, map(_why_not_whole, members or [folder])), None):
+        side.gaps.append(f"{label} {unwhole}")
     # A soak has its own rule for how many of these it can bear.
     elif side.type != "soak" and (left := [run for run in runs if not run.trial.counts]):
         said = f"{len(left)} of {label}'s {len(runs)} runs" if len(runs) > 1 else label
         side.gaps.append(f"{said} gave no result: {left[0].trial.reason}")
     return side
+
+
+def _why_not_whole(folder: Folder) -> str | None:
+    if _type_of(folder) is None:
+        return None
+    if not folder.verdict.get("finished", True):
+        return f"did not finish ({folder.name})"
+    due, there = folder.verdict.get("trials"), len(_runs_in(folder))
+    is_short = isinstance(due, int) and there < due
+    return f"holds {there} of the {due} runs of {folder.name}" if is_short else None
 
 
 def _runs_in(folder: Folder) -> list[Folder]:

@@ -147,9 +147,7 @@ class _Soak:
         return known and self._tally.follows_lethal
 
     def _problems(self, trial: Trial, result: dict[str, Any]) -> list[Problem]:
-        return problems_of(
-            trial.scenario, result, self._soak.grace, lambda: self._rows(result, "failures")
-        )
+        return problems_of(trial.scenario, result, self._soak.grace)
 
     def _gpus(self, result: dict[str, Any]) -> set[str]:
         return {row["gpu_uuid"] for row in self._rows(result, "ranks", ["gpu_uuid"])} - {None}
@@ -194,7 +192,7 @@ class _Soak:
             ran={key: result[key] for key in _RAN},
             problems=tuple(problems),
             samples=tuple(samples),
-            versions=self._versions(result) if samples and word is Result.CLEAN else {},
+            versions=self._versions(result) if word is Result.CLEAN else {},
             # A fault may cross a limit on purpose.
             warnings=tuple(
                 said

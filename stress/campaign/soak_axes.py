@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
+from stress.errors import suggest
 from stress.scenario.campaign import Axis, Soak
 from stress.scenario.campaign_loading import overlaps
 from stress.scenario.problems import FieldError, Path
@@ -43,6 +44,9 @@ def dimensions(soak: Soak) -> list[Dimension]:
     found = []
     for dimension in _dimensions(soak):
         skip = soak.skip.get(dimension.name, ())
+        for name in (name for name in skip if dimension.choices and name not in dimension.choices):
+            hint = suggest(name, dimension.choices)
+            raise FieldError(("soak", "skip", dimension.name), f"it has no '{name:.60}'. {hint}")
         weighty = {name: choice for name, choice in dimension.choices.items() if choice.weight}
         kept = {name: choice for name, choice in weighty.items() if name not in skip}
         skipped = tuple(name for name in weighty if name in skip)

@@ -4,11 +4,14 @@ import itertools
 from random import Random
 from typing import Any, get_args
 
+from pydantic import ValidationError
+
 from stress.campaign.soak_axes import from_range
 from stress.errors import suggest
 from stress.kinds import FailureKind, Phase
 from stress.scenario.campaign import NO_FAULT, Axis, FaultDraw
 from stress.scenario.cluster_faults import AnyClusterFault, ClusterFault, NetworkFault
+from stress.scenario.explain import explain
 from stress.scenario.problems import FieldError
 from stress.scenario.rank_faults import (
     ROUND_PHASES,
@@ -63,6 +66,11 @@ def check_draw(name: str, draw: FaultDraw) -> None:
         raise FieldError(
             (*path, key), f"unknown key. {suggest(key, [*own, *FaultDraw.model_fields])}"
         )
+    for key in (key for key, value in keys.items() if isinstance(value, dict)):
+        try:
+            Axis.model_validate(keys[key])
+        except ValidationError as error:
+            raise FieldError((*path, key), next(explain(Axis, error))[1]) from None
     if not (kind in _LETHAL or kind in _LOADS or "duration" in keys or draw.expect):
         needs = "a duration, or expect" if "duration" in own else "expect"
         raise FieldError(path, f"what {kind} does to a run is open: give it {needs}")
@@ -91,13 +99,19 @@ def with_fault(
     if is_lethal(name, draw):
         return {"faults": [fault], "expect": _expectation(fault)}
     longest_s = scenario.deadlines.step * _SHORT_SHARE
-    if "duration" in fault and parse_seconds(fault["duration"]) > longest_s:
+    if "duration" in fault and _longest_s((draw.model_extra or {})["duration"]) > longest_s:
         raise FieldError(
             ("faults", "duration"),
             f"a short fault lasts at most a third of deadlines.step, {longest_s:.3g} s. "
             "For a lethal one, leave the duration out",
         )
     return {"faults": [fault]}
+
+
+def _longest_s(duration: Any) -> float:
+    """Of all that may be drawn. Drawing again would quietly cut the range short."""
+    axis = Axis.model_validate(duration if isinstance(duration, dict) else [duration])
+    return max(map(parse_seconds, axis.values or [axis.max]))
 
 
 def _place(kind: str, given: dict[str, Any], scenario: Scenario, random: Random) -> dict[str, Any]:

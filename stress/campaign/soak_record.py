@@ -1,6 +1,7 @@
 """Counts a soak's trials, and keeps its verdict up to date."""
 
 import json
+import math
 import shlex
 import time
 from collections.abc import Iterator
@@ -183,12 +184,25 @@ class Record:
             )
         if unclear := self.tally.counts[Result.INCONCLUSIVE.value]:
             trials += f" ({unclear:,} inconclusive)"
-        return Verdict.PASS, f"no finding in {trials}" + ", and no regression" * bool(baseline)
+        reason = f"no finding in {trials}"
+        if baseline:
+            reason += f"; against the baseline, {baseline['reason']}"
+        samples = [self._space.reference, *self._plan.loaded.examples]
+        if (every := max(trial.scenario.workload.check_every for trial in samples)) > 1:
+            reason += f"; trials checked as few as 1 step in {every}"
+        return Verdict.PASS, reason
 
     def _limits(self) -> tuple[float | None, int | None]:
         """The time and the trials that it may take: as given, as before, or the campaign's."""
         plan, earlier = self._plan, self._earlier
         if plan.duration_s or plan.trials:
+            given = (plan.duration_s, plan.trials)
+            before = given if earlier is None else (earlier.budget_s, earlier.max_trials)
+            if any(new and new < (old or math.inf) for new, old in zip(given, before, strict=True)):
+                raise BadInput(
+                    f"{self._store.location}: a resume may extend a soak, but not end it sooner "
+                    "than it was meant to: leave --duration and --trials out, or raise them"
+                )
             return plan.duration_s, plan.trials
         if earlier is not None:
             return earlier.budget_s, earlier.max_trials

@@ -16,7 +16,7 @@ from stress.campaign.soak_axes import BATCHES, CASE, FAULT, Cell, Dimension, bat
 from stress.campaign.soak_coverage import Tried, Value
 from stress.errors import BadInput
 from stress.kinds import FailureKind
-from stress.limits import predict
+from stress.limits import violations
 from stress.scenario.campaign import NO_FAULT, FaultDraw
 from stress.scenario.campaign_loading import Written
 from stress.scenario.document import Document, dotted
@@ -70,7 +70,7 @@ class Space:
         except FieldError as error:
             raise BadInput(written.problem(error.path, str(error))) from None
         self._lethal = {n for n, draw in soak.faults.items() if soak_faults.is_lethal(n, draw)}
-        self.reference = Trial(Scenario.model_validate(written.base))
+        self.reference = Trial(_filled(Document("", copy.deepcopy(written.base)), {}))
 
     def draw(self, index: int, drawn: Tried, healthy: bool) -> Trial:
         """With `healthy`, it has rows and no lethal fault, to show that the last was contained."""
@@ -143,7 +143,7 @@ class Space:
         for one in self.dimensions:
             if one.key is not None and one.name in cell:
                 settings[one.key] = one.choices[cell[one.name]].make(random)
-        scenario = _changed(document, settings)
+        scenario = _filled(document, settings)
         if scenario.workload.requests is not None:
             cell.pop(BATCHES, None)
         if BATCHES in cell:
@@ -152,7 +152,7 @@ class Space:
             scenario = _changed(document, {f"workload.{k}": v for k, v in batches.items()})
         if settings := self._fault_settings(cell.get(FAULT, NO_FAULT), scenario, random):
             scenario = _changed(document, settings)
-        for violation in predict(scenario):
+        for violation in violations(scenario):
             # A fault that goes over the capacity is meant to.
             if not violation.field.startswith("faults"):
                 raise Invalid(violation.field, violation.message)
@@ -164,8 +164,6 @@ class Space:
         try:
             draw = self.soak.faults.get(name, FaultDraw())
             settings = soak_faults.with_fault(name, draw, scenario, random) or {}
-        except ValidationError as error:
-            raise Invalid("faults", f"is no range: {error.errors()[0]['msg']}") from None
         except ValueError as error:
             raise Invalid(dotted(getattr(error, "path", ("faults",))), str(error)) from None
         failure = settings.get("expect", {}).get("failure")
@@ -175,6 +173,16 @@ class Space:
             # It is known which kernel faulted.
             settings["workload.compute.rerun"] = False
         return settings
+
+
+def _filled(document: Document, settings: dict[str, Any]) -> Scenario:
+    """With a capacity and no batch size, batches are full: the default size may not even fit."""
+    scenario = _changed(document, settings)
+    workload = scenario.workload
+    is_sized = document.root.get("workload", {}).get("tokens_per_rank") is not None
+    if is_sized or workload.requests is not None or workload.max_tokens_per_rank is None:
+        return scenario
+    return _changed(document, {"workload.tokens_per_rank": scenario.capacity})
 
 
 def _changed(document: Document, settings: dict[str, Any]) -> Scenario:

@@ -66,7 +66,7 @@ def _ask(sql: str, results: str, form: str) -> None:
 
     found = find_runs(results)
     for problem in found.skipped:
-        click.echo(f"warning: left out {problem}", err=True)
+        click.echo(f"warning: not read whole: {problem}", err=True)
     with answer(sql, found) as result:
         _write(result.columns, result.rows, form, skipped=found.skipped)
 

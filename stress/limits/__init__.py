@@ -29,8 +29,13 @@ _RULES: dict[str, Callable[[Scenario], Iterator[Violation]]] = {
 
 
 def predict(scenario: Scenario, gpu_bytes: int = DEFAULT_GPU_BYTES) -> list[Violation]:
-    rules = _RULES.get(scenario.backend)
-    found = [*(rules(scenario) if rules else ()), *memory.violations(scenario, gpu_bytes)]
+    return list(dict.fromkeys(violations(scenario, gpu_bytes)))
+
+
+def violations(scenario: Scenario, gpu_bytes: int = DEFAULT_GPU_BYTES) -> Iterator[Violation]:
+    """The walk over the requests is slow, and comes last."""
+    if rules := _RULES.get(scenario.backend):
+        yield from rules(scenario)
+    yield from memory.violations(scenario, gpu_bytes)
     if scenario.workload.requests is not None:
-        found += requests.walk(scenario, gpu_bytes).violations
-    return list(dict.fromkeys(found))
+        yield from requests.walk(scenario, gpu_bytes).violations

@@ -54,7 +54,7 @@ def document(
             reason += f"; on {', '.join(hosts[node] for node in happened.culprit.nodes[:4])}"
     failure, gpus = happened.failure, record.gpus
     steps = min(status.steps for status in record.statuses)
-    shared = len(set(gpus.values())) < len(gpus)
+    shared = record.shares_gpus
     speed = record.speed.figures(steps, shared)
     if failure is not None and (
         failure.kind == FailureKind.WRONG_RESULT or failure.source == "markers"
@@ -85,6 +85,7 @@ def document(
         "failure": None if failure is None else _failure(failure, culprit, record),
         "culprit": None if culprit is None else _culprit(scenario, culprit, record),
         "consequences": _consequences(failure, record),
+        "wrong_data": happened.wrong_data and _failure(happened.wrong_data, None, record),
         "stragglers": sorted(happened.stragglers),
         "slow_links": about.slow_links,
         "slow_evidence": about.slow_evidence,

@@ -126,13 +126,13 @@ class Inquest:
         return evidence
 
     def _look_for_slowness(self) -> None:
-        scenario, gpus = self._scenario, self._record.gpus
+        scenario = self._scenario
         nodes, steps = scenario.topology.nodes, self._record.statuses[0].steps
         self._conductor.count_packets()
         accounts = [account for _, account in sorted(self._survey.accounts().items())]
         if len(accounts) < scenario.topology.ranks:
             self._unjudged = "an agent did not answer"
-        elif len(set(gpus.values())) < len(gpus):
+        elif self._record.shares_gpus:
             self._unjudged = "ranks that share a GPU are all late, each in its turn"
         if self._unjudged:
             return

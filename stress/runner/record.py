@@ -57,6 +57,11 @@ class Recorder:
     def gpus(self) -> dict[int, str]:
         return {rank: f["gpu_uuid"] for rank, f in enumerate(self.facts) if f.get("gpu_uuid")}
 
+    @property
+    def shares_gpus(self) -> bool:
+        gpus = self.gpus
+        return len(set(gpus.values())) < len(gpus)
+
     def take(self, report: NodeReport, ending: bool = False) -> None:
         """With `ending`, ranks are being killed, and only wrong data is still evidence."""
         self.cannot_start = self.cannot_start or report.cannot_start

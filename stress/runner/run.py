@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from stress.analysis.survival import survival_problem
 from stress.analysis.transport import transport_of
 from stress.analysis.verdict import Happened
+from stress.analysis.wrong_data import wrong_data_beside
 from stress.errors import BadInput, CannotStart
 from stress.history.lasting import why_it_vanishes
 from stress.history.records import FailureRow, RunRow
@@ -228,6 +229,9 @@ class _Run:
             cut_short=cut_short,
             failure=inquest.first,
             culprit=inquest.culprit,
+            wrong_data=wrong_data_beside(
+                scenario, inquest.first, record.observations, record.shares_gpus
+            ),
             operation=self._faulty_operation(inquest.first),
             stragglers=inquest.stragglers,
             lost=inquest.lost,

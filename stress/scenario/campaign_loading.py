@@ -130,6 +130,11 @@ def _pin(soak: dict[str, Any], key: str) -> None:
     tables = [_mapping_at(cases, [name, table]) for name in cases for table in ("set", "vary")]
     for table in (_mapping_at(soak, ["vary"]), *tables):
         for name in [name for name in table if overlaps(name, key)]:
+            if key.startswith(f"{name}."):
+                raise BadInput(
+                    f"--set {printable(key)[:80]}: the campaign draws {name} whole. "
+                    "Set all of it, or change its values under soak"
+                )
             del table[name]
     if key == "workload.tokens_per_rank":
         soak.pop("batches", None)

@@ -121,6 +121,13 @@ def _hint(problem: str, text: str) -> str:
     return ""
 
 
+def _is_text(path: Path) -> bool:
+    if path[:1] == ("soak",):
+        is_drawn = any(str(part).startswith("env.") for part in path)
+        return is_drawn and not {"weights", "min", "max", "multiple_of"} & set(path)
+    return any(path[: len(prefix)] == prefix for prefix in _TEXT) or path[2:3] in _ARGUMENTS
+
+
 class _Builder:
     def __init__(self, document: Document, numbered: bool) -> None:
         self.document = document
@@ -219,7 +226,7 @@ class _Builder:
         tag = node.tag.removeprefix(_CORE)
         if tag == "null":
             return None
-        if any(path[: len(prefix)] == prefix for prefix in _TEXT) or path[2:3] in _ARGUMENTS:
+        if _is_text(path):
             return text
         try:
             # Decimal only: YAML 1.1 would read `010` as 8 and `1:30` as 90.

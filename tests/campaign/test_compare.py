@@ -250,3 +250,25 @@ def test_the_command_returns_the_verdict_and_takes_a_threshold(base, new):
         arguments = [str(base), str(new), "--json", *flags]
         result = CliRunner().invoke(command, arguments, standalone_mode=False)
         assert (result.return_value, json.loads(result.stdout)["type"]) == (code, "compare")
+
+
+def test_a_campaign_that_lacks_runs_or_is_unfinished_inside_a_folder_is_no_pass(base, new, judge):
+    fill(base)
+    fill(write_campaign(new / "a", "repeat", trials=6))
+    assert judge()["reason"] == "NEW holds 5 of the 6 runs of a"
+    (new / "a/verdict.json").write_text('{"format": 1, "type": "repeat", "finished": false}')
+    write_run(new)
+    assert judge()["reason"] == "NEW did not finish (a)"
+
+
+@pytest.mark.parametrize(("slowed", "verdict"), [(5, "fail"), (2, "pass")])
+def test_the_mean_of_a_pool_does_not_hide_a_slow_part_of_it(base, new, judge, slowed, verdict):
+    for folder, factor in ((base, 1.0), (new, 1.5)):
+        trials = write_campaign(folder, "soak")
+        for seed in range(40):
+            of = scenario(seed=seed, route="rail" if seed < slowed else "direct")
+            write_run(trials, of, us=100 * factor ** ((seed < slowed) + seed / 1000))
+    result = judge()
+    assert result["verdict"] == verdict
+    said = "in 5 scenarios on gloo with route = rail" if slowed == 5 else "had +50%"
+    assert said in result["reason"]

@@ -154,3 +154,29 @@ def test_a_scenario_is_a_campaign_unless_it_has_faults():
 
 def test_a_weight_may_be_quoted():
     assert campaign(faults={"kill": "2"}).space.soak.faults["kill"].weight == 2
+
+
+def test_a_capacity_with_no_batch_size_is_filled():
+    text = "{workload: {max_tokens_per_rank: 4}, soak: {vary: {workload.max_tokens_per_rank: [8]}}}"
+    space = load_text(text, "a.yaml").space
+    assert (max(space.reference.scenario.tokens), max(draws(space, 1)[0].scenario.tokens)) == (4, 8)
+
+
+def test_drawn_variables_stay_as_typed_also_when_stored():
+    text = load_text("soak: {vary: {env.X: [on, 010, 1.10]}}", "a.yaml").text
+    seen = {trial.scenario.env["X"] for trial in draws(load_text(text, "a.yaml").space, 3)}
+    assert seen == {"on", "010", "1.10"}
+
+
+@pytest.mark.parametrize(
+    ("section", "overrides", "said"),
+    [
+        ("faults: {freeze: {duration: {min: 1ms, max: 1h}}}", [], "a third of deadlines.step"),
+        ("faults: {delay: {duration: {min: 1ms}}}", [], "soak.faults.delay.duration: give"),
+        ("faults: {kill: 1, none: 1}, skip: {fault: [kil]}", [], "Did you mean 'kill'"),
+        ("vary: {workload.routing: [zipf]}", ["workload.routing.alpha=2"], "routing whole"),
+    ],
+)
+def test_what_would_quietly_narrow_a_campaign_is_refused(section, overrides, said):
+    with pytest.raises(BadInput, match=said):
+        load_text(f"soak: {{{section}}}", "a.yaml", overrides)

@@ -47,7 +47,7 @@ def result(verdict="pass", kind="stall", after_s=20.5, fired=True, **more):
     [
         (result(), []),
         (result(after_s=31), ["detected_late (freeze)"]),
-        (result(consequences=["wrong_result"]), ["wrong_result (stale) in dispatch"]),
+        (result("fail", wrong_data={**STALE, "message": ""}), ["wrong_result (stale) in dispatch"]),
         (result("inconclusive", fired=False), ["stall in dispatch"]),
         (result("inconclusive", None, fired=False), []),
         (result("inconclusive", warnings=[STUCK]), ["not_freed (freeze)"]),
@@ -57,7 +57,7 @@ def result(verdict="pass", kind="stall", after_s=20.5, fired=True, **more):
     ],
 )
 def test_a_lethal_fault_must_be_contained(seen, found):
-    problems = problems_of(FROZEN, seen, 10, lambda: [{**STALE, "message": ""}])
+    problems = problems_of(FROZEN, seen, 10)
     assert [problem.signature for problem in problems] == found
 
 

@@ -57,8 +57,11 @@ def test_a_stop_or_a_kill_at_any_point_loses_no_trial_and_counts_none_twice(clus
     )
     with pytest.raises(BadInput, match="exists already"):
         run_soak(cluster, tmp_path, loaded, trials=2)
+    with pytest.raises(BadInput, match="not end it sooner"):
+        run_soak(cluster, tmp_path, loaded, resume=True, trials=1)
     assert run_soak(cluster, tmp_path, load_campaign(str(folder)), resume=True)["verdict"] == "pass"
     assert [entry["run_id"] for entry in ledger(folder)] == ["s-000000", "s-000001.2"]
+    assert all("torch" in entry["versions"] for entry in ledger(folder))
 
     # What SIGKILL leaves when the second trial has ended and has not yet been counted.
     shutil.copytree(tmp_path / "ledger", folder / "ledger", dirs_exist_ok=True)

@@ -33,3 +33,12 @@ class Planted(GlooDirect):
         if strikes and self.bug == "lost":
             received = dataclasses.replace(received, counts=received.topk_idx.new_tensor([1]))
         return lambda: received
+
+    def combine(self, rows, batch, received):
+        try:
+            combined = super().combine(rows, batch, received)()
+        except RuntimeError:
+            if self.bug != "swallows_errors":
+                raise
+            combined = batch.x.new_zeros(batch.x.shape)
+        return lambda: combined

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from stress.analysis.evidence import Evidence
+from stress.analysis.signature import signature_of
 from stress.runner.record import Recorder
 from tests.runs.planted import CULPRIT
 
@@ -55,3 +56,16 @@ def test_removing_the_fault_records_changes_nothing_in_the_blame(run, monkeypatc
     assert blind.finding == recorded.finding
     assert blind["culprit"]["ranks"] == [1]
     assert not {"scenario", "faults", "expect"} & {f.name for f in dataclasses.fields(Evidence)}
+
+
+def test_wrong_data_beside_an_expected_death_is_no_pass(run):
+    result = run(
+        backend="tests.runs.planted:Planted",
+        backend_options={"bug": "swallows_errors"},
+        topology={"nodes": 1},
+        faults=[{"kind": "kill", "rank": 1, "step": 2, "phase": "combine"}],
+        expect={"failure": "process_died"},
+    )
+    assert (result["verdict"], result.finding) == ("fail", ("process_died", [1]))
+    assert (result["wrong_data"]["rank"], result["wrong_data"]["buffer"]) == (0, "combined")
+    assert str(signature_of(result)).startswith("wrong_result")
