@@ -73,9 +73,12 @@ _NUMBER = r"-?\d{1,20}"
 _FIELD = re.compile(
     rf"[\s,:(]{{0,9}}([a-z][a-z_\s-]{{0,30}}?)[\s:=(]{{0,9}}"
     rf"({_NUMBER}(?:\s{{0,3}}[,/|]\s{{0,3}}{_NUMBER}){{0,7}})"
-    # A number that runs into a percentage, a date or a time has digits that are not its own.
-    r"(?![\d%]|[-:./]\d)\)?"
+    # A number that runs into a percentage, a date, a unit or a label has others' digits.
+    r"(?![\d%|]|[-:./]\d|: |(?:it|[kmg]i?b?|b|m?s)\b)\)?"
 )
+# Only these hold several numbers. In any other, `15/100` is its last digit and a progress count.
+_LISTS = ("rank", "scaleout", "scaleup", "status", "meta", "scaleouttail")
+_COUNT = re.compile(r"-?\d{1,20}(?:\s?/|\||,\d)")
 
 
 def parse(line: str) -> Iterator[Timeout]:
@@ -88,6 +91,8 @@ def parse(line: str) -> Iterator[Timeout]:
             while (field := _FIELD.match(text, at)) and len(fields) < 20:
                 name = "".join(field[1].split()).replace("-", "").replace("_", "")
                 if name in fields:  # the tail of another rank's line
+                    break
+                if name not in _LISTS and _COUNT.match(field[2]):
                     break
                 fields[name] = tuple(map(int, re.findall(_NUMBER, field[2])))
                 at = field.end()

@@ -1,12 +1,13 @@
 """From logs to a `Diagnosis`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from stress.kinds import FailureKind, Phase
-from stress.triage import notes, order, outcome, placing, waits, watchdog
+from stress.triage import notes, order, outcome, placing, replicas, waits, watchdog
 from stress.triage.causes import likely_causes
+from stress.triage.cutoff import cut_off
 from stress.triage.evidence import Event, Evidence
 from stress.triage.findings import Diagnosis, Observation, Suspect
 from stress.triage.scan import scan
@@ -27,32 +28,29 @@ class Case:
     graph: WaitGraph
 
 
-def triage(*logs: Log) -> Diagnosis:
-    """Find the first cause in log files, folders, binary streams, or `-` for standard input.
+def triage(*logs: Log | Iterable[Log]) -> Diagnosis:
+    """Find the first cause in log files, folders, streams, lists of these, or `-` for stdin.
 
     Raises `BadInput` if they cannot be read.
     """
     return examine(*logs).diagnosis
 
 
-def examine(*logs: Log) -> Case:
+def examine(*logs: Log | Iterable[Log]) -> Case:
     evidence = scan(find_sources(logs))
     events = list(evidence.events.values())
-    replicas = evidence.job.number("dp")
-    if (
-        replicas
-        and evidence.job.text("engine") == "vllm"
-        and evidence.job.certain_ranks == replicas
-    ):
-        for event in events:
-            event.rank = event.engine if event.rank is None else event.rank
+    replicas.rank_workers(evidence)
     placing.rank_by_file_name(evidence)
     outcome.set_aside(events)
     graph = waits.wait_graph(evidence)
     first = order.first_cause(events, graph)
     observations = _observations(first, events)
     kinds = [seen.kind for seen in observations if seen.relation == "consequence"]
-    suspects, compared = watchdog.compare(evidence)
+    by_nccl, compared, unsure = watchdog.compare(evidence)
+    if apart := watchdog.apart(evidence):
+        by_nccl, compared = [], []
+        graph.apart = graph.apart if graph.edges else apart
+    suspects = _suspects(first, events, evidence, graph, by_nccl) if first else []
     size = graph.ranks_per_node
     crosses_nodes = any(edge.rank // size != edge.awaited // size for edge in graph.edges)
     diagnosis = Diagnosis(
@@ -61,10 +59,10 @@ def examine(*logs: Log) -> Case:
         reporters=sorted(graph.reporters),
         awaited=sorted(graph.awaited),
         waits=graph.edges,
-        suspects=_suspects(first, events, evidence, graph, suspects) if first else [],
+        suspects=suspects,
         notes=[*notes.decode(first, events, evidence), *compared] if first else [],
         causes=likely_causes(first, crosses_nodes) if first else [],
-        caveats=list(_caveats(first, events, evidence, graph)),
+        caveats=[*_caveats(first, events, evidence, graph), *(unsure if first else [])],
         evidence=observations,
         files=evidence.files,
     )
@@ -120,6 +118,7 @@ def _suspects(
         alone = len(ranks - {None}) == 1 and others - ranks - {None} and evidence.complete
         # A line with no rank is the same process's only if it comes from the same place.
         alone = alone and len({(e.file, e.place) for e in alike if not e.mentioned}) == 1
+        alone = alone and not any(e.worker and e.rank is None for e in alike)
         if alone and first.rank is not None and not first.mentioned:
             reason = "it alone printed the first cause, and other ranks only its consequences"
             found.append(Suspect.rank(first.rank, reason))
@@ -130,7 +129,7 @@ def _suspects(
         if len(dead) == 1:
             found.append(Suspect.rank(dead.pop(), "torchrun saw a signal end it before the others"))
     # With lines left out, a rank that seems to end a chain may be in the middle of one.
-    if not (evidence.overflowed or graph.several_groups):
+    if not (evidence.overflowed or graph.apart):
         # Those that a collective misses may be the ones that are stuck in DeepEP.
         by_nccl = [suspect for suspect in by_nccl if suspect.ranks[0] not in graph.reporters]
         found += waits.suspects(graph, evidence.folded_by_ray) or by_nccl
@@ -178,8 +177,13 @@ def _caveats(
         yield "The logs describe servers of different sizes. A scenario takes the first one's."
     if evidence.overflowed:
         yield "There are too many distinct messages to keep, so no chain of waits was followed."
+    if evidence.unplaced_workers:
+        yield (
+            "vLLM's TP index starts at 0 in each DP replica, and the logs do not show some "
+            "workers' replica or the TP size, so their lines have no rank. Add each node's command."
+        )
     yield from _about_first(first, events)
-    yield from _about_waits(first, graph)
+    yield from _about_waits(first, graph, evidence.folded_by_ray)
 
 
 def _about_first(first: Event, events: list[Event]) -> Iterator[str]:
@@ -206,20 +210,28 @@ def _about_first(first: Event, events: list[Event]) -> Iterator[str]:
             break
 
 
-def _about_waits(first: Event, graph: WaitGraph) -> Iterator[str]:
+def _about_waits(first: Event, graph: WaitGraph, folded: bool) -> Iterator[str]:
     if any(edge.node_local for edge in graph.edges):
         yield (
             "Some lines number ranks within a node and do not say which node, so they are left "
             "out of the reporters, the awaited ranks and the suspects."
         )
-    if graph.several_groups:
-        yield (
-            "One rank number appears on several hosts, so these are several groups or runs and "
-            "no chain was followed. Triage each server's logs by themselves."
-        )
+    if graph.experts:
+        yield f"The model's name is taken to mean {graph.experts} experts, split evenly by rank."
+    elif graph.by_expert:
+        yield "Some lines may wait for an expert. Its rank needs the numbers of experts and ranks."
     if graph.guessed:
         yield f"The lines do not give the ranks per node. {graph.ranks_per_node} is assumed."
-    if graph.awaited - graph.reporters:
+    if graph.apart:
+        yield (
+            f"{graph.apart}, so these may be several groups or runs and no chain was followed. "
+            "Triage each server's logs, and each run, by themselves."
+        )
+    elif not folded and cut_off(graph.global_edges, graph.phases, graph.ranks_per_node):
+        yield "The waits do not show whether the suspect was late or its network path failed."
+    elif not folded and (undecided := waits.undecided(graph)):
+        yield undecided
+    elif graph.awaited - graph.reporters:
         yield "An awaited rank with no line here may be waiting too: add the other nodes' logs."
     elif graph.awaited and graph.awaited <= {edge.rank for edge in graph.global_edges}:
         yield "The waits form a cycle, so no one rank ends the chain."

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from stress.kinds import FailureKind, Phase
 from stress.triage.deepep import Timeout
 from stress.triage.job import Job
-from stress.triage.lines import Stamp
+from stress.triage.lines import Stamp, Worker
 from stress.triage.signatures import Role, Signature
 
 MAX_EVENTS = 20_000
@@ -32,6 +32,7 @@ class Event:
     quiet: bool = False  # logged below the level of an error
     count: int = 1
     dump: tuple[str, ...] = ()  # the lines around it, for the messages that come with a dump
+    worker: Worker | None = None
 
     @property
     def kind(self) -> FailureKind:
@@ -43,6 +44,15 @@ class Event:
 
 
 @dataclass(frozen=True)
+class Moment:
+    """When a line with no time of its own was printed."""
+
+    starts: int  # how often its file shows a server starting between the timeouts up to it
+    before: Stamp | None
+    after: Stamp | None
+
+
+@dataclass(frozen=True)
 class Sighting:
     """A DeepEP timeout line, and what its prefix says of the printer."""
 
@@ -51,6 +61,8 @@ class Sighting:
     line: int
     place: str
     rank: int | None
+    worker: Worker | None = None
+    moment: Moment | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,7 @@ class Collective:
     enqueued: int | None = None
     is_global: bool = True  # False if `rank` only counts within a part of the job
     unique_group: bool = False  # `group` is the same name on all of its ranks, and on no others
+    worker: Worker | None = None
 
 
 @dataclass
@@ -84,6 +97,7 @@ class Evidence:
     size_bytes: int = 0
     folded_by_ray: bool = False
     overflowed: bool = False
+    unplaced_workers: bool = False  # some of vLLM's, whose DP replica the logs do not show
 
     @property
     def complete(self) -> bool:

@@ -8,7 +8,8 @@ from stress.triage.lines import Line
 from stress.triage.pages import Page
 
 _SGLANG = ("launch_server", "sglang serve", "sglang.bench_", "server_args=ServerArgs")
-_VLLM = ("vllm serve", "vllm.entrypoints.openai.api_server", "non-default args", "LLM engine (v")
+_VLLM_LAUNCH = ("vllm serve", "vllm.entrypoints.openai.api_server", "non-default args")
+_VLLM = (*_VLLM_LAUNCH, "LLM engine (v")
 _OTHER = (
     *("vllm bench", "benchmark_serving", "VLLM_ALL2ALL_BACKEND", "Chunked prefill is enabled"),
     *("DISPATCH_TOKENS_PER_RANK", "in world size", "[config] num_tokens", "- Init COMPLETE"),
@@ -64,6 +65,8 @@ class Job:
     settings: dict[str, Setting] = field(default_factory=dict)
     # Whether sizes are given twice and differ, as they do for a prefill and a decode server.
     ambiguous: bool = False
+    # By file, the one DP replica that each vLLM command starts. None if it does not show one.
+    replicas: dict[str, set[int | None]] = field(default_factory=dict)
 
     def read(self, page: Page, index: int, line: Line, file: str) -> None:
         text = _BETWEEN_ITEMS.sub(r"\1 serve", line.text)
@@ -74,6 +77,8 @@ class Job:
             if any(cue in text for cue in cues):
                 self.settings.setdefault("engine", Setting(engine, origin))
         words = [w for w in _WORD.findall(command_at(page, index)) if w not in ("-", "args")]
+        if any(cue in text for cue in _VLLM_LAUNCH):
+            self.replicas.setdefault(file, set()).add(_only_replica(words))
         for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
             if before in ("vllm", "sglang") and word == "serve" and after and after[0] not in "-$":
                 # In a sentence, the word after `vllm serve` is not a model.
@@ -136,3 +141,12 @@ class Job:
         # A process has communicators of several sizes, and the largest is the world.
         if key not in self.settings or (key == "world" and int(value) > int(self.text(key))):
             self.settings[key] = Setting(value, origin, per_rank)
+
+
+def _only_replica(words: list[str]) -> int | None:
+    names = (word.lstrip("-").replace("-", "_") for word in words)
+    values = dict(zip(names, words[1:], strict=False))
+    replica = values.get("data_parallel_rank", values.get("dpn", ""))
+    if not replica and values.get("data_parallel_size_local", values.get("dpl")) == "1":
+        replica = values.get("data_parallel_start_rank", values.get("dpr", ""))
+    return int(replica) if re.fullmatch(r"\d{1,4}", replica) else None

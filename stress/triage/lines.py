@@ -44,6 +44,7 @@ _TIME = re.compile(
     r"(?:[.,]\d{1,10})?(?P<zone>Z| ?[+-]\d\d:?\d\d)?"
 )
 _TAG = re.compile(r"(?<![A-Za-z])(?<!ATTN_)(DP|TP|EP|PP|rank=)(\d{1,4})(?!\d)")
+_OLD_ENGINE = re.compile(r"EngineCore_(?=\d)")
 _ADDRESS = re.compile(r"ip=([\w.:]{1,45})")
 _AUTO_LINK = re.compile(r"\[([^\[\]]{1,300})\]\((?:https?|mailto):[^()\s]{0,400}\)")
 _ENTITY = re.compile(r"&(?:lt|gt|amp|quot|nbsp|#\d{2,3}|#x[0-9a-f]{2});")
@@ -64,6 +65,15 @@ class Stamp:
         return (other.seconds - self.seconds + _YEAR_S // 2) % _YEAR_S - _YEAR_S // 2
 
 
+@dataclass(frozen=True)
+class Worker:
+    """A vLLM process that is named by its TP index, which is a rank only in the first replica."""
+
+    tensor: int
+    replica: int | None
+    prefix: str
+
+
 @dataclass
 class Line:
     text: str
@@ -74,6 +84,7 @@ class Line:
     place: str = ""  # the pod or host
     rank: int | None = None
     engine: int | None = None  # vLLM's DP index, which is a rank only without TP
+    worker: Worker | None = None  # set if `rank` rests on it
     stamp: Stamp | None = None
 
 
@@ -114,7 +125,7 @@ def _absorb(line: Line, what: str, prefix: str) -> None:
     if what in ("dated", "plain"):
         line.quiet |= bool(_QUIET.search(prefix))
     elif what == "rank":
-        line.rank = int(re.findall(r"\d+", prefix)[-1])
+        line.rank, line.worker = int(re.findall(r"\d+", prefix)[-1]), None
         line.writer += prefix
     elif what in ("process", "tagged"):
         _absorb_tags(line, prefix)
@@ -129,7 +140,8 @@ def _absorb(line: Line, what: str, prefix: str) -> None:
 
 
 def _absorb_tags(line: Line, prefix: str) -> None:
-    tags = {name: int(number) for name, number in _TAG.findall(prefix)}
+    spelled = _OLD_ENGINE.sub("DP", prefix) if "Core_" in prefix else prefix
+    tags = {name: int(number) for name, number in _TAG.findall(spelled)}
     if line.rank is not None or tags.get("PP"):
         return
     tensor = tags.get("TP", tags.get("rank="))
@@ -138,10 +150,11 @@ def _absorb_tags(line: Line, prefix: str) -> None:
         # With DP-attention SGLang's TP index is the global rank, and so never below the DP index.
         line.rank = tensor if tensor is not None and tensor >= replica else None
     elif "EP" in tags:
-        line.rank = tags["EP"]
+        line.rank, line.worker = tags["EP"], None
     elif tensor is None:
         line.engine = tags.get("DP", line.engine)
     else:
+        line.worker = Worker(tensor, tags.get("DP", line.engine), prefix)
         line.rank, line.engine = (None if replica else tensor), None
 
 

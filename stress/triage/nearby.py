@@ -1,11 +1,45 @@
 """What the lines around a message add to it."""
 
 import re
+from bisect import bisect_right
 
-from stress.triage.lines import Line
+from stress.triage.evidence import Moment
+from stress.triage.lines import Line, Stamp
 from stress.triage.pages import Page
 
 DUMP_LINES = 14
+STAMP_LINES = 12
+
+_STARTS = (b"startup complete", b"fired up and ready", b"server_args=", b"non-default args")
+
+
+class Timeline:
+    """Places one file's DeepEP timeouts, which a kernel prints with no time."""
+
+    def __init__(self) -> None:
+        self._number = 0
+        self._last: Moment | None = None
+
+    def moment(self, page: Page, index: int) -> Moment:
+        number, last = page.numbers[index], self._last
+        starts, adjacent = (last.starts, number - self._number < 2) if last else (0, False)
+        if last and not adjacent:
+            skipped = b"\n".join(page.raw[bisect_right(page.numbers, self._number) : index])
+            starts += any(mark in skipped for mark in _STARTS)
+        if last and adjacent and page[index].stamp is None:
+            ahead = min(index + STAMP_LINES, len(page) - 1)
+            before, after = last.before, last.after or page[ahead].stamp
+        else:
+            before = _first_stamp(page, range(index, max(index - STAMP_LINES, -1), -1))
+            after = _first_stamp(page, range(index, min(index + STAMP_LINES + 1, len(page))))
+        if before and after and before.lead_over(after) < 0:
+            before = after = None  # another log was pasted here
+        self._number, self._last = number, Moment(starts, before, after)
+        return self._last
+
+
+def _first_stamp(page: Page, indices: range) -> Stamp | None:
+    return next(filter(None, (page[at].stamp for at in indices)), None)
 
 
 def dump(page: Page, index: int) -> tuple[str, ...]:

@@ -69,7 +69,7 @@ def _blocks(source: Source, evidence: Evidence) -> Iterator[bytes]:
 class _Scanner:
     def __init__(self, evidence: Evidence, file: str) -> None:
         self._evidence, self._file = evidence, file
-        self._repeats = Repeats()
+        self._repeats, self._timeline = Repeats(), nearby.Timeline()
 
     def read(self, page: Page) -> None:
         done = -1
@@ -183,8 +183,9 @@ class _Scanner:
             # A kernel's `printf` has no prefix of its own: this one may be another rank's.
             wait = timeout.decode(deepep.Layout())
             known = not wait.node_local and "scaleup" not in dict(timeout.fields)
-            if known and wait.printer is not None and (rank is None or (rank - wait.printer) % 8):
-                rank = wait.printer
+            printer = wait.printer if known else None
+            if printer is not None and (rank is None or rank < printer or (rank - printer) % 8):
+                rank = printer
         # Each mention is kept, since any of them may be the one that names the phase.
         sentence = page.numbers[index] if mentioned else None
         bare = not (line.logged or traceback.frames)
@@ -207,6 +208,7 @@ class _Scanner:
         event.engine, event.writer, event.dump = author.engine, author.writer, dump
         event.stamp, event.mentioned, event.bare = line.stamp or author.stamp, mentioned, bare
         event.quiet, event.place = line.quiet, author.place
+        event.worker = author.worker if rank == author.rank else None
         if signature.role is not Role.HINT:
             event.phase = phase_of(page, index, line, traceback.frames, printed)
         self._evidence.events[key] = event
@@ -220,11 +222,12 @@ class _Scanner:
         self, page: Page, index: int, line: Line, timeouts: list[deepep.Timeout]
     ) -> None:
         for timeout in timeouts:
-            if timeout.fields:
-                wait = timeout.decode(_WIDEST)
-                where = (line.place, line.rank, self._file if wait.node_local else "")
-                sighting = Sighting(timeout, self._file, page.numbers[index], line.place, line.rank)
-                self._keep(self._evidence.timeouts, (timeout.head, wait, *where), sighting)
+            where = (self._file, line.place, line.rank, line.worker)
+            key = (timeout.head, timeout.decode(_WIDEST), *where)
+            if timeout.fields and key not in self._evidence.timeouts:
+                at = (self._file, page.numbers[index], line.place, line.rank, line.worker)
+                sighting = Sighting(timeout, *at, self._timeline.moment(page, index))
+                self._keep(self._evidence.timeouts, key, sighting)
 
     def _keep(self, table: dict[tuple[object, ...], T], key: tuple[object, ...], value: T) -> None:
         if len(table) < MAX_TIMEOUTS:

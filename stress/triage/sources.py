@@ -20,7 +20,7 @@ from stress.triage.lines import printable
 BLOCK_BYTES = 1 << 19
 STDIN = "-"
 
-Log = str | os.PathLike[str] | IO[bytes]
+Log = str | os.PathLike[str] | IO[bytes] | IO[str]
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -42,7 +42,8 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+# `ValueError` is from a stream that is closed, or cannot decode its file.
+_READ_ERRORS = (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError)
 
 
 class Unreadable(BadInput):
@@ -52,7 +53,7 @@ class Unreadable(BadInput):
 @dataclass(frozen=True)
 class Source:
     name: str
-    origin: Path | IO[bytes]
+    origin: Path | IO[Any]
     # What the user named must be readable. What a folder happens to hold need not be.
     named: bool = True
 
@@ -77,8 +78,14 @@ class Source:
     def _decoded(self) -> Iterator[bytes]:
         with ExitStack() as stack:
             origin = self.origin
+            stream: IO[Any]
             stream = stack.enter_context(origin.open("rb")) if isinstance(origin, Path) else origin
             head = stream.read(4096)
+            if isinstance(head, str):
+                while head:
+                    yield head.encode(errors="replace")
+                    head = stream.read(BLOCK_BYTES)
+                return
             for magic, decompress in _DECOMPRESSORS.items():
                 if head.startswith(magic):
                     stream = stack.enter_context(decompress(_Rewound(head, stream)))
@@ -95,10 +102,10 @@ class Source:
                 chunk = _read_some(stream)
 
 
-def find_sources(logs: Iterable[Log]) -> list[Source]:
+def find_sources(logs: Iterable[Log | Iterable[Log]]) -> list[Source]:
     """A source for each file, once, in the order given. Raises `BadInput`."""
     found: dict[object, Source] = {}
-    for log in logs:
+    for log in _flattened(logs):
         if not isinstance(log, str | os.PathLike):
             found.setdefault(id(log), Source(f"<stream {len(found) + 1}>", log))
         elif log == STDIN:
@@ -111,6 +118,22 @@ def find_sources(logs: Iterable[Log]) -> list[Source]:
     if not found:
         raise BadInput("name a log file or a folder, or - for standard input")
     return list(found.values())
+
+
+def _flattened(logs: Iterable[Any]) -> Iterator[Log]:
+    for given in logs:
+        is_many = isinstance(given, Iterable) and not isinstance(given, bytes | bytearray)
+        for log in given if is_many and not _is_a_log(given) else [given]:
+            if not _is_a_log(log):
+                raise BadInput(
+                    f"a log is a path or an open stream, not {type(log).__name__}. "
+                    "Wrap a log's contents in io.StringIO or io.BytesIO"
+                )
+            yield log
+
+
+def _is_a_log(log: object) -> bool:
+    return isinstance(log, str | os.PathLike) or hasattr(log, "read")
 
 
 def _files(name: str) -> list[tuple[Path, bool]]:

@@ -1,16 +1,22 @@
 """Who waited for whom in DeepEP, and where the chains end."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from stress.kinds import Phase
+from stress.triage.apart import Report, why_apart
+from stress.triage.cutoff import cut_off, lone_waiter
 from stress.triage.deepep import V1_RANKS_PER_NODE, Layout
 from stress.triage.evidence import Evidence, Sighting
 from stress.triage.findings import Edge, Suspect, listed
 from stress.triage.placing import Placer
 
 MAX_SUSPECTS = 16
-_EXPERTS = (("kimi", 384), ("qwen3-235b", 128), ("deepseek-r1", 256), ("deepseek-v3", 256))
+# A family's other models, and pruned copies of these, have other counts.
+_EXPERTS = ((r"kimi.?k2", 384), (r"qwen3-235b", 128), (r"deepseek-(?:r1|v3)", 256))
+_ALTERED = re.compile(r"distill|prun|reap|slim|tiny|lite|mini|\d\d-?e(?:xperts?)?\b")
 
 
 @dataclass
@@ -20,8 +26,13 @@ class WaitGraph:
     reporters: set[int] = field(default_factory=set)
     # Whether V2's lines left their scale-up size out, so that `ranks_per_node` is a guess.
     guessed: bool = False
-    # Whether one rank number was printed on two hosts, as by a prefill and a decode server.
-    several_groups: bool = False
+    # What shows several groups or runs, such as a prefill and a decode server.
+    apart: str | None = None
+    # Whether V2's lines wait for an expert's count, and how many experts they were decoded with.
+    by_expert: bool = False
+    experts: int | None = None
+    # Where each rank waits in the low-latency kernels.
+    phases: dict[int, set[Phase]] = field(default_factory=dict)
     # Awaited ranks whose whole output is here, and shows that no kernel of theirs timed out.
     never_trapped: set[int] = field(default_factory=set)
 
@@ -43,17 +54,22 @@ def wait_graph(evidence: Evidence) -> WaitGraph:
     decoded = [(sighting, sighting.timeout.decode(layout)) for sighting in sightings]
     placer = Placer(decoded, evidence, layout.scale_up, one_node)
     edges: dict[tuple[object, ...], Edge] = {}
-    hosts: dict[int, str] = {}
+    reports = []
     for sighting, wait in decoded:
         if not stated and wait != sighting.timeout.decode(replace(layout, scale_up=64)):
             graph.guessed = True
+        if _awaits_an_expert(sighting, layout):
+            graph.by_expert = True
+            graph.experts = layout.experts if wait.awaited is not None else graph.experts
         wait = placer.placed(sighting, wait)
         if wait.printer is None:
             continue
         if not wait.node_local:
             graph.reporters.add(wait.printer)
-            if sighting.place and hosts.setdefault(wait.printer, sighting.place) != sighting.place:
-                graph.several_groups = True
+            where = (sighting.file, sighting.place, sighting.moment)
+            reports.append(Report(wait.printer, wait.awaited, *where))
+            if sighting.timeout.head.endswith(("dispatchreceive", "combinereceive")):
+                graph.phases.setdefault(wait.printer, set()).add(sighting.timeout.phase)
         # A receiver that waits for its own forwarder waits for whoever sends to that.
         awaited = wait.origin if wait.awaited == wait.printer else wait.awaited
         if awaited is not None and awaited != wait.printer:
@@ -65,11 +81,19 @@ def wait_graph(evidence: Evidence) -> WaitGraph:
             node = (sighting.file, sighting.place) if wait.node_local else None
             edges.setdefault((wait.printer, awaited, origin, node), edge)
     graph.edges = list(edges.values())
+    graph.apart = why_apart(reports, layout.scale_up if stated else None)
     graph.never_trapped = (graph.awaited & evidence.whole_ranks) - graph.reporters
     for event in evidence.events.values():
         if event.signature.name == "ep_host_timeout" and event.rank is not None:
             graph.reporters.add(event.rank)
     return graph
+
+
+def _awaits_an_expert(sighting: Sighting, layout: Layout) -> bool:
+    timeout = sighting.timeout
+    if timeout.head != "notifytimeout":
+        return False
+    return dict(timeout.fields).get("thread", (-1,))[0] >= (layout.ranks or layout.min_ranks)
 
 
 def _layout(evidence: Evidence, sightings: list[Sighting]) -> tuple[Layout, bool]:
@@ -86,8 +110,9 @@ def _layout(evidence: Evidence, sightings: list[Sighting]) -> tuple[Layout, bool
             ranks = fields["rank"][1]
         hybrid = hybrid or "hybrid" in head or "(scale-" in head
         least = max(least, fields.get("rank", (-1,))[0] + 1)
-    model = job.text("model").lower()
-    experts = next((count for name, count in _EXPERTS if name in model), None)
+    model = job.text("model").lower().rstrip("/")
+    experts = next((count for name, count in _EXPERTS if re.search(name, model)), None)
+    experts = None if _ALTERED.search(model.rpartition("/")[2]) else experts
     experts = experts and experts + (job.number("redundant_experts") or 0)
     layout = Layout(scale_up or V1_RANKS_PER_NODE, ranks, experts, least, hybrid)
     return layout, scale_up is not None
@@ -96,6 +121,10 @@ def _layout(evidence: Evidence, sightings: list[Sighting]) -> tuple[Layout, bool
 def suspects(graph: WaitGraph, folded: bool) -> list[Suspect]:
     """The ends of the chains, by how many ranks wait behind each, after any node or rail."""
     size, edges = graph.ranks_per_node, graph.global_edges
+    if not folded and (found := cut_off(edges, graph.phases, size)):
+        return found[:MAX_SUSPECTS]
+    if not folded and undecided(graph):
+        return []
     waiters: dict[int, set[int]] = defaultdict(set)
     for edge in edges:
         waiters[edge.awaited].add(edge.rank)
@@ -112,6 +141,9 @@ def suspects(graph: WaitGraph, folded: bool) -> list[Suspect]:
     silent = [rank for rank in ends if rank not in graph.reporters]
     # Both rest on which ranks printed nothing, which Ray's folding hides.
     found = [] if folded else [*_node(silent, size), *_rail(edges, silent, size)]
+    if found and (lone := lone_waiter(edges, size)) is not None:
+        reason = "it alone waits for other nodes, so its own network path may have failed"
+        found.append(Suspect("rank", [lone], reason, [lone // size]))
     quiet = "its own line may be one that Ray folded" if folded else "has no timeout line here"
     for rank in ranked:
         state = "timed out too, on a rank that it did not name"
@@ -124,6 +156,21 @@ def suspects(graph: WaitGraph, folded: bool) -> list[Suspect]:
             reason = f"sends the tokens that rank {forwarder} did not forward"
             found.append(Suspect("rank", [origin], reason, [origin // size]))
     return found[:MAX_SUSPECTS]
+
+
+def undecided(graph: WaitGraph) -> str | None:
+    """Why nobody is named, if one rank's word is all that there is against other nodes."""
+    size, edges = graph.ranks_per_node, graph.global_edges
+    lone = lone_waiter(edges, size)
+    silent = graph.awaited - graph.reporters
+    if lone is None or any(rank // size == lone // size for rank in silent):
+        return None
+    if max(Counter(rank // size for rank in silent).values(), default=0) < max(2, size // 2):
+        return None
+    return (
+        f"Only rank {lone} waits for {listed('node', (rank // size for rank in silent))}. Either "
+        "its own network path failed or the other side did: add the other ranks' logs."
+    )
 
 
 def _behind(rank: int, waiters: dict[int, set[int]]) -> set[int]:

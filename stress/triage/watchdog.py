@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
+from stress.triage.apart import Report, why_apart
 from stress.triage.deepep import MAX_RANKS
 from stress.triage.evidence import Collective, Evidence
 from stress.triage.findings import Suspect, listed
@@ -19,6 +20,10 @@ _WORK = re.compile(
 )
 _ENQUEUED = re.compile(r"lastenqueued(?:nccl)?work:(-1|\d{1,18}),")
 _ABSENT = re.compile(r"Ranks? ((?:\d{1,4}, ){0,64}\d{1,4}) failed to pass monitoredBarrier")
+_NOT_GLOBAL = (
+    "NCCL's `[Rank N]` counts within a process group, and these lines do not show that the group "
+    "is the whole job, so they name no suspect. Add the launch command or the `[rankN]:` prefixes."
+)
 _PAIRWISE = ("SEND", "RECV", "RECVANYSOURCE")
 # Sizes differ between ranks by design in these.
 _RAGGED = re.compile(r"alltoall|coalesced|^gather|^scatter")
@@ -40,9 +45,8 @@ def parse(line: Line, file: str, number: int) -> Collective | None:
     if max(rank, group_rank) >= MAX_RANKS:
         return None
     found = Collective(rank, group_rank, group, file, number)
-    is_the_world = group is None or group == "0" or "default_pg" in group
     unique = any(found[2] for found in ranks)
-    found = replace(found, is_global=line.rank is not None or is_the_world, unique_group=unique)
+    found = replace(found, is_global=line.rank is not None, unique_group=unique, worker=line.worker)
     if work:
         sizes = (int(work[3]), int(work[4])) if work[3] else None
         return replace(found, sequence=int(work[1]), operation=work[2].upper(), sizes=sizes)
@@ -50,11 +54,20 @@ def parse(line: Line, file: str, number: int) -> Collective | None:
 
 
 def identity(collective: Collective) -> tuple[object, ...]:
-    return (collective.rank, collective.group_rank, collective.group, collective.sequence is None)
+    where = (collective.file, collective.worker, collective.rank, collective.group_rank)
+    return (*where, collective.group, collective.sequence is None)
 
 
-def compare(evidence: Evidence) -> tuple[list[Suspect], list[str]]:
-    """Suspects, and what the comparison showed."""
+def apart(evidence: Evidence) -> str | None:
+    """What shows that the watchdog lines are those of several servers or runs."""
+    stuck = (line for line in evidence.collectives.values() if line.sequence is not None)
+    reports = [Report(line.rank, line.sequence, line.file) for line in stuck if line.is_global]
+    return why_apart(reports, evidence.job.ranks_per_node)
+
+
+def compare(evidence: Evidence) -> tuple[list[Suspect], list[str], list[str]]:
+    """Suspects, what the comparison showed, and what it could not."""
+    caveats: list[str] = []
     suspects: list[Suspect] = []
     notes: list[str] = []
     lines = list(evidence.collectives.values())
@@ -67,15 +80,28 @@ def compare(evidence: Evidence) -> tuple[list[Suspect], list[str]]:
         found = found or list(_disagreeing(stuck, notes, certain=group[0] is not None))
         if not found and evidence.complete:
             found = list(_silent(members, stuck, evidence.job.certain_ranks, lines))
-        if all(member.is_global for member in members):
+        if all(member.is_global for member in members) or _is_the_world(
+            group[0], members, evidence
+        ):
             suspects += found
-        elif found:
+            continue
+        caveats = [_NOT_GLOBAL]
+        if found:
             ranks = listed("rank", (suspect.ranks[0] for suspect in found))
-            notes.append(f"Process group {group[0]} waits for its {ranks}, counted within it.")
+            name = f"Process group {group[0]}" if group[0] else "An unnamed process group"
+            notes.append(f"{name} waits for its {ranks}, counted within it.")
     for event in evidence.events.values():
         if absent := _ABSENT.search(event.message):
             notes.append(f"Gloo's barrier missed rank {absent[1]}, counted within its group.")
-    return suspects, list(dict.fromkeys(notes))[:5]
+    return suspects, list(dict.fromkeys(notes))[:5], caveats
+
+
+def _is_the_world(group: str | None, members: list[Collective], evidence: Evidence) -> bool:
+    if group is not None:
+        return group == "0" or "default_pg" in group
+    # A smaller group divides the job, so it has at most half of its ranks.
+    size = evidence.job.certain_ranks
+    return size is not None and size <= 2 * max(member.group_rank for member in members) < 2 * size
 
 
 def _groups(lines: list[Collective]) -> dict[tuple[str | None, int], list[Collective]]:
