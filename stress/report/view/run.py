@@ -25,7 +25,7 @@ class Run:
         self.folder, self.document = result.folder, result.document
         self.ranks: int = self.document["ranks"]
         self.nodes: int = self.document["nodes"]
-        self.ranks_per_node = self.ranks // self.nodes
+        self.ranks_per_node: int = self.ranks // self.nodes
         self.failure: dict[str, Any] | None = self.document["failure"]
         self.culprit: dict[str, Any] = self.document["culprit"] or {}
 
