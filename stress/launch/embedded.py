@@ -85,6 +85,9 @@ class EmbeddedRay:
             "RAY_memory_monitor_refresh_ms": "0",
             # Ranks would inherit the low priority that Ray gives its workers.
             "RAY_worker_niceness": "0",
+            # Nothing reads these, and they cost the ranks a share of a small host.
+            "RAY_enable_metrics_collection": "0",
+            "RAY_task_events_report_interval_ms": "0",
         }
         with temporary_environment(switches):
             import ray

@@ -1,5 +1,6 @@
 """Gives a rank its device and its back end, and notes what it loaded to get there."""
 
+import ctypes
 import functools
 import importlib.util
 import platform
@@ -18,6 +19,9 @@ from stress.markers.board import Board
 from stress.rank.job import Job
 from stress.scenario.rank_faults import RankFault
 from stress.scenario.schema import Scenario
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_HEAP_BLOCK_BYTES = 16 * 2**20
 
 
 def connect(
@@ -85,7 +89,15 @@ def _stay_on_cpu(scenario: Scenario) -> torch.device:
         raise CannotStart(f"cuda_graph needs a GPU, and {scenario.backend} uses none")
     if scenario.guard_pages or scenario.compute.libraries:
         raise CannotStart(f"guard pages and providers need a GPU, and {scenario.backend} uses none")
+    _keep_freed_memory()
     return torch.device("cpu")
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each step's buffers back to the kernel, to fault them in at the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _HEAP_BLOCK_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _HEAP_BLOCK_BYTES)
 
 
 def _take_gpu(job: Job, rank: int) -> torch.device:

@@ -1,5 +1,6 @@
 """Payload, experts and checks in NumPy, for back ends that run on CPUs."""
 
+import ctypes
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from stress.markers.ring import RingWriter
 from stress.rank.diagnosis import Check, Exhibit
 from stress.rank.recipe import TOKEN_BITS, Elements, Recipe, Round, bf16_values
 from stress.rank.work import Work
+
+_MEMCMP = ctypes.CDLL(None).memcmp
+_MEMCMP.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 @dataclass
@@ -93,7 +97,8 @@ class HostWork(Work):
     def prepare(self, layer: int, microbatch: int) -> Batch:
         recipe = self._recipe
         now = recipe.round_at(self._step | layer << at.LAYER_SHIFT, microbatch)
-        keys, rows = recipe.keys(now.id, self._own_ids), recipe.rows(now.id, self._own_ids)
+        keys = recipe.keys(now.id, self._own_ids)
+        rows = recipe.rows(now.id, self._own_ids, keys=keys)
         experts, weights = recipe.experts(keys, now.shift), recipe.weights(keys)
         payload = [rows, recipe.scales(keys)] if recipe.fp8 else [rows]
         if self._casts:
@@ -113,7 +118,7 @@ class HostWork(Work):
             self._rows_received = len(arrived.rows)
         local = (arrived.topk_idx >= 0) & (arrived.topk_idx < recipe.experts_per_rank)
         gains = recipe.gains[np.where(local, arrived.topk_idx, 0) + self._first_expert]
-        magnitudes = (np.where(local, arrived.topk_weights, 0) * gains).sum(axis=1)
+        magnitudes = np.einsum("ij,ij->i", np.where(local, arrived.topk_weights, 0), gains)
         outputs = recipe.outputs(arrived.rows, magnitudes)
         if len(outputs) != received.x.shape[:-1].numel():
             padded = np.zeros((received.x.shape[:-1].numel(), recipe.hidden), np.uint16)
@@ -166,7 +171,7 @@ class HostWork(Work):
         recipe = self._recipe
         _, ids = recipe.read_stamps(arrived.rows)
         keys = recipe.keys(now.id, ids)
-        wrong = _differing_rows(arrived.rows, recipe.rows(now.id, ids))
+        wrong = _differing_rows(arrived.rows, recipe.rows(now.id, ids, keys=keys))
         if arrived.scales is not None:
             wrong |= _differing_rows(arrived.scales, recipe.scales(keys))
         claims = ids.astype(np.int64) << 16
@@ -174,8 +179,8 @@ class HostWork(Work):
             claims += arrived.topk_idx[:, 0]
         else:
             local = self._local(recipe.experts(keys, now.shift))
-            wrong |= (arrived.topk_idx != local).any(axis=1)
-            wrong |= ((arrived.topk_weights != recipe.weights(keys)) & (local >= 0)).any(axis=1)
+            reweighted = (arrived.topk_weights != recipe.weights(keys)) & (local >= 0)
+            wrong |= _any_in_row((arrived.topk_idx != local) | reweighted)
         due = self._due(now)
         order = claims.argsort(kind="stable")
         lost = due[:0]
@@ -201,11 +206,12 @@ class HostWork(Work):
     def _due(self, now: Round) -> NDArray[np.int64]:
         """Each row that must arrive, sorted: a token's id, above its expert in layout "expert"."""
         recipe = self._recipe
-        local = self._local(recipe.experts(recipe.keys(now.id, self._all_ids), now.shift))
+        local = recipe.experts(recipe.keys(now.id, self._all_ids), now.shift) - self._first_expert
+        is_here = local.view(np.uint32) < recipe.experts_per_rank
         claims = self._all_ids.astype(np.int64) << 16
         if self._by_expert:
-            return np.sort((claims[:, None] + local)[local >= 0])
-        due: NDArray[np.int64] = claims[(local >= 0).any(axis=1)]
+            return np.sort((claims[:, None] + local)[is_here])
+        due: NDArray[np.int64] = claims[_any_in_row(is_here)]
         return due
 
     def _exhibit(self, now: Round, arrived: _Arrived, at_row: int) -> Exhibit:
@@ -281,9 +287,24 @@ def _words(rows: NDArray[Any]) -> NDArray[Any]:
     return rows.view(np.uint64 if rows.shape[1] * rows.itemsize % 8 == 0 else np.uint32)
 
 
+def _are_same_bytes(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    """One pass that writes nothing. False also if it cannot tell."""
+    comparable = one.nbytes == other.nbytes and one.flags.c_contiguous and other.flags.c_contiguous
+    return comparable and _MEMCMP(one.ctypes.data, other.ctypes.data, one.nbytes) == 0
+
+
 def _differing_rows(seen: NDArray[Any], due: NDArray[Any]) -> NDArray[np.bool_]:
+    if _are_same_bytes(seen, due):
+        return np.zeros(len(seen), np.bool_)
     differing: NDArray[np.bool_] = (_words(seen) != _words(due)).any(axis=1)
     return differing
+
+
+def _any_in_row(flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """NumPy's `any` is slow over many short rows."""
+    found = np.zeros(len(flags), np.bool_)
+    found[np.flatnonzero(flags) // flags.shape[1]] = True
+    return found
 
 
 def _checksums(rows: Elements) -> NDArray[np.uint64]:

@@ -8,6 +8,7 @@ An expert replaces each element by its sign times the expert's own gain. Gains a
 small integers whose products sum to at most 256, which BF16 adds exactly in any order.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,7 @@ class Recipe:
         slots = self.experts_per_rank * len(self.tokens)
         self.gains = rng.integers(1, 128 // self.num_topk, slots, np.int32, endpoint=True)
         self._windows = np.lib.stride_tricks.sliding_window_view(self.table, self.hidden)
+        self._spellings = _spellings(self.fp8)
 
     def round_at(self, position: int, microbatch: int) -> Round:
         stage, step, layer, _ = at.unpack(position)
@@ -74,18 +76,17 @@ class Recipe:
         return np.concatenate([self.ids_of(rank) for rank in range(len(self.tokens))])
 
     def keys(self, round_id: int, ids: Ids) -> Ids:
-        start = np.array([(self.seed + round_id * ROUND_FACTOR) % 2**32], np.uint32)
-        return _mix(_mix(start) ^ ids)
+        return _mix(ids ^ _start(self.seed, round_id))
 
-    def rows(self, round_id: int, ids: Ids, width: int | None = None) -> Elements:
-        """[n, H] as they travel, or their first `width` elements."""
-        windows = (self.keys(round_id, ids) & np.uint32(2**WINDOW_BITS - 1)) * WINDOW_STEP
-        rows: Elements = self._windows[windows, :width]
-        identity = ids.astype(np.uint64) | np.uint64(round_id << 32)
-        nibbles = (identity[:, None] >> np.arange(0, 64, 4, dtype=np.uint64)).astype(np.uint16) & 15
-        sign, low = nibbles >> 3, nibbles & 7
-        stamp = sign << 7 | FP8_ONE | low if self.fp8 else sign << 15 | BF16_ONE | low << 4
-        rows[:, :STAMP_ELEMENTS] = stamp
+    def rows(
+        self, round_id: int, ids: Ids, width: int | None = None, keys: Ids | None = None
+    ) -> Elements:
+        """[n, H] as they travel, or their first `width` elements. `keys` spares working them out."""
+        keys = self.keys(round_id, ids) if keys is None else keys
+        rows: Elements = self._windows[(keys & np.uint32(2**WINDOW_BITS - 1)) * WINDOW_STEP, :width]
+        identity = (ids.astype(np.uint64) | np.uint64(round_id << 32)).astype("<u8", copy=False)
+        pairs = self._spellings.take(identity.view(np.uint8))
+        rows[:, :STAMP_ELEMENTS] = pairs.view(rows.dtype).reshape(-1, STAMP_ELEMENTS)
         return rows
 
     def read_stamps(self, rows: Elements) -> tuple[Ids, Ids]:
@@ -111,7 +112,7 @@ class Recipe:
     def experts(self, keys: Ids, shift: int) -> NDArray[np.int32]:
         """[n, K] global expert indices."""
         pool = self.pool
-        chosen = pool.experts[keys >> WINDOW_BITS & np.uint32(len(pool.experts) - 1)]
+        chosen = pool.experts.take(keys >> WINDOW_BITS & np.uint32(len(pool.experts) - 1), axis=0)
         return np.asarray((chosen + shift) % pool.num_experts if shift else chosen, np.int32)
 
     def weights(self, keys: Ids) -> NDArray[np.int32]:
@@ -122,7 +123,9 @@ class Recipe:
     def outputs(self, rows: Elements, magnitudes: NDArray[Any]) -> Elements:
         """BF16 [n, H]: each element's sign times its row's magnitude."""
         signs = (rows & FP8_SIGN).astype(np.uint16) << 8 if self.fp8 else rows & BF16_SIGN
-        signs |= bf16_bits(magnitudes)[:, None]
+        # In words of four elements, since NumPy is slow to spread a 16-bit value along a row.
+        words = signs.view(np.uint64)
+        words |= (bf16_bits(magnitudes).astype(np.uint64) * np.uint64(0x0001000100010001))[:, None]
         return signs
 
 
@@ -139,6 +142,20 @@ def bf16_values(bits: NDArray[Any]) -> NDArray[np.float32]:
 def split_id(token_id: int) -> tuple[int, int]:
     """The rank and the token's index on it."""
     return divmod(int(token_id), 1 << TOKEN_BITS)
+
+
+def _spellings(fp8: bool) -> NDArray[Any]:
+    """For each byte of an identity, its two elements of the stamp as one word."""
+    nibbles = np.arange(256, dtype=np.uint16)[:, None] >> np.array([0, 4], np.uint16) & 15
+    sign, low = nibbles >> 3, nibbles & 7
+    if fp8:
+        return (sign << 7 | FP8_ONE | low).astype(np.uint8).view(np.uint16).ravel()
+    return (sign << 15 | BF16_ONE | low << 4).astype(np.uint16).view(np.uint32).ravel()
+
+
+@functools.lru_cache(maxsize=4)
+def _start(seed: int, round_id: int) -> Ids:
+    return _mix(np.array([(seed + round_id * ROUND_FACTOR) % 2**32], np.uint32))
 
 
 def _mix(words: Ids) -> Ids:

@@ -77,9 +77,13 @@ def compare(evidence: Evidence) -> tuple[list[Suspect], list[str], list[str]]:
         if not stuck:
             continue
         found = list(_never_entered(members, stuck))
-        found = found or list(_disagreeing(stuck, notes, certain=group[0] is not None))
-        if not found and evidence.complete:
-            found = list(_silent(members, stuck, evidence.job.certain_ranks, lines))
+        if not found:
+            found = list(_disagreeing(stuck, notes, certain=group[0] is not None))
+            alike = len({(member.sequence, member.operation) for member in stuck}) == 1
+            # A rank that is behind has timed out too, so it may be waiting for a silent one.
+            some_behind = found and len({member.sequence for member in stuck}) > 1
+            if evidence.complete and (some_behind or (alike and not found)):
+                found[:0] = _silent(members, stuck, evidence.job.certain_ranks, lines)
         if all(member.is_global for member in members) or _is_the_world(
             group[0], members, evidence
         ):
@@ -171,14 +175,12 @@ def _silent(
     """A few gaps among many reports mean something. Many gaps mean an excerpt."""
     if any(member.rank != member.group_rank for member in members):
         return
-    if len({(member.sequence, member.operation) for member in stuck}) > 1:
-        return
     ranks = range(min(max(size or 0, *(member.rank + 1 for member in members)), MAX_RANKS))
     waiting = {line.rank for line in lines if line.sequence is not None}
     absent = [rank for rank in ranks if rank not in waiting]
     if 3 * len(absent) <= len(stuck):
         for rank in absent:
-            reason = f"{len(stuck)} other ranks timed out in one collective, and it did not"
+            reason = f"{len(stuck)} other ranks timed out in a collective, and it did not"
             yield Suspect.rank(rank, reason)
 
 

@@ -209,3 +209,8 @@ def test_torchrun_names_the_rank_that_was_killed(diagnose, heading, suspects):
     summary += ["  rank      : 10 (local_rank: 2)", "  exitcode  : -9 (pid: 49)"]
     found = diagnose("failed (exitcode: -9) local_rank: 2 (pid: 49)", heading, *summary)
     assert (found.failure.kind, named(found)) == ("process_died", suspects)
+
+
+def test_a_silent_rank_comes_before_those_that_timed_out_one_collective_behind(diagnose):
+    found = diagnose(*(watchdog(rank, 40 + (rank != 1)) for rank in (0, 1, 2, 4, 5, 6, 7)))
+    assert named(found) == [("rank", 3), ("rank", 1)]
