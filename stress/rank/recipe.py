@@ -81,7 +81,7 @@ class Recipe:
     def rows(
         self, round_id: int, ids: Ids, width: int | None = None, keys: Ids | None = None
     ) -> Elements:
-        """[n, H] as they travel, or their first `width` elements. `keys` spares working them out."""
+        """[n, H] as they travel, or their first `width` elements. `keys` are those of `ids`."""
         keys = self.keys(round_id, ids) if keys is None else keys
         rows: Elements = self._windows[(keys & np.uint32(2**WINDOW_BITS - 1)) * WINDOW_STEP, :width]
         identity = (ids.astype(np.uint64) | np.uint64(round_id << 32)).astype("<u8", copy=False)
