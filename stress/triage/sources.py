@@ -82,9 +82,10 @@ class Source:
             stream = stack.enter_context(origin.open("rb")) if isinstance(origin, Path) else origin
             head = stream.read(4096)
             if isinstance(head, str):
-                while head:
-                    yield head.encode(errors="replace")
-                    head = stream.read(BLOCK_BYTES)
+                text = head
+                while text:
+                    yield text.encode(errors="replace")
+                    text = stream.read(BLOCK_BYTES)
                 return
             for magic, decompress in _DECOMPRESSORS.items():
                 if head.startswith(magic):
