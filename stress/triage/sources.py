@@ -82,7 +82,7 @@ class Source:
             stream = stack.enter_context(origin.open("rb")) if isinstance(origin, Path) else origin
             head = stream.read(4096)
             if isinstance(head, str):
-                text = head
+                text: Any = head
                 while text:
                     yield text.encode(errors="replace")
                     text = stream.read(BLOCK_BYTES)
