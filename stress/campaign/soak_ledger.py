@@ -76,7 +76,7 @@ class Entry:
     problems: tuple[Problem, ...] = ()
     samples: tuple[Sample, ...] = ()
     warnings: tuple[str, ...] = ()
-    # Of a clean reference trial: epstress's, and those of the libraries that its ranks loaded.
+    # Of a clean trial: epstress's, and those of the libraries that its ranks loaded.
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property

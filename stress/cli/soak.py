@@ -1,15 +1,15 @@
 """`epstress soak`."""
 
-import contextlib
 import dataclasses
-import sys
+import functools
 
 import click
 
-from stress.cli.output import json_option, print_json
+from stress.cli.output import json_option
 from stress.cli.run_options import options_from, run_options
+from stress.cli.series import run_series
 from stress.errors import BadInput
-from stress.kinds import ExitCode, Verdict
+from stress.kinds import ExitCode
 from stress.runner.interrupt import Interrupt
 
 
@@ -51,17 +51,12 @@ def command(
     CAMPAIGN is a file, a built-in name such as smoke or pre-release, or an earlier soak's folder.
     """
     with Interrupt() as interrupt:
-        from rich.console import Console
-
-        from stress.campaign.series import Session
         from stress.campaign.soak import soak
         from stress.campaign.soak_folder import Plan
         from stress.campaign.soak_loading import load_campaign, out_of, soak_folder
         from stress.history.reader import Folder
-        from stress.launch.cluster import Cluster
         from stress.report.junit import JUNIT_NAME, junit
         from stress.report.soak import print_soak
-        from stress.scenario.document import printable
 
         options = options_from(out, run_id, labels)
         if resume and run_id is None:
@@ -76,17 +71,8 @@ def command(
             baseline=None if baseline is None else Folder.open(baseline),
             renderers={JUNIT_NAME: junit},
         )
-        with contextlib.redirect_stdout(sys.stderr), Cluster(address) as cluster:
-            result = soak(
-                plan,
-                Session(
-                    options, cluster, interrupt, lambda line: click.echo(printable(line), err=True)
-                ),
-            )
-        print_soak(result, Console(stderr=as_json))
-        if as_json:
-            print_json(result)
-    return Verdict(result["verdict"]).exit_code
+        campaign = functools.partial(soak, plan)
+        return run_series(campaign, print_soak, options, address, interrupt, as_json)
 
 
 def _seconds(text: str) -> float:
