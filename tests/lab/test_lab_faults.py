@@ -109,7 +109,8 @@ def test_a_command_on_another_node_is_healed_when_the_driver_is_killed(lab4, tmp
         return ["sh", "-c", f"echo {word} $(uname -n) >> {tmp_path / 'marks'}"]
 
     fault = {"kind": "command", "node": 1, "inject": note("injected"), "heal": note("healed")}
-    path = scenario_file(tmp_path, workload={"steps": 10**6}, faults=[fault])
+    hosts = {"hosts": ["node0", "node1"]}
+    path = scenario_file(tmp_path, topology=hosts, workload={"steps": 10**6}, faults=[fault])
     assert lab4.call(HERE, "in_driver_killed", str(path)) == [
         "injected",
         "node1",
