@@ -1,8 +1,10 @@
 """Runs small scenarios for real, in this process or through the command."""
 
+import ctypes
 import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -80,3 +82,18 @@ def epstress(*arguments, timeout=120, **options):
     return subprocess.run(
         command(*arguments), capture_output=True, text=True, timeout=timeout, **options
     )
+
+
+def heaps_of_agents(cluster):
+    """How many arenas glibc has in each."""
+
+    def count():
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        with tempfile.NamedTemporaryFile() as file:
+            stream = ctypes.c_void_p(libc.fopen(file.name.encode(), b"w"))
+            libc.malloc_info(0, stream)
+            libc.fclose(stream)
+            return file.read().count(b"<heap nr=")
+
+    return list(cluster.fleet.call_all("execute", count, timeout_s=60).values())

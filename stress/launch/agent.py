@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from stress import __version__
 from stress.launch.addresses import data_network
 from stress.launch.forks import ForkServer
+from stress.launch.heap import forget_one_heap
 from stress.launch.reports import Launch, NodeInfo, NodeReport
 from stress.launch.witness import Witness
 from stress.machine.probe import Connections, Responder, connections_of
@@ -38,6 +39,7 @@ class Agent:
     """Its methods are called from several threads. One more thread watches between calls."""
 
     def __init__(self, node: int) -> None:
+        forget_one_heap()
         self._node = node
         self._changed = threading.Condition()
         self._selector = selectors.DefaultSelector()

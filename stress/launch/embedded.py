@@ -15,6 +15,7 @@ from typing import Any
 
 import stress
 from stress.launch.forks import Breeder
+from stress.launch.heap import one_heap_here
 from stress.launch.reports import Launch, interface_defaults
 from stress.machine.processes import Process, descendants, is_running
 from stress.scenario.cluster_faults import FreezeNode, KillNode
@@ -75,6 +76,7 @@ class EmbeddedRay:
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         switches = {
             **NO_REPORTS,
+            **one_heap_here(),
             # Otherwise it probes a route to a public address and listens on every interface.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_TOKEN": _TOKEN,

@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from stress.errors import CannotStart
 from stress.launch.agent import Agent
+from stress.launch.heap import one_heap_on_nodes
 from stress.launch.hosts import CPU_SHARE, Host, flaw, gpus_needed, listed, live_hosts, named
 from stress.scenario.schema import Scenario
 from stress.scenario.topology import Topology
@@ -23,7 +24,7 @@ from stress.scenario.topology import Topology
 _AGENT_THREADS = 8
 _LOOK_S = 0.2
 # Ray nices its workers by 15. Ranks would inherit that, and starve on a busy host.
-_NOT_NICED = {"env_vars": {"RAY_worker_niceness": "0"}}
+_NOT_NICED = {"RAY_worker_niceness": "0"}
 Bundle = dict[str, float]
 
 
@@ -49,6 +50,8 @@ def place(scenario: Scenario, embedded: bool, check: Callable[[], None]) -> Plac
     end_s = time.monotonic() + scenario.deadlines.placement
     pinned = _await_named_hosts(scenario, end_s, check)
     bundles = _bundles(scenario, pinned, live_hosts())
+    job_env = ray.get_runtime_context().runtime_env.get("env_vars", {})
+    env = _NOT_NICED | one_heap_on_nodes(job_env)
     placement = Placement([], _reserve(bundles, topology, pinned))
     try:
         while not placement.group.wait(_LOOK_S):
@@ -63,7 +66,7 @@ def place(scenario: Scenario, embedded: bool, check: Callable[[], None]) -> Plac
             # Colocated agents share the first one's reservation.
             gpus = bundles[index].get("GPU", 0) if node < len(order) else 0
             options = actor.options(
-                scheduling_strategy=strategy, num_gpus=gpus, runtime_env=_NOT_NICED
+                scheduling_strategy=strategy, num_gpus=gpus, runtime_env={"env_vars": env}
             )
             placement.agents.append(options.remote(node))
     except BaseException:

@@ -13,11 +13,12 @@ from stress.launch.cluster import Cluster
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options, run_scenario
 from tests.lab.test_switch import eventually
-from tests.running import Result, scenario, scenario_file
+from tests.running import Result, heaps_of_agents, scenario, scenario_file
 
 DEADLINE_S = 3
 HERE = "tests.lab.test_jobs"
 LINKS = {2: [0, 1], 4: [1, 2]}
+JOB_ENV = {2: {"GLIBC_TUNABLES": "glibc.malloc.mxfast=64"}, 4: {}}
 
 
 def in_the_job(nodes, out):
@@ -36,6 +37,8 @@ def in_the_job(nodes, out):
                 faults=[{"step": 3, **fault} for fault in faults],
             )
             run_scenario(case, Options(out=out, run_id=name), cluster, Interrupt())
+            if name == "clean":
+                assert heaps_of_agents(cluster) == [1] * nodes
 
 
 def submit(lab, options, *words):
@@ -81,7 +84,8 @@ def test_a_stopped_job_leaves_no_process_and_no_rule(lab2, tmp_path):
 @pytest.fixture(scope="module", params=[2, 4])
 def results(request, tmp_path_factory):
     lab, out = request.getfixturevalue(f"lab{request.param}"), tmp_path_factory.mktemp("job")
-    done = submit(lab, (), "-m", HERE, lab.nodes, out)
+    options = ["--runtime-env-json", json.dumps({"env_vars": JOB_ENV[lab.nodes]})]
+    done = submit(lab, options, "-m", HERE, lab.nodes, out)
     assert done.returncode == 0, done.stdout
     assert lab.rules() == []
     return {folder.name: verdict(out, folder.name) for folder in out.iterdir()}
@@ -102,6 +106,12 @@ def test_a_clean_run_has_a_host_for_each_node(results):
     assert (result["stragglers"], result["slow_links"]) == ([], [])
     hosts = {row["host"] for row in result.rows("ranks")}
     assert hosts == {f"node{n}" for n in range(result["nodes"])}
+
+
+def test_the_ranks_have_the_jobs_own_settings_for_malloc(results):
+    result = results["clean"]
+    seen = {dict(row["env"]).get("GLIBC_TUNABLES") for row in result.rows("ranks")}
+    assert seen == {JOB_ENV[result["nodes"]].get("GLIBC_TUNABLES")}
 
 
 def test_a_partitioned_link_is_the_culprit(results):

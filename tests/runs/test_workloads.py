@@ -1,5 +1,6 @@
 """Clean runs, and what they leave behind."""
 
+import os
 from pathlib import Path
 
 import duckdb
@@ -9,7 +10,7 @@ import torch
 
 from stress.history.records import TABLES
 from stress.scenario.loading import load_scenario
-from tests.running import scenario
+from tests.running import heaps_of_agents, scenario
 
 ROUTINGS = [
     {"kind": "group_limited"},
@@ -52,6 +53,12 @@ def test_the_folder_is_plain_parquet_and_replays_the_same_rows(run):
     assert sum(row["count"] for row in summaries) == 6 * 2
     assert load_scenario(folder).model_dump() == scenario(seed=7).model_dump()
     assert run(seed=7)["checks"] == first["checks"] != run(seed=8)["checks"]
+
+
+def test_an_agent_has_one_heap_and_its_ranks_do_not_inherit_that(run, cluster):
+    seen = {dict(row["env"]).get("GLIBC_TUNABLES") for row in run().rows("ranks")}
+    assert seen == {os.environ.get("GLIBC_TUNABLES")}
+    assert heaps_of_agents(cluster) == [1, 1]
 
 
 def test_each_rank_is_recorded_with_its_environment_less_secrets(run):
