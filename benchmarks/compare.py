@@ -1,7 +1,7 @@
 """How often `compare` flags a build that is 30% slower, and one that is unchanged.
 
 Each try makes fresh runs of a base, the same again, and a slowed build, in shuffled turns. They
-are compared after five runs a side, and again after --runs, which the targets are held against.
+are compared after every five runs a side. The targets are held against the last comparison.
 
 python benchmarks/compare.py cpu             # calls bound by the processor, as noisy as the host
 python benchmarks/compare.py link --runs 5   # calls held to the pace of a slow link
@@ -50,12 +50,16 @@ def one_round(bound, cluster, out, stretches):
             sys.exit(result["reason"])
 
 
+def counts(runs):
+    return [*range(MIN_RUNS, runs, MIN_RUNS), runs]
+
+
 def one_try(bound, cluster, out, stretch, runs):
     """The comparisons, by side and by number of runs."""
     results = {}
     for count in range(1, runs + 1):
         one_round(bound, cluster, out, {"base": 0, "unchanged": 0, "slowed": stretch})
-        for side in ("unchanged", "slowed") if count in (MIN_RUNS, runs) else ():
+        for side in ("unchanged", "slowed") if count in counts(runs) else ():
             results[side, count] = compare(Folder.at(f"{out}/base"), Folder.at(f"{out}/{side}"))
     return results
 
@@ -74,7 +78,7 @@ def mean_changes(tries):
 @click.command(help=__doc__)
 @click.argument("bound", type=click.Choice(list(SCENARIOS)))
 @click.option("--tries", default=20)
-@click.option("--runs", default=10, type=click.IntRange(MIN_RUNS))
+@click.option("--runs", default=20, type=click.IntRange(MIN_RUNS))
 @click.option("--out", help="Keep the runs here.")
 def main(bound, tries, runs, out):
     verdicts, stretches, slowed = Counter(), [], []
@@ -96,7 +100,7 @@ def main(bound, tries, runs, out):
             print(f"try {number}: {max(slowed[-1].values()):+.0%}, {', '.join(said)}", flush=True)
     measured = mean_changes(slowed[1:])
     print("slowed by", ", ".join(f"{metric} {change:+.1%}" for metric, change in measured.items()))
-    for count in sorted({MIN_RUNS, runs}):
+    for count in counts(runs):
         for side in ("slowed", "unchanged"):
             tally = [f"{verdicts[side, count, v]} {v}" for v in ("fail", "inconclusive", "pass")]
             print(f"{count} runs a side, {side}: {', '.join(tally)}")

@@ -1,5 +1,6 @@
 """Whether a new build is slower than its base, from the clean runs of the same scenarios."""
 
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -38,8 +39,25 @@ class _Sample:
         sides = ((_values(one.base, key), _values(one.new, key)) for one in self.pairings)
         return [(base, new) for base, new in sides if base and new]
 
+    def turns(self) -> list[float]:
+        """If one scenario's runs came in twos, one of each side: new over base in each two."""
+        if len(self.pairings) > 1:
+            return []
+        base, new = (
+            sorted((t.started_at, t.speed[self.metric]) for t in side if self.metric in t.speed)
+            for side in (self.pairings[0].base, self.pairings[0].new)
+        )
+        if len(base) != len(new):
+            return []
+        twos = list(zip(base, new, strict=True))
+        starts = [start for two in twos for start, _ in sorted(two)]
+        in_turns = all(earlier < later for earlier, later in itertools.pairwise(starts))
+        return [after / before for (_, before), (_, after) in twos] if in_turns else []
+
     def ratio(self) -> Estimate:
-        """Across scenarios, each gives one ratio, so that their sizes cancel."""
+        """A ratio for each turn cancels the hosts' drift, and one for each scenario their sizes."""
+        if turns := self.turns():
+            return Estimate.of(turns)
         values = self.values(self.metric)
         if len(values) == 1:
             return Estimate.of(values[0][1]).over(Estimate.of(values[0][0]))
@@ -127,6 +145,7 @@ def _change(sample: _Sample, threshold: float, tail: float) -> dict[str, Any]:
         if len(values) > 1
         else None,
         "runs": {"base": sum(len(b) for b, _ in values), "new": sum(len(n) for _, n in values)},
+        "in_turns": bool(sample.turns()),
         # The same bytes over that time, so no further test.
         "gb_per_s": sample.means(sample.metric.replace("_us", "_gb_per_s")),
     }

@@ -41,6 +41,8 @@ class Trial:
     hosts: tuple[str, ...] = ()
     gpus: int = 0
     shared_gpus: bool = False
+    # ISO 8601 in UTC, which sorts as text.
+    started_at: str = ""
     duration_s: float = 0.0
     replay: str = ""
 
@@ -54,6 +56,7 @@ class Trial:
         same = ("path", "verdict", "outcome", "reason", "seed", "backend", "transport", "gpus")
         return cls(
             **{key: result[key] for key in (*same, "shared_gpus", "duration_s", "replay")},
+            started_at=str(result.get("started_at") or ""),
             signature=signature_of(result),
             step=failure and failure["step"],
             in_warm_up=failure is not None and failure["phase"] == Phase.WARMUP,

@@ -124,6 +124,7 @@ class _Comparison:
                 yield (
                     f"{_time(change)} is too noisy to judge in {change['scenario']}: "
                     f"{change['change']:+.0%}, from {low:+.0%} to {high:+.0%}. Add runs"
+                    f"{'' if change['in_turns'] or change['worst'] else ', the builds in turns'}"
                 )
         # A soak runs most scenarios once, and some of them must do for all.
         if self._speed and self._new.type == "soak":

@@ -58,7 +58,7 @@ def _speed_rows(document: dict[str, Any]) -> list[tuple[str, ...]]:
                 _before_and_after(one),
                 _before_and_after(one["gb_per_s"]),
                 f"{one['change']:+.1%} ({low:+.0%} to {high:+.0%})",
-                f"{one['runs']['base']}, {one['runs']['new']}",
+                f"{one['runs']['base']}, {one['runs']['new']}{' in turns' * one['in_turns']}",
                 one["judgement"],
             )
         )

@@ -75,6 +75,28 @@ def test_speed(base, new, judge, times, factor, verdict, judgement):
 
 
 @pytest.mark.parametrize(
+    ("order", "factor", "verdict", "in_turns"),
+    [
+        ("bn bn bn bn bn", 1.3, "fail", True),
+        ("bn nb nb bn nb", 1.3, "fail", True),
+        ("bn nb nb bn nb", 1.0, "pass", True),
+        ("bb nn bn bn bn", 1.3, "inconclusive", False),
+        ("bb bb bn nn nn", 1.3, "inconclusive", False),
+    ],
+)
+def test_runs_in_turns_cancel_drift(base, new, judge, order, factor, verdict, in_turns):
+    drift = (50, 200, 100, 70, 140)
+    slowed = (us * factor * noise / 100 for us, noise in zip(drift, STEADY, strict=True))
+    sides = {"b": (base, iter(drift)), "n": (new, slowed)}
+    for minute, letter in enumerate(order.replace(" ", "")):
+        folder, times = sides[letter]
+        write_run(folder, us=next(times), started_at=f"2026-01-01T00:{minute:02d}:00.000+00:00")
+    result = judge()
+    assert (result["verdict"], result["speed"][0]["in_turns"]) == (verdict, in_turns)
+    assert result["speed"][0]["change"] == pytest.approx(factor - 1, abs=0.001)
+
+
+@pytest.mark.parametrize(
     ("times", "fields", "why"),
     [
         (STEADY[:4], {}, "BASE has 5 and NEW 4"),
