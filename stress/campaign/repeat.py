@@ -13,10 +13,11 @@ from stress.analysis.trials import (
     verdict_of,
 )
 from stress.analysis.wording import counted
-from stress.campaign.series import UNFINISHED, CutShort, Series, Session
+from stress.campaign.series import CutShort, Series, Session
 from stress.errors import BadInput
 from stress.history.reader import Folder
 from stress.kinds import Verdict
+from stress.runner.folder import UNFINISHED
 from stress.scenario.schema import Scenario
 
 

@@ -20,17 +20,15 @@ from stress.history.store import Store
 from stress.history.writer import VERDICT_NAME
 from stress.kinds import Outcome, Verdict
 from stress.launch.cluster import Cluster
-from stress.machine.environment import without_secrets
 from stress.runner.conductor import refuse_faults
-from stress.runner.folder import checked_run_id, new_run_id
+from stress.runner.folder import checked_run_id, new_run_id, stored_scenario
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options, run_scenario
-from stress.scenario.loading import RESOLVED_NAME, dump_scenario
+from stress.scenario.loading import RESOLVED_NAME
 from stress.scenario.remote import Uri, is_uri
 from stress.scenario.schema import Scenario
 
 TRIALS = "trials"
-UNFINISHED = "the driver was killed, or is still running"
 
 
 @dataclass(frozen=True)
@@ -114,10 +112,10 @@ class Series:
 
     def put_scenario(self, scenario: Scenario) -> str | None:
         """Returns why it could not be written."""
-        public = without_secrets(scenario.env)
-        if hidden := sorted(scenario.env.keys() - public.keys()):
+        text, hidden = stored_scenario(scenario)
+        if hidden:
             self.warn(f"left out of {RESOLVED_NAME} as secrets, to be exported: {hidden}")
-        return self._put(RESOLVED_NAME, dump_scenario(scenario.model_copy(update={"env": public})))
+        return self._put(RESOLVED_NAME, text)
 
     def save(self, verdict: Verdict, reason: str, finished: bool, **body: Any) -> dict[str, Any]:
         """Write `verdict.json` and return it. A result that was not stored is no pass."""

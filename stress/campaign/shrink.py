@@ -8,12 +8,13 @@ from typing import Any
 from stress.analysis.signature import Signature, signature_of
 from stress.analysis.trials import Trial, share
 from stress.analysis.wording import counted
-from stress.campaign.series import TRIALS, UNFINISHED, CutShort, Series, Session
+from stress.campaign.series import TRIALS, CutShort, Series, Session
 from stress.campaign.settings import changes
 from stress.campaign.shrink_search import Search, size_in_words, size_of
 from stress.errors import BadInput
 from stress.history.reader import Folder
 from stress.kinds import FailureKind, Verdict
+from stress.runner.folder import UNFINISHED
 from stress.scenario.loading import load_scenario
 from stress.scenario.rank_faults import STEP_PHASES
 from stress.scenario.schema import Expect, Scenario

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from stress.analysis.signature import Signature
-from stress.campaign.series import TRIALS, UNFINISHED, CutShort, Session
+from stress.campaign.series import TRIALS, CutShort, Session
 from stress.campaign.soak_folder import Plan
 from stress.campaign.soak_judge import problems_of, stands_if_cut_short
 from stress.campaign.soak_ledger import LOST_NODE, Entry, Problem, Result, Sample
@@ -18,6 +18,7 @@ from stress.campaign.soak_vigil import Vigil
 from stress.errors import BadInput
 from stress.kinds import CulpritKind, Outcome, Verdict
 from stress.runner.conductor import refuse_faults
+from stress.runner.folder import UNFINISHED
 from stress.runner.interrupt import Interrupted
 from stress.runner.run import run_scenario
 

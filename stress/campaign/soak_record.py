@@ -10,7 +10,7 @@ from typing import Any
 
 from stress import __version__
 from stress.analysis.wording import counted
-from stress.campaign.series import TRIALS, UNFINISHED
+from stress.campaign.series import TRIALS
 from stress.campaign.soak_folder import Earlier, Plan, open_folder, writing
 from stress.campaign.soak_ledger import Entry, Ledger, Result
 from stress.campaign.soak_tally import Tally
@@ -21,7 +21,7 @@ from stress.history.records import FORMAT
 from stress.history.store import Store
 from stress.history.writer import VERDICT_NAME
 from stress.kinds import Outcome, Verdict
-from stress.runner.folder import checked_run_id, new_run_id
+from stress.runner.folder import UNFINISHED, checked_run_id, new_run_id
 from stress.runner.run import Options
 
 _MAX_NAMED = 3

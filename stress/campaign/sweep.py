@@ -15,8 +15,9 @@ from stress.analysis.trials import (
     verdict_of,
 )
 from stress.analysis.wording import counted
-from stress.campaign.series import UNFINISHED, CutShort, Series, Session
+from stress.campaign.series import CutShort, Series, Session
 from stress.campaign.sweep_arms import Arm
+from stress.runner.folder import UNFINISHED
 from stress.scenario.schema import Scenario
 
 _SEEDS = 2**63

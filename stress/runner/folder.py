@@ -11,6 +11,8 @@ from stress.machine.environment import without_secrets
 from stress.scenario.loading import RESOLVED_NAME, dump_scenario
 from stress.scenario.schema import Scenario
 
+# The reason in a verdict that is not yet the last.
+UNFINISHED = "the driver was killed, or is still running"
 _RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
@@ -31,10 +33,13 @@ def checked_run_id(run_id: str) -> str:
 
 def open_history(scenario: Scenario, out: str, run_id: str) -> HistoryWriter:
     history = HistoryWriter(Store(out, checked_run_id(run_id)), run_id)
+    history.put(RESOLVED_NAME, stored_scenario(scenario)[0])
+    return history
+
+
+def stored_scenario(scenario: Scenario) -> tuple[str, list[str]]:
+    """Its text, and the variables that are left out of that as secrets."""
     public = without_secrets(scenario.env)
     hidden = sorted(scenario.env.keys() - public.keys())
-    note = (
-        f"# Left out of env as secrets, to be exported for a replay: {hidden}\n" if hidden else ""
-    )
-    history.put(RESOLVED_NAME, note + dump_scenario(scenario.model_copy(update={"env": public})))
-    return history
+    note = f"# Left out of env as secrets, to be exported for a replay: {hidden}\n" * bool(hidden)
+    return note + dump_scenario(scenario.model_copy(update={"env": public})), hidden

@@ -18,7 +18,7 @@ from stress.limits import predict
 from stress.markers.position import Schedule
 from stress.runner.conductor import refuse_faults
 from stress.runner.document import About, document, run_row
-from stress.runner.folder import new_run_id, open_history
+from stress.runner.folder import UNFINISHED, new_run_id, open_history
 from stress.runner.hardware import Hardware
 from stress.runner.inquest import Inquest
 from stress.runner.interrupt import Interrupt, Interrupted
@@ -37,7 +37,6 @@ _STOP_S, _HURRIED_STOP_S = 20.0, 0.8
 # For the last counters, and for a store that is away when the run ends.
 _READ_S, _HURRIED_READ_S = 5.0, 0.2
 _CLOSE_S, _HURRIED_CLOSE_S = 60.0, 10.0
-_UNFINISHED = "the driver was killed, or is still running"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +99,7 @@ class _Run:
         self._fleet: Fleet | None = None
         self._inquest: Inquest | None = None
         self._outcome = Outcome.INTERRUPTED
-        self._cut_short: str | None = _UNFINISHED
+        self._cut_short: str | None = UNFINISHED
         self._activity = "starting Ray"
         self._saved_s = 0.0
 
@@ -213,7 +212,7 @@ class _Run:
     def _happened(self, final: bool) -> Happened:
         scenario, record, inquest = self._scenario, self._record, self._inquest
         # Until the ranks are gone, the run can still be killed.
-        cut_short = self._cut_short if final else _UNFINISHED
+        cut_short = self._cut_short if final else UNFINISHED
         outcome = self._outcome if final else Outcome.INTERRUPTED
         if self._fleet is None or inquest is None or outcome is Outcome.NOT_STARTED:
             return Happened(outcome=outcome, cut_short=cut_short)

@@ -7,21 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
 
 from stress.errors import BadInput, suggest
 from stress.scenario.campaign import Campaign
 from stress.scenario.document import Document, dotted, parse, printable, read_text
-from stress.scenario.explain import explain
-from stress.scenario.loading import (
-    MAX_PROBLEMS,
-    builtin_scenarios,
-    inline_deepep_config,
-    without_nulls,
-)
+from stress.scenario.loading import builtin_scenarios, parse_mapping, validated
 from stress.scenario.overrides import apply_override
 from stress.scenario.problems import Path as KeyPath
-from stress.scenario.recordings import inline_recordings
 
 CAMPAIGN_NAME = "campaign.yaml"
 # To give one of these is to give the other, or to rule it out.
@@ -62,28 +54,10 @@ def read_campaign(source: str) -> tuple[str, str]:
 
 def parse_campaign(text: str, source: str, overrides: Iterable[str] = ()) -> Written:
     """Load the text of the file called `source`. Raises `BadInput`."""
-    document = parse(text, source)
-    if not isinstance(document.root, dict):
-        found = "is empty" if document.root is None else "is not a mapping of keys to values"
-        raise BadInput(f"{source}:1: the campaign {found}")
+    document = parse_mapping(text, source, "campaign")
     for override in overrides:
         _override(document, override)
-    document.root.setdefault("name", Path(source).stem[:100] or "campaign")
-    inline_deepep_config(document, Path(source).parent)
-    inline_recordings(document, Path(source).parent)
-    document.root = without_nulls(document.root)
-    try:
-        return Written(Campaign.model_validate(document.root), document)
-    except ValidationError as error:
-        # pydantic marks a mapping's bad key with a last part of its own.
-        found_at = (
-            (tuple(p for p in at if p != "[key]"), why) for at, why in explain(Campaign, error)
-        )
-        lines = [
-            f"{document.origin(at)}: {dotted(at) or 'campaign'}: {printable(why)}"
-            for at, why in found_at
-        ]
-        raise BadInput("\n".join(lines[:MAX_PROBLEMS])) from None
+    return Written(validated(Campaign, document, source), document)
 
 
 def dump_campaign(root: dict[str, Any]) -> str:

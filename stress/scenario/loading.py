@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from stress.errors import BadInput, suggest
 from stress.scenario.document import Document, dotted, parse, printable, read_text
@@ -18,6 +18,7 @@ from stress.scenario.schema import Scenario
 
 RESOLVED_NAME = "scenario.yaml"
 MAX_PROBLEMS = 10
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class IsACampaign(BadInput):
@@ -44,24 +45,39 @@ def load_scenario(source: str | Path, overrides: Iterable[str] = ()) -> Scenario
 
 def parse_scenario(text: str, source: str, overrides: Iterable[str] = ()) -> Scenario:
     """Load the text of the file called `source`. Raises `BadInput`."""
-    document = parse(text, source)
-    if not isinstance(document.root, dict):
-        found = "is empty" if document.root is None else "is not a mapping of keys to values"
-        raise BadInput(f"{source}:1: the scenario {found}")
+    document = parse_mapping(text, source, "scenario")
     for override in overrides:
         apply_override(document, override)
     if "soak" in document.root:
         raise IsACampaign(document.origin(("soak",)))
-    document.root.setdefault("name", Path(source).stem[:100] or "scenario")
+    return validated(Scenario, document, source)
+
+
+def parse_mapping(text: str, source: str, noun: str) -> Document:
+    document = parse(text, source)
+    if not isinstance(document.root, dict):
+        found = "is empty" if document.root is None else "is not a mapping of keys to values"
+        raise BadInput(f"{source}:1: the {noun} {found}")
+    return document
+
+
+def validated(model: type[_Model], document: Document, source: str) -> _Model:
+    """Completes `document` first: its name, and the files that it refers to."""
+    noun = model.__name__.lower()
+    document.root.setdefault("name", Path(source).stem[:100] or noun)
     inline_deepep_config(document, Path(source).parent)
     inline_recordings(document, Path(source).parent)
+    document.root = without_nulls(document.root)
     try:
-        return Scenario.model_validate(without_nulls(document.root))
+        return model.model_validate(document.root)
     except ValidationError as error:
-        problems = [
-            f"{document.origin(path)}: {dotted(path) or 'scenario'}: {printable(message)}"
-            for path, message in explain(Scenario, error)
-        ]
+        problems = []
+        for marked, message in explain(model, error):
+            # pydantic marks a mapping's bad key with a last part of its own.
+            path = tuple(part for part in marked if part != "[key]")
+            problems.append(
+                f"{document.origin(path)}: {dotted(path) or noun}: {printable(message)}"
+            )
         if len(problems) > MAX_PROBLEMS:
             problems[MAX_PROBLEMS:] = [f"and {len(problems) - MAX_PROBLEMS} more"]
         raise BadInput("\n".join(problems)) from None
