@@ -6,6 +6,7 @@ Over thousands of small parts, pyarrow's dataset scanner takes over twice the CP
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +18,11 @@ from stress.history.reader import SCHEMAS, Folder, is_part
 
 # Enough to be worth a NumPy call, and few enough for its arrays to be reused and stay in cache.
 _ROWS_AT_ONCE = 60_000
-# A larger part is not read whole.
+# Of one thread.
 _MAX_ROWS_AHEAD = 2_000_000
-# An object store takes its time over each file, not over many.
-_REMOTE_AHEAD = 8
+# Threads, and parts for each at a time. On a disk, one part is too little to be worth handing
+# over. An object store takes its time over each file, not over many.
+_LOCAL, _REMOTE = (2, 16), (8, 1)
 
 
 def parts_of(folder: Folder, table: str) -> list[str]:
@@ -50,29 +52,28 @@ def _pieces(folder: Folder, parts: Sequence[str], columns: list[str]) -> Iterato
     if not parts:
         return
     schema = pa.schema(map(SCHEMAS[parts[0].partition("/")[0]].field, columns))
-    if folder.system.type_name == "local":
-        # With parts this small, handing them between threads costs more than it gains.
-        for part in parts:
-            yield from _read(folder, part, schema)
-        return
+    threads, per_task = _LOCAL if folder.system.type_name == "local" else _REMOTE
+
+    def read(some: Sequence[str]) -> Iterable[pa.Table]:
+        return chain(*[_read(folder, part, schema, _MAX_ROWS_AHEAD // per_task) for part in some])
+
     reads: deque[Future[Iterable[pa.Table]]] = deque()
-    with ThreadPoolExecutor(_REMOTE_AHEAD) as threads:
-        for part in parts:
-            reads.append(threads.submit(_read, folder, part, schema))
-            if len(reads) > _REMOTE_AHEAD:
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(parts), per_task):
+            reads.append(pool.submit(read, parts[start : start + per_task]))
+            if len(reads) > threads:
                 yield from reads.popleft().result()
-        for read in reads:
-            yield from read.result()
+        for task in reads:
+            yield from task.result()
 
 
-def _read(folder: Folder, part: str, schema: pa.Schema) -> Iterable[pa.Table]:
-    with folder.reading(part):
-        source = folder.system.open_input_file(f"{folder.root}/{part}")
+def _read(folder: Folder, part: str, schema: pa.Schema, most_rows: int) -> Iterable[pa.Table]:
+    """A part with more rows is left to be read as they are asked for."""
+    with folder.reading(part), folder.system.open_input_file(f"{folder.root}/{part}") as source:
         file = pq.ParquetFile(source, pre_buffer=folder.system.type_name != "local")
-        if file.metadata.num_rows > _MAX_ROWS_AHEAD:
+        if file.metadata.num_rows > most_rows:
             return _in_batches(folder, part, schema)
-        with source:
-            return [_as(schema, file.read(schema.names, use_threads=False))]
+        return [_as(schema, file.read(schema.names, use_threads=False))]
 
 
 def _in_batches(folder: Folder, part: str, schema: pa.Schema) -> Iterator[pa.Table]:
