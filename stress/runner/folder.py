@@ -12,7 +12,7 @@ from stress.scenario.loading import RESOLVED_NAME, dump_scenario
 from stress.scenario.schema import Scenario
 
 # The reason in a verdict that is not yet the last.
-UNFINISHED = "the driver was killed, or is still running"
+UNFINISHED = "the driver was killed, could no longer write here, or is still running"
 _RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 

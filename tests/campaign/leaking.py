@@ -2,7 +2,9 @@
 
 import os
 import time
+from pathlib import Path
 
+from stress.errors import CannotStart
 from stress.exchange.collective import GlooDirect
 
 
@@ -18,3 +20,12 @@ class SlowsDown(GlooDirect):
     def dispatch(self, batch):
         time.sleep((time.time() - self.setup.options["since"]) / 4000)
         return super().dispatch(batch)
+
+
+class StopsStarting(GlooDirect):
+    """Once the file `backend_options.broken` is there."""
+
+    def __init__(self, setup):
+        if Path(setup.options["broken"]).exists():
+            raise CannotStart("the device is gone")
+        super().__init__(setup)

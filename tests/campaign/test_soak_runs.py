@@ -125,6 +125,24 @@ def test_a_library_that_leaks_in_its_ranks_is_found(cluster, tmp_path, monkeypat
     ]
 
 
+def test_a_back_end_that_no_longer_starts_after_a_lethal_fault_is_a_finding(cluster, tmp_path):
+    broken = tmp_path / "broken"
+    backend = "tests.campaign.leaking:StopsStarting"
+    base = {**PAIR, "backend": backend, "backend_options": {"broken": str(broken)}}
+    loaded = campaign(base=base, faults={"none": 1, "kill": 99})
+    kills = []
+
+    def after_a_trial(line):
+        kills.append("contained" in line)
+        if sum(kills) == 2:
+            broken.touch()
+
+    result = run_soak(cluster, tmp_path, loaded, after_a_trial, duration_s=3600)
+    (finding,) = result["findings"]
+    assert (result["verdict"], finding["signature"]) == ("fail", "not_recovered")
+    assert finding["after_lethal"] == 1 and "the device is gone" in finding["message"]
+
+
 def test_a_back_end_that_is_missing_ends_the_soak_with_no_accusation(cluster, tmp_path):
     missing = campaign(base={**PAIR, "backend": "no_such_package:Exchange"})
     result = run_soak(cluster, tmp_path, missing, duration_s=3600)
