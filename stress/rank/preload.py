@@ -6,6 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 
+def may_use_a_gpu(needs_gpu: bool | None) -> bool:
+    """A back end of the user's could only say by being imported, which may open the GPU."""
+    return Path("/dev/nvidiactl").exists() if needs_gpu is None else needs_gpu
+
+
 def warm_gpu_libraries() -> None:
     """Together these are most of the time that a DeepEP rank takes to start."""
     import torch

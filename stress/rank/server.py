@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from stress.machine.processes import signal_on_parent_death
 from stress.rank import wire
 from stress.rank.job import Job
-from stress.rank.preload import do_if_forkable, warm_gpu_libraries
+from stress.rank.preload import do_if_forkable, may_use_a_gpu, warm_gpu_libraries
 
 
 class Server:
@@ -64,7 +64,7 @@ class Server:
             self._job: Job = pickle.load(file)
         # Made once, so that the ranks share its pages.
         self._recipe = Recipe(self._job.scenario)
-        if self._job.scenario.backend_info.needs_gpu:
+        if may_use_a_gpu(self._job.scenario.backend_info.needs_gpu):
             # Triton asks for no GPU until a kernel is launched. If it is missing, a rank says so.
             with contextlib.suppress(ImportError):
                 import stress.rank.device_work  # noqa: F401
