@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from stress.exchange.deepep_low_latency import LowLatency
-from tests.running import scenario
+from stress.scenario.backends import LowLatencyOptions
 
 # About 100 us.
 _SLOW_CYCLES = 200_000
@@ -14,7 +14,7 @@ _LEAK_BYTES = 32 * 2**20
 
 class Planted(LowLatency):
     def __init__(self, setup):
-        defaults = scenario(backend="deepep-ll").options.model_dump()
+        defaults = LowLatencyOptions().model_dump()
         super().__init__(dataclasses.replace(setup, options={**defaults, **setup.options}))
         self.bug, self.kept = setup.options["bug"], []
 
