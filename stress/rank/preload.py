@@ -1,6 +1,5 @@
 """What a fork server does once, so that the GPU ranks of each later run need not."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -12,16 +11,21 @@ def may_use_a_gpu(needs_gpu: bool | None) -> bool:
 
 
 def warm_gpu_libraries() -> None:
-    """Together these are most of the time that a DeepEP rank takes to start."""
-    import torch
+    """Each is tried apart, so that one which opens the GPU does not cost the other."""
+    for work in (_import_dynamo, _hash_triton):
+        do_if_forkable(work)
 
-    # DeepEP 2 does this when it is imported, which brings in all of Dynamo and Inductor.
-    torch.compile(lambda: None, dynamic=True)
-    # Triton hashes its whole installation before its first launch.
-    with contextlib.suppress(ImportError):
-        from triton.runtime.cache import triton_key
 
-        triton_key()
+def _import_dynamo() -> None:
+    """DeepEP 2 calls `torch.compile` when it is imported. The call itself would open the GPU."""
+    import torch._dynamo  # noqa: F401
+
+
+def _hash_triton() -> None:
+    """Triton hashes its whole installation before its first launch."""
+    from triton.runtime.cache import triton_key
+
+    triton_key()
 
 
 def do_if_forkable(work: Callable[[], None]) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from stress.machine.processes import signal_on_parent_death
 from stress.rank import wire
 from stress.rank.job import Job
-from stress.rank.preload import do_if_forkable, may_use_a_gpu, warm_gpu_libraries
+from stress.rank.preload import may_use_a_gpu, warm_gpu_libraries
 
 
 class Server:
@@ -70,7 +70,8 @@ class Server:
                 import stress.rank.device_work  # noqa: F401
             self._gpu_jobs += 1
             # It takes as long as two ranks' starts, so a single run is better off without.
-            if self._gpu_jobs == 2 and do_if_forkable(warm_gpu_libraries):
+            if self._gpu_jobs == 2:
+                warm_gpu_libraries()
                 gc.freeze()
 
     def _fork(self, rank: int, *fds: int) -> None:

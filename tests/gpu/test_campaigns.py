@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -51,6 +52,13 @@ def test_a_sweep_names_the_option_that_matters(session, tmp_path):
     result = sweep(arms_of(str(scenario_file(tmp_path, **planted("none"))), [], varied), 4, session)
     assert [arm["failed"] for arm in result["arms"]] == [0, 0, 4, 4]
     assert result["causes"] == ["backend_options.bug"]
+
+
+def test_ranks_of_later_runs_find_dynamo_loaded(run):
+    env = {"PYTHONPROFILEIMPORTTIME": "1"}
+    *_, second = (run(**planted("none", env=env)) for _ in range(2))
+    imported = Path(second["path"], "logs", "rank-0.log").read_text().split()
+    assert "deep_ep" in imported and "torch._dynamo" not in imported
 
 
 @pytest.mark.alone
