@@ -1,7 +1,6 @@
 """`soak`: runs a campaign's trials, one after another on the same agents, until its time is up."""
 
 import contextlib
-import itertools
 import time
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,7 @@ from stress.campaign.soak_space import Trial
 from stress.campaign.soak_tally import DRAWN, REFERENCE
 from stress.campaign.soak_vigil import Vigil
 from stress.errors import BadInput
+from stress.history.store import Taken
 from stress.kinds import CulpritKind, Outcome, Verdict
 from stress.runner.conductor import refuse_faults
 from stress.runner.folder import UNFINISHED
@@ -52,6 +52,8 @@ class _Soak:
         self._vigil = Vigil(self._soak, cluster, interrupt, record.ledger.driver)
         # Whether a trial has started under this driver.
         self._has_run = False
+        # For the next trial that is counted.
+        self._warnings: list[str] = []
 
     def run(self) -> dict[str, Any]:
         record = self._record
@@ -90,6 +92,11 @@ class _Soak:
                 one.verdict for one in left if stands_if_cut_short(trial.scenario, one.verdict)
             ]
             if not standing:
+                self._warnings = [
+                    f"its attempt {one.name} has no end, and what that saw last is not known"
+                    for one in left
+                    if one.verdict["reason"] == UNFINISHED
+                ]
                 return
             self._count(trial, standing[0], self._problems(trial, standing[0]), [])
 
@@ -123,19 +130,22 @@ class _Soak:
         """An earlier attempt keeps its folder, so each has a name of its own."""
         record, end_s = self._record, time.monotonic() + _STORE_AWAY_S
         labels = {**record.labels, "soak": record.run_id, "role": _role(trial)}
-        for attempt in itertools.count(1):
+        attempt = 1
+        while True:
             self._interrupt.check()
             options = replace(self._options, run_id=record.trial_id(attempt), labels=labels)
             self._vigil.begin()
             try:
+                record.make_room()
                 return run_scenario(
                     trial.scenario, options, self._cluster, self._interrupt, self._vigil.during
                 )
+            except Taken:
+                attempt += 1
             except BadInput as error:
                 if time.monotonic() > end_s:
                     raise CutShort(str(error)) from None
                 time.sleep(_RETRY_S)
-        raise AssertionError
 
     def _should_have_started(self, trial: Trial) -> bool:
         """If not, the image may just lack what this trial is the first to ask for."""
@@ -197,11 +207,11 @@ class _Soak:
             # A fault may cross a limit on purpose.
             warnings=tuple(
                 said
-                for said in (*result["warnings"], *self._vigil.warnings)
+                for said in (*self._warnings, *result["warnings"], *self._vigil.warnings)
                 if said not in record.warnings and not said.startswith("faults[")
             ),
         )
-        warned = len(self._tally.warnings)
+        warned, self._warnings = len(self._tally.warnings), []
         record.count(entry)
         said = "; ".join(dict.fromkeys(one.signature for one in problems)) or entry.reason
         self._say(f"[{entry.elapsed_s:7.1f} s] trial {entry.number} {word}: {said}")
@@ -228,9 +238,10 @@ class _Soak:
         while error := record.save(document):
             if self._interrupt.reason or time.monotonic() > end_s:
                 record.warnings.append(error)
-                return record.document(cut_short or error)
+                break
             time.sleep(_RETRY_S)
-        return document
+        record.close()
+        return record.document(cut_short or error) if error else document
 
 
 def _role(trial: Trial) -> str:

@@ -94,6 +94,8 @@ class Ledger:
         self.driver = secrets.token_hex(4)
         self._lines: list[bytes] = []
         self._unwritten: dict[str, bytes] = {}
+        # The signatures in that.
+        self.unwritten_problems: dict[str, None] = {}
 
     def claim(self) -> None:
         """A driver that was taken for dead finds this, and stops. Raises `OSError`."""
@@ -133,9 +135,11 @@ class Ledger:
         line = json.dumps(dataclasses.asdict(entry), separators=(",", ":")) + "\n"
         self._lines = [*self._lines[:place], line.encode()]
         self._unwritten[f"{_FOLDER}/part-{part:06d}.jsonl"] = b"".join(self._lines)
+        self.unwritten_problems |= dict.fromkeys(one.signature for one in entry.problems)
 
     def flush(self) -> None:
         """Raises `OSError`, and keeps what is left for the next time."""
         for name in sorted(self._unwritten):
             self._store.put(name, self._unwritten[name])
             del self._unwritten[name]
+        self.unwritten_problems.clear()

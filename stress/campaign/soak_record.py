@@ -81,6 +81,21 @@ class Record:
         folder.verdict = self.document(None)
         return folder
 
+    def make_room(self) -> None:
+        """No trial may start whose result could not be kept. Raises `BadInput`."""
+        self.ledger.check_claim()
+        with writing(self._store):
+            self.ledger.flush()
+            self._store.reserve()
+
+    def close(self) -> None:
+        self._store.release()
+        if unwritten := self.ledger.unwritten_problems:
+            self.warnings.append(
+                f"the folder lacks what this driver found ({'; '.join(unwritten)}), so a resume "
+                "can pass: do not resume this soak"
+            )
+
     def count(self, entry: Entry) -> None:
         self.ledger.check_claim()
         self.ledger.add(entry)

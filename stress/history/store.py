@@ -1,6 +1,9 @@
 """Where a run's folder lives. Every file appears whole or not at all."""
 
+import contextlib
+import errno
 import os
+import shutil
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -12,6 +15,11 @@ from stress.scenario.remote import Uri, is_uri
 
 # These show an object only once it is complete, and have no folders to make.
 _OBJECT_STORES = ("s3", "gcs")
+_RESERVE_NAME, _RESERVE_BYTES = ".reserve", 1 << 20
+
+
+class Taken(BadInput):
+    """There is a folder of that name already."""
 
 
 def place_of(location: str, flag: str = "") -> Path | Uri:
@@ -31,7 +39,7 @@ class Store:
 
     def __init__(self, out: str, run_id: str, existing: bool = False) -> None:
         place = place_of(out, "--out ")
-        self.is_remote = isinstance(place, Uri)
+        self.is_remote, self._is_new = isinstance(place, Uri), not existing
         try:
             self._folder = (
                 _Remote(place / run_id, existing)
@@ -48,9 +56,24 @@ class Store:
         """Create or replace a file, and the folders above it. Raises `OSError`."""
         self._folder.put(name, data)
 
+    def reserve(self) -> None:
+        """Set room aside on a disk, for the first `put` that finds it full. Raises `OSError`."""
+        if isinstance(self._folder, _Disk) and not self._folder.reserve.exists():
+            self.put(_RESERVE_NAME, bytes(_RESERVE_BYTES))
 
-def _taken(location: str) -> BadInput:
-    return BadInput(f"{location} exists already: choose another --run-id")
+    def release(self) -> None:
+        if isinstance(self._folder, _Disk):
+            with contextlib.suppress(OSError):
+                self._folder.reserve.unlink()
+
+    def discard(self) -> None:
+        """Remove a new folder from a disk, so that its name is free again."""
+        if isinstance(self._folder, _Disk) and self._is_new:
+            shutil.rmtree(self.location, ignore_errors=True)
+
+
+def _taken(location: str) -> Taken:
+    return Taken(f"{location} exists already: choose another --run-id")
 
 
 def _partial(name: str) -> str:
@@ -60,7 +83,7 @@ def _partial(name: str) -> str:
 
 class _Disk:
     def __init__(self, root: Path, existing: bool) -> None:
-        self._root = root
+        self._root, self.reserve = root, root / _RESERVE_NAME
         self.location = self.as_out = str(self._root)
         self._root.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -75,6 +98,14 @@ class _Disk:
         try:
             partial.write_bytes(data)
             partial.replace(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self.reserve.exists():
+                raise
+            # Written over, since room that is given back may go to whoever filled the disk.
+            with self.reserve.open("r+b") as file:
+                file.write(data)
+                file.truncate()
+            self.reserve.replace(path)
         finally:
             partial.unlink(missing_ok=True)
 

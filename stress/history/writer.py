@@ -44,9 +44,11 @@ class HistoryWriter:
         self.error: str | None = None
 
     def start(self) -> None:
-        """Write what is queued before returning, and if that works, from then on once a second."""
+        """Write what is queued now, and then once a second. If that fails, no folder is left."""
         if self.flush():
             self._thread.start()
+        else:
+            self._store.discard()
 
     def append(self, rows: Iterable[Record]) -> None:
         with self._lock:

@@ -1,9 +1,11 @@
 """Short soaks with real ranks."""
 
+import errno
 import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -70,6 +72,33 @@ def test_a_stop_or_a_kill_at_any_point_loses_no_trial_and_counts_none_twice(clus
     assert (done.return_value, json.loads(done.stdout)["trials"]) == (0, 2)
     assert [entry["run_id"] for entry in ledger(folder)] == ["s-000000", "s-000001.2"]
     assert len(list(folder.glob("trials/*"))) == 3
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO])
+def test_a_finding_outlasts_a_full_disk_or_its_loss_is_told(cluster, tmp_path, monkeypatch, code):
+    base = {**PAIR, "backend": "tests.campaign.planted:AltersAtCapacity"}
+    loaded, folder = campaign(base=base, batches={"full": 1}), tmp_path / "s"
+    write = Path.write_bytes
+
+    def until_the_second_trial(path, data):
+        if path.is_relative_to(folder) and (folder / "trials/s-000001/verdict.json").exists():
+            raise OSError(code, os.strerror(code))
+        return write(path, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(tmp_path))
+        patch.setattr("stress.campaign.soak._STORE_AWAY_S", 0)
+        patch.setattr(Path, "write_bytes", until_the_second_trial)
+        result = run_soak(cluster, tmp_path, loaded, trials=3)
+    assert (result["verdict"], result["trials"]) == ("fail", 2)
+    assert any("do not resume" in said for said in result["warnings"]) == (code == errno.EIO)
+    assert len(list(folder.glob("trials/*"))) == 2
+
+    result = run_soak(cluster, tmp_path, loaded, resume=True)
+    first = "s-000001" if code == errno.ENOSPC else "s-000001.2"
+    assert result["findings"][0]["first_trial"] == first
+    assert any("s-000001 has no end" in said for said in result["warnings"]) == (code == errno.EIO)
+    assert not list(folder.glob(".*"))
 
 
 def test_a_soak_at_a_uri_is_resumed_and_held_against_its_baseline(cluster, s3, tmp_path):  # noqa: F811

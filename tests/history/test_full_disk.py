@@ -1,3 +1,4 @@
+import os
 import subprocess
 from pathlib import Path
 
@@ -40,3 +41,10 @@ def test_output_to_a_full_disk_is_a_message_and_no_bug(arguments):
         done = subprocess.run(command(*arguments), cwd=ROOT, stdout=full, stderr=subprocess.PIPE)
     assert done.returncode == 2
     assert done.stderr.endswith(b"error: the output cannot be written: No space left on device\n")
+
+
+def test_a_run_that_cannot_write_at_all_leaves_its_name_free(tmp_path, monkeypatch):
+    history = HistoryWriter(Store(str(tmp_path), "run"), "run")
+    monkeypatch.setattr(Path, "write_bytes", lambda *_: os.write(-1, b""))
+    history.start()
+    assert history.error and not list(tmp_path.iterdir())
