@@ -1,6 +1,5 @@
 """Whether a new build is slower than its base, from the clean runs of the same scenarios."""
 
-import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,8 @@ from stress.analysis.trials import TIMES, Trial
 MIN_RUNS = 5
 # A pass must rule out a slowdown of this many times the threshold, with this chance of error.
 UNSEEN_FACTOR, _UNSEEN_TAIL = 3, 0.05
+# Of the runs, for the builds to have taken turns. The rest have lost their partner.
+_SHARE_IN_TWOS = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,16 +44,20 @@ class _Sample:
         """If one scenario's runs came in twos, one of each side: new over base in each two."""
         if len(self.pairings) > 1:
             return []
-        base, new = (
-            sorted((t.started_at, t.speed[self.metric]) for t in side if self.metric in t.speed)
-            for side in (self.pairings[0].base, self.pairings[0].new)
+        runs = sorted(
+            (trial.started_at, is_new, trial.speed[self.metric])
+            for is_new, side in enumerate((self.pairings[0].base, self.pairings[0].new))
+            for trial in side
+            if self.metric in trial.speed
         )
-        if len(base) != len(new):
+        if len({start for start, _, _ in runs}) < len(runs):
             return []
-        twos = list(zip(base, new, strict=True))
-        starts = [start for two in twos for start, _ in sorted(two)]
-        in_turns = all(earlier < later for earlier, later in itertools.pairwise(starts))
-        return [after / before for (_, before), (_, after) in twos] if in_turns else []
+        ratios, two = [], dict[int, float]()
+        for _, is_new, time in runs:
+            two[is_new] = time
+            if len(two) == 2:
+                ratios.append(two.pop(1) / two.pop(0))
+        return ratios if len(ratios) >= max(MIN_RUNS, _SHARE_IN_TWOS * len(runs) / 2) else []
 
     def ratio(self) -> Estimate:
         """A ratio for each turn cancels the hosts' drift, and one for each scenario their sizes."""

@@ -9,13 +9,14 @@ from stress.analysis.comparison_failures import DOUBTS, REGRESSIONS, failure_cha
 from stress.analysis.comparison_speed import MIN_RUNS, Pairing, speed_changes, unjudged
 from stress.analysis.trials import what_ran
 from stress.analysis.wording import counted
-from stress.campaign.compare_differences import TIMING_HARDWARE, differences
+from stress.campaign.compare_differences import TIMING_HARDWARE, differences, mixed_builds
 from stress.campaign.compare_limits import Limit, check_limits
 from stress.campaign.compare_sides import (
     SETUP,
     Pair,
     Run,
     Side,
+    in_other_setups,
     pair_up,
     read_side,
     sightings,
@@ -52,6 +53,7 @@ class _Comparison:
         self._base, self._new, self._rules = base, new, rules
         self._pairs = pairs = pair_up(base, new, rules.ignored)
         self._runs = sum(len(pair.base) for pair in pairs), sum(len(pair.new) for pair in pairs)
+        self._shared = len({run.identity for run in base.runs} & {run.identity for run in new.runs})
         self._failures = failure_changes(
             list(sightings(base, [pair.base for pair in pairs], base)),
             list(sightings(new, [pair.new for pair in pairs], base)),
@@ -102,6 +104,7 @@ class _Comparison:
         if not self._pairs:
             yield self._why_nothing_pairs()
             return
+        yield from self._mixtures()
         if not any(run.trial.verdict == Verdict.PASS for p in self._pairs for run in p.new):
             yield "no run of NEW passed, so a known failure may hide a new one"
         for failure in self._changed(*DOUBTS):
@@ -116,6 +119,28 @@ class _Comparison:
         if not self._rules.failures_only:
             yield from self._speed_doubts()
         yield from (limit["said"] for limit in self._limits if limit["met"] is None)
+
+    def _mixtures(self) -> Iterator[str]:
+        """Runs of one build on the other's side hide what has changed."""
+        base, new, rules = self._base, self._new, self._rules
+        # One set of runs may be held against floors and ceilings alone.
+        if self._shared and not (rules.limits and self._shared == len(base.runs) == len(new.runs)):
+            yield f"BASE and NEW have {counted(self._shared, 'run')} in common"
+        advice = "Give each build an empty folder"
+        for side, groups in (
+            (base, [pair.base for pair in self._pairs]),
+            (new, [pair.new for pair in self._pairs]),
+        ):
+            # A campaign's runs are one job's.
+            mixtures = map(mixed_builds, groups if side.type == "folder" else [])
+            if mixed := next(filter(None, mixtures), None):
+                yield f"{side.label} holds more than one build: {mixed}. {advice}"
+        paired = [run for pair in self._pairs for run in pair.new]
+        if new.type == "folder" and (left := in_other_setups(new, paired, rules.ignored)):
+            yield (
+                f"NEW also holds {counted(len(left), 'run')} in a set-up that BASE lacks, "
+                f"such as {left[0].folder.name}. {advice}"
+            )
 
     def _speed_doubts(self) -> Iterator[str]:
         for change in self._speed:
@@ -184,9 +209,10 @@ class _Comparison:
 
     def _warnings(self) -> Iterator[str]:
         yield from self._base.gaps
-        paths = [{run.trial.path for run in side.runs} for side in (self._base, self._new)]
-        if shared := paths[0] & paths[1]:
-            yield f"BASE and NEW have {counted(len(shared), 'run')} in common"
+        if self._shared:
+            yield f"BASE and NEW have {counted(self._shared, 'run')} in common"
+        for side in (side for side in (self._base, self._new) if side.copies):
+            yield f"{side.copies} of {side.label}'s folders repeat a run, and were left out"
         if self._pairs and (left := len(self._new.runs) - self._runs[1]):
             yield f"{left} of NEW's {len(self._new.runs)} runs have no counterpart in BASE"
 

@@ -45,6 +45,23 @@ def differences(pairs: Sequence[Pair]) -> list[dict[str, Any]]:
     ]
 
 
+def mixed_builds(runs: Sequence[Run]) -> str | None:
+    """How the versions differ among runs that should be of one build."""
+    first: dict[str, tuple[str, Run]] = {}
+    for run in runs:
+        found = defaultdict(set, {"epstress": _text(run.version)})
+        # After a failure, some ranks may not have said theirs.
+        if run.trial.signature is None:
+            for versions in run.folder.table("ranks", ["versions"])["versions"].to_pylist():
+                for name, version in versions or ():
+                    found[name].add(version)
+        for name, version in ((name, " and ".join(sorted(v))) for name, v in found.items() if v):
+            was, where = first.setdefault(name, (version, run))
+            if was != version:
+                return f"{name} is {was} in {where.folder.name} and {version} in {run.folder.name}"
+    return None
+
+
 def _facts(runs: Iterable[Run], sampled: Iterable[Run]) -> _Facts:
     facts: _Facts = defaultdict(set)
     for run in runs:

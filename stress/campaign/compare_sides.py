@@ -33,6 +33,8 @@ class Run:
     trial: Trial
     settings: Data
     version: str | None
+    # What a copy of it shares with it, and no other run.
+    identity: tuple[Any, ...]
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Side:
     runs: list[Run] = field(default_factory=list)
     # Why some of its runs are no evidence.
     gaps: list[str] = field(default_factory=list)
+    # Left out of `runs`, since they repeat one.
+    copies: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,21 @@ class Pair:
 
 def read_side(label: str, folder: Folder) -> Side:
     """Raises `BadInput` if it holds no run that can be read."""
-    members = [] if folder.read(VERDICT_NAME) is not None else folder.children()
+    if folder.read(VERDICT_NAME) is not None or not (members := folder.children()):
+        return _read_members(label, folder, [])
     if len(members) == 1:
-        return read_side(label, members[0])
+        side = _read_members(label, members[0], [])
+    else:
+        side = _read_members(label, folder, members)
+    if unread := folder.holding_runs():
+        side.gaps.append(
+            f"{label} has runs that were not read, in {unread[0].location}: "
+            "they lie a level too deep, or have no verdict"
+        )
+    return side
+
+
+def _read_members(label: str, folder: Folder, members: list[Folder]) -> Side:
     if soaks := [member for member in members if _type_of(member) == "soak"]:
         # Its findings and its seeds would be lost among other runs.
         raise BadInput(f"{folder.location} holds a soak. Name one side, as in {soaks[0].location}")
@@ -69,7 +85,8 @@ def read_side(label: str, folder: Folder) -> Side:
     damaged = [one for one in read if isinstance(one, str)]
     if damaged and len(damaged) == len(read):
         raise BadInput(damaged[0])
-    runs = [one for one in read if isinstance(one, Run)]
+    runs = list({one.identity: one for one in read if isinstance(one, Run)}.values())
+    side.copies = len(read) - len(damaged) - len(runs)
     side.runs = [run for run in runs if run.trial.counts]
     if damaged:
         side.gaps.append(f"{len(damaged)} of {label}'s runs cannot be read: {damaged[0]}")
@@ -118,7 +135,9 @@ def _read_run(folder: Folder) -> Run | str:
         return str(error)
     except (KeyError, TypeError, AttributeError) as error:
         return f"{folder.child(VERDICT_NAME).location}: damaged, not a run's verdict: {error!r}"
-    return Run(folder, trial, settings_of(scenario), result.get("epstress_version"))
+    # A folder can be renamed, and two runs can be given one id.
+    identity = (trial.started_at or trial.path, trial.duration_s, str(result.get("run_id")))
+    return Run(folder, trial, settings_of(scenario), result.get("epstress_version"), identity)
 
 
 def work_of(run: Run, ignored: Iterable[str], by_seed: bool) -> Data:
@@ -134,6 +153,14 @@ def pair_up(base: Side, new: Side, ignored: Sequence[str]) -> list[Pair]:
     by_seed = base.type == new.type == "soak"
     before, after = (_grouped(side, ignored, by_seed) for side in (base, new))
     return [pair for work in after if work in before for pair in _pairs(before[work], after[work])]
+
+
+def in_other_setups(side: Side, paired: Sequence[Run], ignored: Sequence[str]) -> list[Run]:
+    """Its runs that were not paired, although the same work in another set-up was."""
+    works = {frozen(work_of(run, ignored, False)) for run in paired}
+    taken = {run.identity for run in paired}
+    left = (run for run in side.runs if run.identity not in taken)
+    return [run for run in left if frozen(work_of(run, ignored, False)) in works]
 
 
 def _grouped(side: Side, ignored: Sequence[str], by_seed: bool) -> dict[str, dict[str, list[Run]]]:

@@ -17,6 +17,7 @@ from stress.history.records import FORMAT, TABLES
 from stress.history.store import place_of
 from stress.history.writer import VERDICT_NAME
 from stress.scenario.document import printable
+from stress.scenario.loading import RESOLVED_NAME
 from stress.scenario.remote import Uri
 
 SCHEMAS: dict[str, pa.Schema] = {record.table: schema_of(record) for record in TABLES}
@@ -122,6 +123,19 @@ class Folder:
             self.child(subfolder, folder.base_name)
             for folder, verdict in zip(folders, found, strict=True)
             if verdict.is_file
+        ]
+
+    def holding_runs(self) -> list["Folder"]:
+        """The folders here that have no verdict of their own, but a run or a part of one."""
+        runs = {run.name for run in self.children()}
+        return [
+            self.child(info.base_name)
+            for info in self._entries("")
+            if info.type == FileType.Directory and info.base_name not in runs
+            if any(
+                one.base_name in (VERDICT_NAME, RESOLVED_NAME)
+                for one in self._entries(info.base_name, recursive=True)
+            )
         ]
 
     def dataset(self, name: str) -> ds.Dataset:

@@ -2,7 +2,10 @@
 
 import io
 import json
+import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 from rich.console import Console
@@ -90,7 +93,7 @@ def test_runs_in_turns_cancel_drift(base, new, judge, order, factor, verdict, in
     sides = {"b": (base, iter(drift)), "n": (new, slowed)}
     for minute, letter in enumerate(order.replace(" ", "")):
         folder, times = sides[letter]
-        write_run(folder, us=next(times), started_at=f"2026-01-01T00:{minute:02d}:00.000+00:00")
+        write_run(folder, us=next(times), started_at=at(minute))
     result = judge()
     assert (result["verdict"], result["speed"][0]["in_turns"]) == (verdict, in_turns)
     assert result["speed"][0]["change"] == pytest.approx(factor - 1, abs=0.001)
@@ -294,3 +297,82 @@ def test_the_mean_of_a_pool_does_not_hide_a_slow_part_of_it(base, new, judge, sl
     assert result["verdict"] == verdict
     said = "in 5 scenarios on gloo with route = rail" if slowed == 5 else "had +50%"
     assert said in result["reason"]
+
+
+def at(minute):
+    return f"2026-01-01T00:{minute:02d}:00.000+00:00"
+
+
+@pytest.mark.parametrize("lost", [5, 11])
+def test_runs_in_turns_bear_one_that_is_missing(base, new, judge, lost):
+    for minute, us in enumerate(us for us in (50, 200, 100, 70, 140, 90) for _ in "bn"):
+        if minute != lost:
+            slowed = us * (1.3 + minute / 1000) ** (minute % 2)
+            write_run((base, new)[minute % 2], us=slowed, started_at=at(minute))
+    result = judge()
+    assert (result["verdict"], result["speed"][0]["in_turns"]) == ("fail", True)
+
+
+@pytest.mark.parametrize("others", [1, 5])
+@pytest.mark.parametrize("how", ["nested", "without a verdict"])
+def test_runs_that_were_not_read_are_a_doubt(base, new, judge, how, others):
+    fill(base, STEADY[:others])
+    fill(new, STEADY[:others])
+    (new / "plots").mkdir()
+    (new / "plots/a.png").touch()
+    assert judge(failures_only=True)["verdict"] == "pass"
+    if how == "nested":
+        unread = write_run(new / "tuesday", failure=STALL).parent
+    else:
+        ((unread := write_run(new, failure=STALL)) / "verdict.json").unlink()
+    result = judge(failures_only=True)
+    assert result["verdict"] == "inconclusive" and f"in {unread}:" in result["reason"]
+
+
+def test_a_copy_of_a_run_is_no_second_run(base, new, judge):
+    fill(base)
+    first = write_run(new, started_at=at(0))
+    for copy in "abcd":
+        shutil.copytree(first, new / copy)
+    result = judge()
+    assert result["verdict"] == "inconclusive" and "BASE has 5 and NEW 1" in result["reason"]
+    assert result["warnings"] == ["4 of NEW's folders repeat a run, and were left out"]
+
+
+def test_a_build_does_not_pass_against_a_copy_of_itself(base, new, judge):
+    for minute, us in enumerate(STEADY):
+        write_run(base, us=us, started_at=at(minute))
+    shutil.copytree(base, new)
+    result = judge()
+    assert (result["verdict"], result["reason"]) == (
+        "inconclusive",
+        "BASE and NEW have 5 runs in common",
+    )
+    assert judge(limits=(Limit.parse("ceiling", "dispatch_us=110"),))["verdict"] == "pass"
+
+
+@pytest.mark.parametrize("side", ["base", "new"])
+@pytest.mark.parametrize("name", ["epstress", "deep_ep"])
+def test_a_folder_with_two_builds_does_not_pass(base, new, judge, tmp_path, side, name):
+    for folder, version in ((base, "1"), (new, "2")):
+        for us in STEADY:
+            write_build(folder, name, version, us)
+    assert judge()["verdict"] == "pass"
+    write_build(tmp_path / side, name, "3", 100)
+    result = judge()
+    assert result["verdict"] == "inconclusive"
+    assert result["reason"].startswith(f"{side.upper()} holds more than one build: {name} is")
+
+
+def write_build(parent, name, version, us):
+    run = write_run(parent, us=us, epstress_version=version if name == "epstress" else "1")
+    versions = pa.array([[(name, version)]], pa.map_(pa.string(), pa.string()))
+    (run / "ranks").mkdir()
+    pq.write_table(pa.table({"versions": versions}), run / "ranks/part-000000.parquet")
+
+
+def test_earlier_runs_in_a_folder_do_not_stand_for_a_new_set_up(base, new, judge):
+    fill(base)
+    fill(new)
+    fill(new, factor=2.0, of=scenario(env={"A": "1"}))
+    assert judge()["reason"].startswith("NEW also holds 5 runs in a set-up that BASE lacks")
