@@ -6,7 +6,7 @@ import numpy as np
 
 from stress.analysis.wording import numbered
 from stress.history.parquet import encode
-from stress.history.records import FailureRow, FaultRow, PhaseRow, RankRow, TrafficRow
+from stress.history.records import TABLES, FailureRow, FaultRow, PhaseRow, RankRow, TrafficRow
 
 ROUND = (("dispatch", 190e-6), ("experts", 140e-6), ("combine", 170e-6))
 ROUND_S, LAYERS, DEADLINE_S = 560e-6, 2, 3.0
@@ -127,7 +127,7 @@ class History:
         return self.waiting(others).failed("stall", "rank", [rank], evidence=evidence)
 
     def write(self, part=0):
-        tables = {}
+        tables = {record: [] for record in TABLES if not (self.path / record.table).exists()}
         for row in self.rows:
             tables.setdefault(type(row), []).append(row)
         self.path.mkdir(parents=True, exist_ok=True)

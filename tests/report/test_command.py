@@ -136,3 +136,13 @@ def test_a_run_in_a_bucket_gives_the_same_trace_and_shows_no_password(report, tr
     code, out, err = report(s3.uri("bucket/stall"), "--html", page)
     assert code == 1 and "epstress run 's3://bucket/stall" in out
     assert "hunter2" not in out + err + page.read_text()
+
+
+def test_a_page_says_which_tables_are_lost(report, stall, tmp_path):
+    page = tmp_path / "page.html"
+    report(stall, "--html", page)
+    assert "has lost" not in page.read_text()
+    shutil.rmtree(stall / "failures")
+    assert report(stall, "--html", page)[0] == 1
+    assert "has gaps: failures." in page.read_text()
+    assert "Nothing wrong" not in page.read_text()

@@ -10,6 +10,7 @@ from stress.scenario.loading import RESOLVED_NAME
 
 MAX_OBSERVATIONS, MAX_LOGS, LOG_LINES, MAX_VALUES = 40, 3, 40, 4
 _MAX_SCENARIO_CHARACTERS = 20_000
+_SHOWN = ("failures", "faults", "phases", "ranks", "traffic")
 # A page gets passed around, so it leaves out the variables that have no bearing on the exchange.
 _BEARING = re.compile(r"(NCCL|NVSHMEM|EP|DEEPEP|DEEP_EP|CUDA|GLOO|TORCH|PYTORCH|UCX|FI|MLX5)_")
 
@@ -76,6 +77,9 @@ def gaps(run: Run, rows: list[dict[str, Any]]) -> list[str]:
         notes.append(
             "The run was cut short, or is still going. Its last seconds may be missing below."
         )
+    # A table with no rows has a part too.
+    if lost := [name for name in _SHOWN if not run.folder.dataset(name).files]:
+        notes.append(f"The folder has lost these tables, so the page has gaps: {', '.join(lost)}.")
     if run.document["shared_gpus"]:
         notes.append("Ranks shared a GPU in turns: no time on this page describes the hardware.")
     if overrun := [row["rank"] for row in rows if row["marker_overruns"]]:
