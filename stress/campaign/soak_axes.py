@@ -55,6 +55,14 @@ def dimensions(soak: Soak) -> list[Dimension]:
     return found
 
 
+def idle_skips(soak: Soak) -> Iterator[str]:
+    """A warning for each key of `skip` that is no axis, even of a case that is not drawn."""
+    own = (f"{name}: {key}" for name, case in soak.cases.items() for key in case.vary)
+    axes = {CASE, BATCHES, FAULT, *soak.vary, *own}
+    for name in (name for name in soak.skip if name not in axes):
+        yield f"soak.skip: '{name:.60}' is no axis, so it skips nothing. {suggest(name, axes)}"
+
+
 def _dimensions(soak: Soak) -> Iterator[Dimension]:
     live = {n: c for n, c in soak.cases.items() if c.weight and n not in soak.skip.get(CASE, ())}
     every: frozenset[str | None] = frozenset(live or [None])

@@ -2,15 +2,16 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from stress.campaign.soak_axes import Dimension
+from stress.campaign.soak_axes import Dimension, idle_skips
 from stress.campaign.soak_space import Invalid, Space, Trial
 from stress.errors import BadInput
 from stress.history.reader import Folder
 from stress.machine.environment import without_secrets
+from stress.scenario.campaign import DriftLimits
 from stress.scenario.campaign_loading import (
     CAMPAIGN_NAME,
     dump_campaign,
@@ -22,6 +23,9 @@ from stress.scenario.document import decode
 from stress.scenario.loading import MAX_PROBLEMS
 from stress.scenario.problems import Path
 from stress.scenario.remote import Uri, is_uri, read_scenario_text
+
+# A drift limit beyond these was more likely written without its unit.
+_ODD_LATENCY, _ODD_BYTES = 5.0, 2**16
 
 
 @dataclass(frozen=True)
@@ -86,8 +90,20 @@ def load_text(text: str, source: str, overrides: Sequence[str] = ()) -> Loaded:
         space,
         [trial for _, _, trial in examples if isinstance(trial, Trial)],
         _stored_text(space),
-        [f"{one.name} = {name} is not drawn: {why}" for one, name, why in obstacles],
+        [
+            *(f"{one.name} = {name} is not drawn: {why}" for one, name, why in obstacles),
+            *idle_skips(space.soak),
+            *_missing_units(space.soak.drift),
+        ],
     )
+
+
+def _missing_units(limits: DriftLimits) -> Iterator[str]:
+    if limits.latency >= _ODD_LATENCY:
+        yield f"soak.drift.latency is {limits.latency:,.0%}. Did you mean {limits.latency:g}%?"
+    for key in ("gpu_memory", "host_memory"):
+        if 0 < (size := getattr(limits, key)) < _ODD_BYTES:
+            yield f"soak.drift.{key} is {size} bytes. Did you mean {size} MiB?"
 
 
 def _drawable(text: str, source: str) -> set[tuple[str, str]]:

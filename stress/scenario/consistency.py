@@ -15,7 +15,6 @@ def check_consistency(scenario: Scenario) -> None:
     check_serving(scenario)
     _check_tokens(scenario)
     _check_routing(scenario)
-    _check_expect(scenario)
     for index, fault in enumerate(scenario.faults):
         try:
             if isinstance(fault, Corrupt) and fault in scenario.faults[:index]:
@@ -26,6 +25,7 @@ def check_consistency(scenario: Scenario) -> None:
                 fault.check_against(scenario)
         except FieldError as error:
             raise FieldError(("faults", index, *error.path), str(error)) from None
+    _check_expect(scenario)
 
 
 def _check_backend(scenario: Scenario) -> None:

@@ -138,6 +138,7 @@ def test_secrets_are_not_stored():
         ("faults: {none: 1, trap: 1}", "needs a GPU back end"),
         ("faults: {delay: 1}", "give it a duration"),
         ("faults: {hang: {duration: 20s}}", "a third of deadlines.step"),
+        ("faults: {none: 1, kill: {rank: 99}}", "faults[0].rank: there is no rank 99"),
         ("faults: {kill: {step: 100}}", "no such step"),
     ],
 )
@@ -180,3 +181,17 @@ def test_drawn_variables_stay_as_typed_also_when_stored():
 def test_what_would_quietly_narrow_a_campaign_is_refused(section, overrides, said):
     with pytest.raises(BadInput, match=said):
         load_text(f"soak: {{{section}}}", "a.yaml", overrides)
+
+
+@pytest.mark.parametrize(
+    ("section", "said"),
+    [
+        ("faults: {kill: 1, none: 1}, skip: {falt: [kill]}", ["Did you mean 'fault'?"]),
+        ("drift: {latency: 50}", ["is 5,000%. Did you mean 50%?"]),
+        ("drift: {host_memory: 256}", ["is 256 bytes. Did you mean 256 MiB?"]),
+        ("drift: {host_memory: 1MiB, gpu_memory: 0, latency: 200%}", []),
+    ],
+)
+def test_a_setting_that_is_valid_and_hardly_meant_gets_a_warning(section, said):
+    warnings = load_text(f"soak: {{{section}}}", "a.yaml").warnings
+    assert len(warnings) == len(said) and all(map(str.endswith, warnings, said))
