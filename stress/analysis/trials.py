@@ -125,6 +125,15 @@ def what_ran(trials: Sequence[Trial]) -> dict[str, Any]:
     }
 
 
+def versions_of(epstress: str | None, ranks: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """Of one run, from its `ranks` table. Where the ranks disagree, each version is named."""
+    found = {} if epstress is None else {"epstress": {str(epstress)}}
+    for row in ranks:
+        for name, version in row["versions"] or ():
+            found.setdefault(name, set()).add(version)
+    return {name: " and ".join(sorted(versions)) for name, versions in found.items()}
+
+
 def verdict_of(trials: Sequence[Trial], cut_short: str | None) -> tuple[Verdict, str | None]:
     """The worst of the runs', and any doubt that the counts alone would not show."""
     doubtful = [trial for trial in trials if trial.verdict == Verdict.INCONCLUSIVE]

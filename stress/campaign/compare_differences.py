@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from stress.analysis.trials import versions_of
 from stress.campaign.compare_sides import REMARKS, Pair, Run
 from stress.campaign.settings import differing, frozen, is_under
 
@@ -49,13 +50,9 @@ def mixed_builds(runs: Sequence[Run]) -> str | None:
     """How the versions differ among runs that should be of one build."""
     first: dict[str, tuple[str, Run]] = {}
     for run in runs:
-        found = defaultdict(set, {"epstress": _text(run.version)})
         # After a failure, some ranks may not have said theirs.
-        if run.trial.signature is None:
-            for versions in run.folder.table("ranks", ["versions"])["versions"].to_pylist():
-                for name, version in versions or ():
-                    found[name].add(version)
-        for name, version in ((name, " and ".join(sorted(v))) for name, v in found.items() if v):
+        ranks = [] if run.trial.signature else run.folder.table("ranks", ["versions"]).to_pylist()
+        for name, version in versions_of(run.version, ranks).items():
             was, where = first.setdefault(name, (version, run))
             if was != version:
                 return f"{name} is {was} in {where.folder.name} and {version} in {run.folder.name}"

@@ -65,7 +65,7 @@ def read_side(label: str, folder: Folder) -> Side:
         side = _read_members(label, members[0], [])
     else:
         side = _read_members(label, folder, members)
-    if unread := folder.holding_runs():
+    if unread := folder.holding_runs(besides=members):
         side.gaps.append(
             f"{label} has runs that were not read, in {unread[0].location}: "
             "they lie a level too deep, or have no verdict"

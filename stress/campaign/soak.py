@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from stress.analysis.signature import Signature
+from stress.analysis.trials import versions_of
 from stress.campaign.series import TRIALS, CutShort, Session
 from stress.campaign.soak_folder import Plan
 from stress.campaign.soak_judge import problems_of, stands_if_cut_short
@@ -164,11 +165,7 @@ class _Soak:
         return {row["gpu_uuid"] for row in self._rows(result, "ranks", ["gpu_uuid"])} - {None}
 
     def _versions(self, result: dict[str, Any]) -> dict[str, str]:
-        found = {"epstress": {result["epstress_version"]}}
-        for row in self._rows(result, "ranks", ["versions"]):
-            for name, version in row["versions"]:
-                found.setdefault(name, set()).add(version)
-        return {name: " and ".join(sorted(versions)) for name, versions in found.items()}
+        return versions_of(result["epstress_version"], self._rows(result, "ranks", ["versions"]))
 
     def _rows(
         self, result: dict[str, Any], table: str, columns: list[str] | None = None

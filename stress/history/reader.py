@@ -125,9 +125,9 @@ class Folder:
             if verdict.is_file
         ]
 
-    def holding_runs(self) -> list["Folder"]:
-        """The folders here that have no verdict of their own, but a run or a part of one."""
-        runs = {run.name for run in self.children()}
+    def holding_runs(self, besides: Sequence["Folder"]) -> list["Folder"]:
+        """The other folders here that hold a run or a part of one, at any depth."""
+        runs = {run.name for run in besides}
         return [
             self.child(info.base_name)
             for info in self._entries("")
