@@ -78,7 +78,7 @@ def mean_changes(tries):
 @click.command(help=__doc__)
 @click.argument("bound", type=click.Choice(list(SCENARIOS)))
 @click.option("--tries", default=20)
-@click.option("--runs", default=20, type=click.IntRange(MIN_RUNS))
+@click.option("--runs", default=10, type=click.IntRange(MIN_RUNS))
 @click.option("--out", help="Keep the runs here.")
 def main(bound, tries, runs, out):
     verdicts, stretches, slowed = Counter(), [], []

@@ -303,14 +303,15 @@ def at(minute):
     return f"2026-01-01T00:{minute:02d}:00.000+00:00"
 
 
-@pytest.mark.parametrize("lost", [5, 11])
-def test_runs_in_turns_bear_one_that_is_missing(base, new, judge, lost):
+# Without the first of a turn, each later two spans a jump in the hosts' speed.
+@pytest.mark.parametrize(("lost", "verdict"), [(0, "inconclusive"), (5, "fail"), (11, "fail")])
+def test_runs_in_turns_bear_one_that_is_missing(base, new, judge, lost, verdict):
     for minute, us in enumerate(us for us in (50, 200, 100, 70, 140, 90) for _ in "bn"):
         if minute != lost:
             slowed = us * (1.3 + minute / 1000) ** (minute % 2)
             write_run((base, new)[minute % 2], us=slowed, started_at=at(minute))
     result = judge()
-    assert (result["verdict"], result["speed"][0]["in_turns"]) == ("fail", True)
+    assert (result["verdict"], result["speed"][0]["in_turns"]) == (verdict, True)
 
 
 @pytest.mark.parametrize("others", [1, 5])
