@@ -61,6 +61,8 @@ class CulpritKind(Word):
     RANK = "rank"
     NODE = "node"
     LINK = "link"
+    # The library or engine failed, and every rank and link is shown to be sound.
+    SOFTWARE = "software"
     UNKNOWN = "unknown"
 
 

@@ -1,17 +1,23 @@
 """Names the culprit from evidence alone, and says `unknown` rather than guess."""
 
+import dataclasses
 import statistics
 from collections.abc import Iterable, Sequence
 
+from stress.analysis import fabric
 from stress.analysis import first_cause as causes
 from stress.analysis.evidence import Culprit, Evidence
+from stress.analysis.first_cause import has_rechecked as has_rechecked
+from stress.analysis.links import blame_links, name_links
 from stress.analysis.load import in_attention, may_be_attending
+from stress.analysis.software import failed_in_the_library, software
 from stress.analysis.wording import numbered
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind, FailureKind
 from stress.markers import position as at
 from stress.markers.position import Point, Stage
 from stress.markers.status import RankStatus
+from stress.softnic.counters import Counters
 
 # A rank whose experts have this many times the median load may simply be busy.
 HEAVY_LOAD = 2.0
@@ -19,6 +25,38 @@ _MIN_ABSENCE_S = 0.5
 
 
 def blame(evidence: Evidence, first: FailureRow) -> Culprit:
+    culprit = _by_the_ranks(evidence, first)
+    if evidence.silent_nodes:
+        return culprit
+    damage = fabric.damage(evidence)
+    if culprit.kind is CulpritKind.UNKNOWN:
+        if findings := damage + fabric.blockages(evidence, first):
+            return name_links(evidence, findings, measured=True)
+        return software(evidence, first) or culprit
+    if (
+        damage
+        and first.kind != FailureKind.PROCESS_DIED
+        and not fabric.is_a_timeout(evidence, first)
+    ):
+        # What a rank does with a request that was lost or altered is no fault of its own.
+        link = name_links(evidence, damage, measured=True)
+        return _unknown((*culprit.ranks, *link.ranks), *culprit.evidence, *link.evidence[:1])
+    return culprit
+
+
+def blame_without_queues(
+    evidence: Evidence, first: FailureRow, later: tuple[FailureRow, ...]
+) -> Culprit:
+    """By what a real cluster offers. `later` has the library's timeout lines, if they have come."""
+    assert evidence.nic is not None
+    evidence = dataclasses.replace(evidence, nic=Counters(ports=evidence.nic.ports))
+    culprit = blame(evidence, first)
+    if culprit.kind is not CulpritKind.UNKNOWN or evidence.silent_nodes:
+        return culprit
+    return blame_links(dataclasses.replace(evidence, observations=later), first, {}) or culprit
+
+
+def _by_the_ranks(evidence: Evidence, first: FailureRow) -> Culprit:
     if first.source == "markers":
         gaps = [row for row in evidence.observations if row.source == "markers"]
         return _ranks(evidence, [row.rank for row in gaps], *(row.message for row in gaps))
@@ -83,6 +121,9 @@ def _own_error(evidence: Evidence, first: FailureRow) -> Culprit:
     ranks = {row.rank for row in causes.own_errors(evidence)}
     if first.kind == FailureKind.OUT_OF_MEMORY and (hog := _memory_hog(evidence, first.rank)):
         return hog
+    if failed_in_the_library(evidence):
+        said = f"a kernel of the library failed on {numbered('rank', ranks)}: {first.message}"
+        return _unknown(ranks, said, "that kernel works on what other ranks send it")
     if len(ranks) > 1:
         return _unknown(ranks, f"{numbered('rank', ranks)} each failed by themselves, together")
     position = evidence.statuses[first.rank].position
@@ -126,8 +167,8 @@ def _wrong_data(evidence: Evidence, first: FailureRow) -> Culprit:
     if first.buffer is None or not _have_rechecked(evidence, senders, first):
         return _unknown(observers | senders, said, "not every sender has rechecked its buffer")
     # With no sender, the sum itself has one wrong bit that no addend could have caused.
-    by_itself = senders <= observers and (senders or first.bit is not None)
-    if len(observers) == 1 and by_itself:
+    # Anything more than a bit may as well be the library's doing.
+    if len(observers) == 1 and senders <= observers and first.bit is not None:
         return _ranks(evidence, observers, said, "that data had passed through no other rank")
     return _unknown(
         observers | senders,
@@ -139,13 +180,6 @@ def _wrong_data(evidence: Evidence, first: FailureRow) -> Culprit:
 def _have_rechecked(evidence: Evidence, senders: Iterable[int], first: FailureRow) -> bool:
     statuses = evidence.statuses
     return all(rank < len(statuses) and has_rechecked(statuses[rank], first) for rank in senders)
-
-
-def has_rechecked(status: RankStatus, wrong: FailureRow) -> bool:
-    """Whether this rank has ended the step with the wrong data, and told what it found in it."""
-    if wrong.step is None:
-        return status.position >= at.stage_exit(Stage.WARMUP)
-    return status.steps > wrong.step and not status.unreported_mismatch
 
 
 def _absence(evidence: Evidence, first: FailureRow) -> Culprit | None:

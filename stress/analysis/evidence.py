@@ -8,6 +8,7 @@ from stress.kinds import CulpritKind
 from stress.machine.probe import Probe
 from stress.markers.position import Schedule
 from stress.markers.status import RankAccount, RankStatus
+from stress.softnic.counters import Counters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,12 @@ class Evidence:
     # Gathered only when no rank is to blame: each rank's counters, and the probed paths.
     accounts: Mapping[int, RankAccount] = field(default_factory=dict)
     paths: tuple[Path, ...] = ()
+    # With a soft NIC, its counters. They are empty if it did not answer.
+    nic: Counters | None = None
+
+    @property
+    def on_one_gpu(self) -> bool:
+        return len(self.gpus) == len(self.statuses) and len(set(self.gpus.values())) == 1
 
     @property
     def nodes(self) -> int:

@@ -5,6 +5,9 @@ import math
 from stress.analysis.evidence import Evidence
 from stress.history.records import FailureRow
 from stress.kinds import FailureKind, Phase
+from stress.markers import position as at
+from stress.markers.position import Stage
+from stress.markers.status import RankStatus
 
 # A rank says these of its peers, or of the way to them.
 TIMEOUTS = (FailureKind.STALL, FailureKind.EP_TIMEOUT, FailureKind.COLLECTIVE_TIMEOUT)
@@ -42,6 +45,13 @@ def first_cause(evidence: Evidence) -> FailureRow:
 
 def wrong_results(evidence: Evidence) -> list[FailureRow]:
     return [row for row in evidence.observations if row.kind == FailureKind.WRONG_RESULT]
+
+
+def has_rechecked(status: RankStatus, wrong: FailureRow) -> bool:
+    """Whether this rank has ended the step with the wrong data, and told what it found in it."""
+    if wrong.step is None:
+        return status.position >= at.stage_exit(Stage.WARMUP)
+    return status.steps > wrong.step and not status.unreported_mismatch
 
 
 def unexplained_deaths(evidence: Evidence) -> list[FailureRow]:

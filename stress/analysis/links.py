@@ -93,16 +93,23 @@ def blame_links(
     findings = probed or lost
     if not findings:
         return None
+    links = {finding.link for finding in probed}
+    missing = _some([finding.reason for finding in lost if finding.link in links], 1)
+    return name_links(evidence, findings, bool(probed), *missing)
+
+
+def name_links(
+    evidence: Evidence, findings: Sequence[Finding], measured: bool, *more_reasons: str
+) -> Culprit:
+    """Findings are `measured` on each link itself, or else follow from who waits for whom."""
     links = {finding.link for finding in findings}
-    reasons = _some([f.reason for f in findings], 3) + _some(
-        [f.reason for f in lost if probed and f.link in links], 1
-    )
+    reasons = [*_some([finding.reason for finding in findings], 3), *more_reasons]
     nodes = sorted({node for link in links for node in link})
     ranks = sorted({rank for f in findings for rank in f.ranks}) or _ranks_on(evidence, nodes)
     if len(links) == 1 and len(nodes) == 2:
         rest = "no other link shows a fault" if evidence.nodes > 2 else "it may be either end's NIC"
         return _culprit(CulpritKind.LINK, ranks, nodes, *reasons, rest)
-    node = _common_node(evidence, findings, by_probes=bool(probed))
+    node = _common_node(evidence, findings, measured)
     if node is not None:
         rest = f"every link of node {node} is bad, and no other link is"
         return _culprit(CulpritKind.NODE, _ranks_on(evidence, [node]), [node], *reasons, rest)
@@ -111,13 +118,13 @@ def blame_links(
     return Culprit(kind=CulpritKind.UNKNOWN, suspects=tuple(ranks), evidence=(*reasons, rest))
 
 
-def _common_node(evidence: Evidence, findings: Sequence[Finding], by_probes: bool) -> int | None:
+def _common_node(evidence: Evidence, findings: Sequence[Finding], measured: bool) -> int | None:
     links = {finding.link for finding in findings}
     for node in set.intersection(*map(set, links)):
         whole = {node, *(end for link in links for end in link)} == set(range(evidence.nodes))
         # Messages can queue behind one that is missing, so a node that only fails to receive may
         # be the victim of a single link.
-        sends = by_probes or any(finding.source == node for finding in findings)
+        sends = measured or any(finding.source == node for finding in findings)
         if evidence.nodes > 2 and whole and sends and (node, node) not in links:
             return node
     return None

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from stress.analysis.node_facts import size
 from stress.analysis.verdict import Transport
 from stress.scenario.schema import Scenario
+from stress.softnic.counters import Counters
 
 # Ray's own messages would drown less than this.
 MIN_BYTES = 4 * 2**20
@@ -59,6 +60,15 @@ def transport_of(scenario: Scenario, gpus: Mapping[int, str], observed: Observed
         evidence = "ranks that share a GPU pose as hosts, and there is no RDMA port"
         return Carrier(name="tcp", proved=True, evidence=evidence)
     return _measured(scenario.topology.ranks_per_node, observed)
+
+
+def soft_transport(counters: Counters | None) -> Carrier:
+    """It never counts as `rdma`."""
+    if counters is None:
+        return Carrier(name="soft-rdma", evidence="the soft NIC's counters were not read")
+    carried = size(sum(port.received_bytes for port in counters.ports))
+    evidence = f"every rank is on one GPU, and the soft NIC carried {carried} between their nodes"
+    return Carrier(name="soft-rdma", proved=True, evidence=evidence)
 
 
 def _measured(ranks_per_node: int, observed: Observed) -> Carrier:

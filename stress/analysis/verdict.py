@@ -104,7 +104,9 @@ def name_of(culprit: Culprit) -> str:
         return numbered("rank", culprit.ranks)
     if culprit.kind is CulpritKind.LINK:
         return f"the link between {numbered('node', culprit.nodes)}"
-    return numbered("node", culprit.nodes) if culprit.kind is CulpritKind.NODE else "unknown"
+    return (
+        numbered("node", culprit.nodes) if culprit.kind is CulpritKind.NODE else culprit.kind.value
+    )
 
 
 def _requirements(scenario: Scenario, happened: Happened) -> Iterator[tuple[str, Any, Any]]:
@@ -162,6 +164,9 @@ def _matches(expected: ExpectedCulprit, culprit: Culprit | None) -> bool:
     if culprit is None:
         return False
     ranks, nodes, kind = set(culprit.ranks), set(culprit.nodes), culprit.kind
+    if kind is CulpritKind.SOFTWARE and expected.kind is CulpritKind.UNKNOWN:
+        # Such a failure had an unknown culprit before this one could be named.
+        kind = CulpritKind.UNKNOWN
     # Beside a rank, `node` says where that rank is. Alone, it expects the whole node.
     names_ranks = expected.rank is not None or expected.ranks is not None
     implied = CulpritKind.RANK if names_ranks else CulpritKind.NODE

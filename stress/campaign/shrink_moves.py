@@ -5,6 +5,7 @@ No move undoes another, so shrinking ends. An offer need not be valid: those are
 
 import copy
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,12 +13,15 @@ from typing import Any
 
 from stress.campaign.settings import Data, data_of
 from stress.campaign.shrink_ranks import fewer_ranks
+from stress.scenario.rdma import MAX_HOLDS
 from stress.scenario.schema import Scenario
+from stress.softnic.holds import holds_of
 from stress.traffic.plan import Plan
 
 # Planning is quick, and not free.
 _MAX_PLANNED_STEPS = 20_000
 _SMALL_HIDDEN = 128
+_LATEST_HOLDS, _SINGLE_HOLDS = 6, 3
 _PLAIN: dict[str, Any] = {
     "workload.routing": {"kind": "uniform", "group_limited": False},
     "workload.overlap": "none",
@@ -53,6 +57,7 @@ def moves_for(scenario: Scenario) -> dict[str, Move]:
     """By what they change. Those that make every later run cheaper come first."""
     moves: dict[str, Move] = {
         "faults": _fewer_faults,
+        "rdma_schedule": _fewer_holds,
         "steps": _fewer_steps,
         "requests": _no_requests,
         "ranks": lambda seen: fewer_ranks(seen.data, seen.ranks),
@@ -85,11 +90,34 @@ def _with(data: Data, changes: Data) -> Data:
 
 def _fewer_faults(seen: Witnessed) -> Iterator[Data]:
     data = seen.data
-    faults, size = data["faults"], len(data["faults"])
+    for faults in _without_a_part(data["faults"]):
+        yield _with(data, {"faults": faults})
+
+
+def _without_a_part(items: list[Data]) -> Iterator[list[Data]]:
+    """Without all of them, then without each half, each quarter, and so on."""
+    size = len(items)
     while size:
-        for start in range(0, len(faults), size):
-            yield _with(data, {"faults": faults[:start] + faults[start + size :]})
+        for start in range(0, len(items), size):
+            yield items[:start] + items[start + size :]
         size //= 2
+
+
+def _fewer_holds(seen: Witnessed) -> Iterator[Data]:
+    """A drawn schedule is spelled out first, since every other cut would draw it anew."""
+    scenario, data = seen.scenario, seen.data
+    if scenario.rdma_schedule == "prompt":
+        return
+    yield _with(data, {"rdma_schedule": "prompt"})
+    begun = itertools.takewhile(lambda hold: hold.step <= (seen.step or 0), holds_of(scenario))
+    holds = [hold.model_dump(mode="json", exclude_none=True) for hold in deque(begun, MAX_HOLDS)]
+    # What is left over from an earlier call does the harm, so one long hold often suffices.
+    latest = sorted(holds[-_LATEST_HOLDS:], key=lambda hold: (-hold["calls"], -hold["step"]))
+    offers = [*([hold] for hold in latest[:_SINGLE_HOLDS]), holds[-_LATEST_HOLDS:], holds]
+    if isinstance(scenario.rdma_schedule, list):
+        offers[-1:] = [*_without_a_part(holds), holds]
+    for offer in filter(None, offers):
+        yield _with(data, {"rdma_schedule": offer})
 
 
 def _fewer_steps(seen: Witnessed) -> Iterator[Data]:
@@ -105,9 +133,14 @@ def _fewer_steps(seen: Witnessed) -> Iterator[Data]:
         if count < steps:
             # Faults move with the end, so that what they provoke has as long to show.
             shift = max(0, max(needed, last_fault + 1) - count)
-            faults = [_earlier(fault, shift, count) for fault in data["faults"]]
-            changes = {"workload.steps": count, "workload.duration": None, "faults": faults}
-            yield _with(data, changes)
+            changes = _moved(data, partial(_earlier, shift=shift, steps=count))
+            yield _with(data, {"workload.steps": count, "workload.duration": None, **changes})
+
+
+def _moved(data: Data, move: Callable[[Data], Data]) -> Data:
+    """The faults and the holds, each in its new place."""
+    keys = [key for key in ("faults", "rdma_schedule") if isinstance(data[key], list)]
+    return {key: [move(one) for one in data[key]] for key in keys}
 
 
 def _earlier(fault: Data, shift: int, steps: int) -> Data:
@@ -133,11 +166,12 @@ def _no_requests(seen: Witnessed) -> Iterator[Data]:
 def _fewer_layers(seen: Witnessed) -> Iterator[Data]:
     data = seen.data
     for layers in _smaller(seen.scenario.model.layers):
-        faults = [
-            fault | {"layer": min(fault["layer"], layers - 1)} if "layer" in fault else fault
-            for fault in data["faults"]
-        ]
-        yield _with(data, {"model.layers": layers, "faults": faults})
+        changes = _moved(data, partial(_within_layers, layers=layers))
+        yield _with(data, {"model.layers": layers, **changes})
+
+
+def _within_layers(fault: Data, layers: int) -> Data:
+    return fault | {"layer": min(fault["layer"], layers - 1)} if "layer" in fault else fault
 
 
 def _fewer_tokens(seen: Witnessed) -> Iterator[Data]:

@@ -62,6 +62,12 @@ def _only(original: Data, kept: list[int], size: int) -> Data | None:
             fault["node"] = nodes[fault["node"]]
         if "link" in fault:
             fault["link"] = [nodes[end] for end in fault["link"]]
+    if isinstance(data["rdma_schedule"], list):
+        holds = [
+            hold | {key: ranks.get(hold[key]) for key in _RANK_KEYS if key in hold}
+            for hold in data["rdma_schedule"]
+        ]
+        data["rdma_schedule"] = [hold for hold in holds if None not in hold.values()] or "prompt"
     topology |= {"nodes": len(kept) // size, "ranks_per_node": size}
     if "hosts" in topology and not topology["colocate"]:
         topology["hosts"] = [topology["hosts"][rank // old_size] for rank in kept[::size]]

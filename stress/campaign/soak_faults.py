@@ -20,13 +20,14 @@ from stress.scenario.rank_faults import (
     AnyRankFault,
     RankFault,
 )
+from stress.scenario.rdma import AnyRdmaFault, RdmaFault
 from stress.scenario.schema import MAX_STEPS, Scenario
 from stress.scenario.units import parse_count, parse_seconds
 from stress.traffic.plan import Plan
 
 _CLASSES: dict[str, Any] = {
     get_args(fault.model_fields["kind"].annotation)[0]: fault
-    for fault in (*get_args(AnyRankFault), *get_args(AnyClusterFault))
+    for fault in (*get_args(AnyRankFault), *get_args(AnyClusterFault), *get_args(AnyRdmaFault))
 }
 # What each does to a run if it has no `duration`. A killed node shows in more than one way.
 _LETHAL: dict[str, FailureKind | None] = {
@@ -44,7 +45,10 @@ _LETHAL: dict[str, FailureKind | None] = {
     "freeze_node": FailureKind.STALL,
     "partition": FailureKind.STALL,
     "command": FailureKind.STALL,
+    "rdma_stall": FailureKind.STALL,
 }
+# A request that is lost or altered may do anything or nothing, however short the fault is.
+_OPEN = ("rdma_drop", "rdma_corrupt")
 _LOADS = (NO_FAULT, "long_context")
 # TCP's back-off can double an outage, and the step itself takes time too.
 _SHORT_SHARE = 1 / 3
@@ -71,8 +75,9 @@ def check_draw(name: str, draw: FaultDraw) -> None:
             Axis.model_validate(keys[key])
         except ValidationError as error:
             raise FieldError((*path, key), next(explain(Axis, error))[1]) from None
-    if not (kind in _LETHAL or kind in _LOADS or "duration" in keys or draw.expect):
-        needs = "a duration, or expect" if "duration" in own else "expect"
+    is_short = "duration" in keys and kind not in _OPEN
+    if not (kind in _LETHAL or kind in _LOADS or is_short or draw.expect):
+        needs = "a duration, or expect" if "duration" in own and kind not in _OPEN else "expect"
         raise FieldError(path, f"what {kind} does to a run is open: give it {needs}")
 
 
@@ -141,6 +146,8 @@ def _place(kind: str, given: dict[str, Any], scenario: Scenario, random: Random)
         return place | {"side": side, "rank": _rank_with_tokens(scenario, place["step"], random)}
     if issubclass(fault, RankFault):
         return place | {"rank": below(topology.ranks)}
+    if issubclass(fault, RdmaFault):
+        return place | _rdma_ends(given, scenario, random)
     if kind == "command" or given.keys() & {"node", "link"}:
         return place
     if topology.nodes < 2:
@@ -148,6 +155,15 @@ def _place(kind: str, given: dict[str, Any], scenario: Scenario, random: Random)
     if issubclass(fault, NetworkFault) and random.random() < 0.5:
         return place | {"link": random.sample(range(topology.nodes), 2)}
     return place | {"node": below(topology.nodes)}
+
+
+def _rdma_ends(given: dict[str, Any], scenario: Scenario, random: Random) -> dict[str, int]:
+    if not scenario.topology.has_soft_nic:
+        raise FieldError(("faults",), "an RDMA fault needs topology.rdma: soft")
+    # Whoever a rank sends to sends to it too.
+    ends = ("to_rank", "from_rank") if "to_rank" in given else ("from_rank", "to_rank")
+    one = parse_count(given.get(ends[0], random.randrange(scenario.topology.ranks)))
+    return dict(zip(ends, (one, random.choice(scenario.rdma_peers(one))), strict=True))
 
 
 def _phases(kind: str, given: dict[str, Any], scenario: Scenario) -> list[Phase]:

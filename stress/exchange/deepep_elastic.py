@@ -22,23 +22,31 @@ _CONSTRUCTOR_OPTIONS = (
 # All peers are on this GPU: there is no NIC to use and no NVLink speed to size the SM count by.
 _ONE_GPU_ENV = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "EP_DISABLE_GIN": "1", "NCCL_NVLS_ENABLE": "0"}
 _ONE_GPU_OPTIONS = {"allow_hybrid_mode": False, "num_sms": 16}
+# DeepEP would size the SM count by the speed of a NIC that `ibstat` does not list.
+_SOFT_NIC_OPTIONS = {"num_sms": 16}
 
 
 class Elastic(Exchange):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         options = dict(setup.options)
-        if setup.share_gpus or setup.num_ranks == 1:
+        defaults: Mapping[str, Any] = {}
+        if setup.soft_nic:
+            defaults = _SOFT_NIC_OPTIONS
+        elif setup.share_gpus or setup.num_ranks == 1:
             install.default_environment(_ONE_GPU_ENV)
-            options |= {k: value for k, value in _ONE_GPU_OPTIONS.items() if options[k] is None}
+            defaults = _ONE_GPU_OPTIONS
+        options |= {name: value for name, value in defaults.items() if options[name] is None}
         self._deep_ep = install.load("ElasticBuffer")
         buffer = self._deep_ep.ElasticBuffer
         given = install.given(buffer.__init__, options, *_CONSTRUCTOR_OPTIONS)
         self._sizes = install.given(buffer.dispatch, options, "num_sms", "num_qps")
         self._async, self._cpu_sync = options["async_with_compute_stream"], options["do_cpu_sync"]
         gpu_timeout_s = math.ceil(setup.timeout_s)
+        # On Gloo DeepEP makes a communicator of its own, which the soft NIC's stand-in then gives.
+        group = setup.join("gloo" if setup.soft_nic else "nccl")
         self._buffer = buffer(
-            setup.join("nccl"),
+            group,
             num_max_tokens_per_rank=setup.max_tokens,
             hidden=setup.hidden,
             num_topk=setup.num_topk,
@@ -48,6 +56,9 @@ class Elastic(Exchange):
             num_cpu_timeout_secs=math.ceil(options["num_cpu_timeout_secs"] or 3 * gpu_timeout_s),
             **given,
         )
+        if setup.soft_nic:
+            # On Gloo, DeepEP does not wait for its last barrier.
+            torch.distributed.barrier(group)
 
     def dispatch(self, batch: Batch) -> Callable[[], Received]:
         x, indices, weights, handle, event = self._buffer.dispatch(

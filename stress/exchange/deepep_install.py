@@ -33,7 +33,7 @@ def load(class_name: str) -> Any:
 def connect(setup: Setup, arguments: Mapping[str, Any]) -> Any:
     """V1's `Buffer`."""
     buffer, group = load("Buffer").Buffer, join_group(setup, "gloo")
-    shares_nvshmem = setup.share_gpus and arguments["num_rdma_bytes"]
+    shares_nvshmem = setup.share_gpus and arguments["num_rdma_bytes"] and not setup.soft_nic
     with shared_start(setup.rank == 0) if shares_nvshmem else contextlib.nullcontext():
         return buffer(group, **arguments)
 

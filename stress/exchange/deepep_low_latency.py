@@ -23,7 +23,7 @@ class LowLatency(Exchange):
     def __init__(self, setup: Setup, connect: bool = True) -> None:
         """Without `connect`, the caller makes `buffer` from `buffer_arguments`."""
         super().__init__(setup)
-        if setup.share_gpus or setup.num_ranks == 1:
+        if (setup.share_gpus or setup.num_ranks == 1) and not setup.soft_nic:
             # All peers are on this GPU, and the host may have no NIC to initialise.
             install.default_environment({"NVSHMEM_REMOTE_TRANSPORT": "none"})
         self._deep_ep = install.load("Buffer")

@@ -48,6 +48,8 @@ class Setup:
     # The `drop` faults on what this rank sends: its own rank, the receiver's, and whether the
     # fault is in force now. Asking counts as firing it.
     drops: Sequence[tuple[int, int, Callable[[], bool]]] = ()
+    # Whether the nodes are joined by the soft NIC, in place of NVSHMEM's or NCCL's host code.
+    soft_nic: bool = False
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class RunRow(Record):
     seed: int = column("The scenario's seed")
     steps_completed: int = column("The minimum over ranks", "steps")
     failure_kind: str | None = optional("The kind of the first cause")
-    culprit_kind: str | None = optional("rank, node, link or unknown")
+    culprit_kind: str | None = optional("rank, node, link, software or unknown")
     culprit_ranks: list[int] = column("The ranks blamed", default_factory=list)
     culprit_nodes: list[int] = column("The nodes blamed, or those ranks'", default_factory=list)
     labels: dict[str, str] = column("From --label", default_factory=dict)
@@ -146,7 +146,7 @@ class FailureRow(Record):
     phase: str | None = optional("The phase")
     message: str = column("What was seen, in the words of whoever saw it")
     first: bool = column("True for the first cause, false for its echoes", default=False)
-    source: str = column("watchdog, heartbeat, markers, exit, exception, output, check or log")
+    source: str = column("watchdog, heartbeat, markers, exit, exception, output, check, nic or log")
     time_s: float | None = optional("When, in seconds")
     awaited: list[int] = column("The ranks that the observer waited for", default_factory=list)
     operation: str | None = optional("With requests: the operation in which an error came up")
@@ -204,7 +204,23 @@ class XidRow(Record):
     message: str | None = optional("The kernel's line")
 
 
+@dataclass(frozen=True, kw_only=True)
+class QueueRow(Record):
+    """One queue pair of the soft NIC that was used, with its totals when the run ended."""
+
+    table = "queues"
+    src_rank: int = column("The rank that posts to it")
+    dst_rank: int = column("The rank that it leads to")
+    qp: int = column("Its id among the queue pairs between the two")
+    sent: int = column("Requests that completed", "requests")
+    received: int = column("Those that arrived", "requests")
+    sent_bytes: int = column("Their payload, in bytes")
+    waiting: int = column("What was posted and not carried out", "ring slots")
+    blocked_s: float = column("Its longest wait while no rank wrote a marker, in seconds")
+    altered: bool = column("Whether the checksums of what was sent and what arrived differ")
+
+
 TABLES: tuple[type[Record], ...] = (
     *(RunRow, RankRow, PhaseRow, TrafficRow, FaultRow, FailureRow),
-    *(NicRow, XidRow),
+    *(NicRow, XidRow, QueueRow),
 )

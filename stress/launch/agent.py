@@ -15,6 +15,7 @@ from stress import __version__
 from stress.launch.addresses import data_network
 from stress.launch.forks import ForkServer
 from stress.launch.heap import forget_one_heap
+from stress.launch.nic_process import NicProcess
 from stress.launch.reports import Launch, NodeInfo, NodeReport
 from stress.launch.witness import Witness
 from stress.machine.probe import Connections, Responder, connections_of
@@ -24,6 +25,7 @@ from stress.markers.board import FaultEvent, Slot
 from stress.markers.status import RankAccount
 from stress.rank.job import Job
 from stress.rank.wire import DUMP_STACKS
+from stress.softnic.process import Question, Status
 
 T = TypeVar("T")
 
@@ -44,6 +46,7 @@ class Agent:
         self._changed = threading.Condition()
         self._selector = selectors.DefaultSelector()
         self._server: ForkServer | None = None
+        self._nic: NicProcess | None = None
         self._listener: socket.socket | None = None
         self._witnesses: dict[int, Witness] = {}
         self._responders: list[Responder] = []
@@ -98,6 +101,8 @@ class Agent:
             self._origin_ns, self._silence_s = origin_ns, 0.0
             self._stopping = self._abandoned = self._told_done = False
             self._cannot_start = None
+            if job.nic_socket is not None and job.node == 0:
+                self._nic = NicProcess(job.scenario, job.nic_socket, self._server.launch)
             for rank in job.scenario.topology.ranks_of(self._node):
                 witness = self._witnesses[rank] = Witness(job.scenario, rank, origin_ns)
                 for pipe in (witness.output, witness.events):
@@ -134,6 +139,10 @@ class Agent:
             for witness in self._witnesses.values():
                 witness.board.faults[fault, FaultEvent.RELEASED] = 1
 
+    def ask_nic(self, question: Question) -> Status | None:
+        nic = self._nic
+        return None if nic is None else nic.ask(question)
+
     def accounts(self) -> dict[int, RankAccount]:
         with self._changed:
             return {rank: witness.account() for rank, witness in self._witnesses.items()}
@@ -167,6 +176,7 @@ class Agent:
                 self._dump_stacks()
             self._kill_ranks()
             self._changed.wait_for(self._all_gone, timeout_s)
+            self._end_nic()
             report = self._report(final=True)
             if not self._all_gone():
                 self._undead += filter(None, map(look_up, self._running().values()))
@@ -185,6 +195,7 @@ class Agent:
 
     def close(self) -> None:
         with self._changed:
+            self._end_nic()
             self._drop_server()
 
     def _has_news(self) -> bool:
@@ -244,6 +255,7 @@ class Agent:
         if self._silence_s > LEASE_S and not self._stopping:
             self._abandoned = True
             self._kill_ranks()
+            self._end_nic()
         for witness in self._witnesses.values():
             witness.note_starvation()
             if witness.faults.thaw_is_due(witness.now_ns()):
@@ -308,6 +320,11 @@ class Agent:
     def _signal(self, witness: Witness, number: int) -> None:
         if self._server is not None:
             self._server.send(["signal", witness.rank, number])
+
+    def _end_nic(self) -> None:
+        if self._nic is not None:
+            self._nic.close()
+            self._nic = None
 
     def _close_listener(self) -> None:
         if self._listener is not None:

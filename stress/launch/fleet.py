@@ -1,6 +1,7 @@
 """The driver's hold on its agents. No call waits without a deadline, or on a silent agent."""
 
 import dataclasses
+import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -16,6 +17,7 @@ from stress.launch.placement import Placement
 from stress.launch.reports import Launch, NodeInfo, NodeReport, interface_defaults
 from stress.rank.job import Job
 from stress.scenario.schema import Scenario
+from stress.softnic.process import Question
 
 _SLICE_S = 0.1
 _PARTS = 8
@@ -80,6 +82,10 @@ class Fleet:
         agents = self._placement.agents
         return {agents[node].usage.remote(): node for node in nodes if node not in self.lost}
 
+    def ask_nic(self, question: Question) -> dict[Any, int]:
+        """What `collect` takes, to give the soft NIC's `Status`."""
+        return {} if 0 in self.lost else {self._placement.agents[0].ask_nic.remote(question): 0}
+
     def collect(self, pending: dict[Any, int], wait: bool = False) -> dict[int, Any]:
         """Take the calls that have ended out of `pending`. It can `wait` a moment for one."""
         return self._gather(pending, _SLICE_S if wait else 0.0)
@@ -106,7 +112,8 @@ class Fleet:
         everywhere("prepare", ([self._launch(scenario, node)] for node in self.nodes))
         (port,) = everywhere("listen", [[self.infos[0].address]])
         self._measure_clocks(lambda node: self.call("clock_ns", {node: ()}, 5, check).get(node))
-        jobs = (self._job(scenario, node, port) for node in self.nodes)
+        nic = f"epstress-nic-{secrets.token_hex(8)}" if scenario.topology.has_soft_nic else None
+        jobs = (self._job(scenario, node, port, nic) for node in self.nodes)
         origins = (origin_ns + offset for offset, _ in self.offsets_ns)
         everywhere("start", zip(jobs, origins, strict=True))
         self.silence_s = dict.fromkeys(self.nodes, 0.0)
@@ -198,7 +205,7 @@ class Fleet:
             env.setdefault("CUDA_VISIBLE_DEVICES", self.infos[0].visible_gpus)
         return Launch(env=env, defaults=defaults)
 
-    def _job(self, scenario: Scenario, node: int, port: int) -> Job:
+    def _job(self, scenario: Scenario, node: int, port: int, nic_socket: str | None) -> Job:
         topology = scenario.topology
         together = self._local is not None or topology.colocate
         return Job(
@@ -208,4 +215,5 @@ class Fleet:
             ranks_before=node * topology.ranks_per_node if together else 0,
             ranks_on_host=topology.ranks if together else topology.ranks_per_node,
             master=(self.infos[0].address, port),
+            nic_socket=nic_socket,
         )

@@ -19,6 +19,7 @@ from stress.markers.board import Board
 from stress.rank.job import Job
 from stress.scenario.rank_faults import RankFault
 from stress.scenario.schema import Scenario
+from stress.softnic.port import soft_port
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HEAP_BLOCK_BYTES = 16 * 2**20
@@ -50,14 +51,19 @@ def connect(
         max_tokens=scenario.capacity,
         fp8=scenario.model.dtype == "fp8",
         cuda_graph=scenario.workload.cuda_graph,
-        share_gpus=backend.needs_gpu and job.ranks_on_host > torch.cuda.device_count(),
+        share_gpus=job.nic_socket is not None
+        or (backend.needs_gpu and job.ranks_on_host > torch.cuda.device_count()),
         options=scenario.options.model_dump(),
         timeout_s=scenario.library_timeout_s or _longer_than_any_deadline_s(scenario),
         join=lambda library: _join(job, rank, device, library, listener_fd),
         peer_counters=board.peers,
         drops=drops,
+        soft_nic=job.nic_socket is not None,
     )
-    return backend(setup)
+    if job.nic_socket is None:
+        return backend(setup)
+    with soft_port(scenario, rank, job.nic_socket, board.fd):
+        return backend(setup)
 
 
 def facts_of(exchange: Exchange, versions: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -119,7 +125,8 @@ def _take_gpu(job: Job, rank: int) -> torch.device:
             "topology.share_gpus: true lets them share."
         )
     local_rank = rank % scenario.topology.ranks_per_node
-    device = torch.device("cuda", (job.ranks_before + local_rank) % count)
+    index = 0 if scenario.topology.has_soft_nic else (job.ranks_before + local_rank) % count
+    device = torch.device("cuda", index)
     torch.cuda.set_device(device)
     return device
 

@@ -17,3 +17,5 @@ class Job:
     ranks_on_host: int
     # Where rank 0 listens for the rendezvous.
     master: tuple[str, int]
+    # The name of the soft NIC's socket, if there is one.
+    nic_socket: str | None = None

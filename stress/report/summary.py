@@ -133,12 +133,15 @@ def _culprit(culprit: dict[str, Any]) -> list[str]:
     if culprit["kind"] == "unknown":
         suspects = culprit["suspects"]
         name = f"unknown; suspects: {numbered('rank', suspects)}" if suspects else "unknown"
+    elif culprit["kind"] == "software":
+        name = "software: the library failed, and every rank and link is sound"
     else:
         name = numbered("node", culprit["nodes"])
         if culprit["kind"] == "rank":
             name = f"{numbered('rank', culprit['ranks'])} on {name}"
         elif culprit["kind"] == "link":
             name = f"the link between {name}"
+            name += f", at {numbered('rank', culprit['ranks'])}" * (len(culprit["ranks"]) == 2)
         machines = "; ".join(filter(None, map(_machine, culprit["machines"][:2])))
         name += f" ({machines})" if machines else ""
     return [name, *(f"- {line}" for line in culprit["evidence"][:_MAX_EVIDENCE_LINES])]

@@ -9,7 +9,9 @@ from stress.launch.ledger import fault_row
 from stress.markers.board import FaultEvent
 from stress.runner.holders import Holder, LabHolder, holders_for, refuse_faults
 from stress.runner.record import Recorder
+from stress.runner.soft_nic import SoftNic
 from stress.scenario.cluster_faults import PHASES, ClusterFault, Command
+from stress.scenario.rdma import RdmaFault
 from stress.scenario.schema import Scenario
 
 if TYPE_CHECKING:
@@ -54,9 +56,9 @@ class Conductor:
         # Faults that did not act, or may still be in force.
         self.problems: list[str] = []
 
-    def arm(self, allow_commands: bool) -> None:
+    def arm(self, nic: SoftNic | None, allow_commands: bool) -> None:
         """Raises `CannotStart` if a fault cannot act where the agents are."""
-        for index, holder in holders_for(self._scenario, self._fleet, allow_commands).items():
+        for index, holder in holders_for(self._scenario, self._fleet, nic, allow_commands).items():
             fault = self._scenario.faults[index]
             assert isinstance(fault, ClusterFault)
             self._cues[index] = _Cue(index, fault, holder)
@@ -139,5 +141,9 @@ class Conductor:
             self._note(cue, FaultEvent.UNDONE)
 
     def _note(self, cue: _Cue, event: FaultEvent) -> None:
-        record = self._record
-        record.append([fault_row(cue.index, cue.fault, event, record.now_s(), cue.fault.nodes)])
+        record, fault, nodes = self._record, cue.fault, cue.fault.nodes
+        if isinstance(fault, RdmaFault):
+            nodes = sorted(
+                set(map(self._scenario.topology.node_of, (fault.from_rank, fault.to_rank)))
+            )
+        record.append([fault_row(cue.index, fault, event, record.now_s(), nodes)])

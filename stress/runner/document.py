@@ -41,6 +41,9 @@ class About:
     # The ranks that their own requests made slow, each with its evidence.
     loaded: dict[int, str] = field(default_factory=dict)
     rerun: dict[str, Any] | None = None
+    # The soft NIC's totals, and whom the evidence of a real cluster would have named.
+    soft_nic: dict[str, Any] | None = None
+    culprit_without_queues: Culprit | None = None
 
 
 def document(
@@ -93,6 +96,7 @@ def document(
         "load_evidence": list(about.loaded.values()),
         "rerun": about.rerun,
         "survival": _survival(happened),
+        "soft_nic": _soft_nic(scenario, about, record),
         "checks": {
             "every": scenario.workload.check_every,
             "batches": sum(status.checked_batches for status in record.statuses),
@@ -173,7 +177,7 @@ def _culprit(scenario: Scenario, culprit: Culprit, record: Recorder) -> dict[str
         for node, ranks in by_node.items()
     ]
     extra: dict[str, Any] = {}
-    if culprit.kind is CulpritKind.UNKNOWN:
+    if culprit.kind in (CulpritKind.UNKNOWN, CulpritKind.SOFTWARE):
         extra["suspects"] = list(culprit.suspects)
     elif culprit.kind is CulpritKind.LINK and by_node:
         ends = [rank for ranks in by_node.values() for rank in ranks]
@@ -192,6 +196,15 @@ def _culprit(scenario: Scenario, culprit: Culprit, record: Recorder) -> dict[str
         "nics": _distinct(nic for machine in machines for nic in machine["nics"]),
         "machines": machines,
         "evidence": list(culprit.evidence),
+    }
+
+
+def _soft_nic(scenario: Scenario, about: About, record: Recorder) -> dict[str, Any] | None:
+    if about.soft_nic is None:
+        return None
+    culprit = about.culprit_without_queues
+    return about.soft_nic | {
+        "culprit_without_queues": culprit and _culprit(scenario, culprit, record)
     }
 
 

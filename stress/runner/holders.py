@@ -10,6 +10,7 @@ from stress.faults.guardian import Guard, News, Order
 from stress.faults.network import Lease, Request, lab_node, network_request
 from stress.lab.nodes import HEAD
 from stress.lab.wiring import DATA_INTERFACE
+from stress.runner.soft_nic import NicFault, SoftNic
 from stress.scenario.cluster_faults import (
     AnyNetworkFault,
     ClusterFault,
@@ -18,6 +19,7 @@ from stress.scenario.cluster_faults import (
     KillNode,
 )
 from stress.scenario.schema import Scenario
+from stress.softnic.rules import SoftFault
 
 if TYPE_CHECKING:
     from stress.launch.deputy import Whereabouts
@@ -89,7 +91,7 @@ def refuse_faults(scenario: Scenario, allow_commands: bool, embedded: bool) -> N
         why = None
         if isinstance(fault, Command) and not allow_commands:
             why = "runs the commands that the scenario names. Read them, then pass --allow-commands"
-        elif isinstance(fault, AnyNetworkFault):
+        elif isinstance(fault, AnyNetworkFault) and not scenario.topology.has_soft_nic:
             why = _why_not_on_the_switch(scenario, embedded)
         if why:
             raise BadInput(f"faults[{index}]: {fault.kind} {why}.")
@@ -116,7 +118,9 @@ def _why_not_on_the_switch(scenario: Scenario, embedded: bool) -> str | None:
     return None
 
 
-def holders_for(scenario: Scenario, fleet: "Fleet", allow_commands: bool) -> dict[int, Holder]:
+def holders_for(
+    scenario: Scenario, fleet: "Fleet", nic: SoftNic | None, allow_commands: bool
+) -> dict[int, Holder]:
     """By the index of each cluster fault. Nothing is applied yet."""
     from stress.launch.deputy import whereabouts
 
@@ -128,7 +132,12 @@ def holders_for(scenario: Scenario, fleet: "Fleet", allow_commands: bool) -> dic
     for node in set(fleet.nodes) - agents.keys():
         raise CannotStart(f"the agent of node {node} stopped answering")
     driver = whereabouts()
-    return {at: _holder(scenario, fault, fleet, agents, driver) for at, fault in faults.items()}
+    return {
+        at: NicFault(nic, at)
+        if nic is not None and isinstance(fault, SoftFault)
+        else _holder(scenario, fault, fleet, agents, driver)
+        for at, fault in faults.items()
+    }
 
 
 def _holder(

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from stress.analysis.blame import blame
+from stress.analysis.blame import blame, blame_without_queues
 from stress.analysis.evidence import Culprit, Evidence
 from stress.analysis.first_cause import first_cause
 from stress.analysis.links import NETWORK_KINDS, bad_paths, blame_links
@@ -17,11 +17,13 @@ from stress.history.records import FailureRow
 from stress.kinds import CulpritKind, FailureKind
 from stress.runner.conductor import Conductor
 from stress.runner.record import Recorder
+from stress.runner.soft_nic import NicFailed, SoftNic
 from stress.runner.survey import Survey
 from stress.runner.watch import Watch
 from stress.scenario.cluster_faults import FreezeNode
 from stress.scenario.rank_faults import Delay, Freeze, Hang, SmContention
 from stress.scenario.schema import Scenario
+from stress.softnic.counters import Counters
 
 if TYPE_CHECKING:
     from stress.launch.fleet import Fleet
@@ -35,22 +37,26 @@ class Inquest:
         scenario: Scenario,
         fleet: "Fleet",
         record: Recorder,
+        nic: SoftNic | None,
         on_tick: Callable[[], None],
         allow_commands: bool = False,
     ) -> None:
         self._scenario = scenario
         self._fleet = fleet
         self._record = record
+        self._nic = nic
         self._allow_commands = allow_commands
         self._conductor = Conductor(scenario, fleet, record)
         self._watch = Watch(scenario, fleet, record, self._conductor, on_tick)
         self._survey = Survey(scenario, fleet, record, on_tick)
-        self._followed = False
+        self._followed = self._nic_failed = False
         # Why a clean run's ranks could not be compared.
         self._unjudged: str | None = None
         self._before_stop: Evidence | None = None
         self.first: FailureRow | None = None
         self.culprit: Culprit | None = None
+        # With a soft NIC: whom the evidence of a real cluster would have named.
+        self.culprit_without_queues: Culprit | None = None
         self.stragglers: tuple[int, ...] = ()
         self.slow_links: tuple[tuple[int, int], ...] = ()
         self.slow_evidence: tuple[str, ...] = ()
@@ -70,11 +76,12 @@ class Inquest:
     @property
     def doubt(self) -> str | None:
         """Why the run cannot pass, whatever its ranks did."""
-        return next(iter(self.warnings), None)
+        of_the_nic = self._nic.doubt if self._nic is not None and self.first is None else None
+        return next(iter(self.warnings), of_the_nic)
 
     def follow(self) -> None:
         try:
-            self._conductor.arm(self._allow_commands)
+            self._conductor.arm(self._nic, self._allow_commands)
             self._watch.until_the_end_or_a_failure()
             if self._record.observations:
                 self._investigate()
@@ -83,6 +90,9 @@ class Inquest:
         except CannotStart:
             self._conductor.end()
             raise
+        except NicFailed:
+            self._nic_failed, self.first, self.culprit = True, None, None
+            raise
         self._followed = True
 
     def _investigate(self) -> None:
@@ -90,8 +100,15 @@ class Inquest:
         self.activity = "gathering evidence"
         watch.settle()
         evidence = watch.evidence()
+        if self._nic is not None:
+            evidence = dataclasses.replace(evidence, nic=self._nic.read() or Counters())
         first, culprit = self._conclude(evidence)
-        is_open = culprit.kind is CulpritKind.UNKNOWN and not evidence.silent_nodes
+        if self._nic is not None:
+            self._nic.rule_out(evidence, first, culprit)
+        # The soft NIC's queue counters leave nothing for probes and wait edges to add.
+        is_open = culprit.kind is CulpritKind.UNKNOWN and not (
+            evidence.silent_nodes or evidence.nic
+        )
         if is_open and first.kind in NETWORK_KINDS:
             evidence = self._examine_links(evidence, first)
         is_a_loss = first.kind in (FailureKind.PROCESS_DIED, FailureKind.STALL)
@@ -107,6 +124,10 @@ class Inquest:
                 said = tuple(self._record.observations)
                 late = blame_links(dataclasses.replace(evidence, observations=said), first, {})
                 self.culprit = late or self.culprit
+        if evidence.nic is not None:
+            self.culprit_without_queues = blame_without_queues(
+                evidence, first, tuple(self._record.observations)
+            )
 
     def _examine_links(self, evidence: Evidence, first: FailureRow) -> Evidence:
         """The faults are still in force, and the ranks still wait."""
@@ -153,6 +174,9 @@ class Inquest:
     def before_stop(self) -> None:
         """Called however `follow` ended, while the ranks are still there."""
         self._before_stop = self._watch.evidence()
+        if self._nic is not None:
+            counters = self._nic.read(hurried=not self._followed) or Counters()
+            self._before_stop = dataclasses.replace(self._before_stop, nic=counters)
 
     def after_stop(self) -> None:
         """The run may have been cut short before the evidence was in, or wrong data came last."""
@@ -161,7 +185,7 @@ class Inquest:
         if self._followed:
             self._stop_thawed_nodes()
         observations = tuple(self._record.observations)
-        if self.first is None and observations and self._before_stop is not None:
+        if self.first is None and observations and self._before_stop and not self._nic_failed:
             self._conclude(dataclasses.replace(self._before_stop, observations=observations))
 
     def _stop_thawed_nodes(self) -> None:

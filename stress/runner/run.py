@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from stress.analysis.survival import survival_problem
-from stress.analysis.transport import transport_of
+from stress.analysis.transport import soft_transport, transport_of
 from stress.analysis.verdict import Happened
 from stress.analysis.wrong_data import wrong_data_beside
 from stress.errors import BadInput, CannotStart
@@ -24,6 +24,7 @@ from stress.runner.inquest import Inquest
 from stress.runner.interrupt import Interrupt, Interrupted
 from stress.runner.record import Recorder
 from stress.runner.rerun import RUN_ID, find_faulty_operation
+from stress.runner.soft_nic import NicFailed, SoftNic
 from stress.scenario.rank_faults import START_PHASES
 from stress.scenario.schema import Scenario
 
@@ -97,6 +98,7 @@ class _Run:
             self._about.warnings.insert(0, vanishes)
         self._hardware = Hardware(scenario, self._record, self._about.warnings)
         self._fleet: Fleet | None = None
+        self._nic: SoftNic | None = None
         self._inquest: Inquest | None = None
         self._outcome = Outcome.INTERRUPTED
         self._cut_short: str | None = UNFINISHED
@@ -113,6 +115,10 @@ class _Run:
             self._go()
         except CannotStart as error:
             self._outcome, self._cut_short = Outcome.NOT_STARTED, str(error)
+        except NicFailed as error:
+            has_begun = any(status.started_steps for status in self._record.statuses)
+            self._outcome = Outcome.INTERRUPTED if has_begun else Outcome.NOT_STARTED
+            self._cut_short = str(error)
         except Interrupted:
             self._cut_short = self._interrupt.reason or "the agents lost contact with the driver"
         except Exception as error:
@@ -135,8 +141,15 @@ class _Run:
         for rank, facts in enumerate(record.facts):
             offset_ns, error_ns = fleet.offsets_ns[scenario.topology.node_of(rank)]
             facts |= {"clock_offset_s": offset_ns / 1e9, "clock_error_s": error_ns / 1e9}
+        if scenario.topology.has_soft_nic:
+            self._nic = SoftNic(scenario, fleet, record, self._history)
         self._inquest = Inquest(
-            scenario, fleet, record, self._tick, allow_commands=self._options.allow_commands
+            scenario,
+            fleet,
+            record,
+            self._nic,
+            self._tick,
+            allow_commands=self._options.allow_commands,
         )
         self._inquest.follow()
         self._outcome, self._cut_short = Outcome.CLEAN, None
@@ -146,6 +159,8 @@ class _Run:
         if self._record.abandoned:
             raise Interrupted
         self._hardware.tick()
+        if self._nic is not None:
+            self._nic.tick()
         every_s = max(_SAVE_EVERY_S, _SAVE_EVERY_NODE_S * self._scenario.topology.nodes)
         if self._record.now_s() - self._saved_s >= every_s:
             self._save(final=False)
@@ -167,6 +182,9 @@ class _Run:
         record.keep_last_calls()
         if inquest is not None:
             inquest.before_stop()
+        if self._nic is not None and inquest is not None:
+            self._about.soft_nic = self._nic.store()
+            self._about.culprit_without_queues = inquest.culprit_without_queues
         if self._fleet is not None:
             for report in self._fleet.stop(troubled, _HURRIED_STOP_S if hurried else _STOP_S):
                 record.take(report, ending=True)
@@ -220,6 +238,9 @@ class _Run:
         # Each rank says which GPU it has, if any, before it waits for the others.
         on_gpus = scenario.backend_info.needs_gpu is not False
         known = not on_gpus or all("versions" in facts for facts in record.facts)
+        transport = transport_of(scenario, gpus, self._hardware.observed()) if known else None
+        if self._nic is not None:
+            transport = soft_transport(self._nic.counters)
         problem = None
         if inquest.lost is not None:
             problem = survival_problem(scenario, inquest.lost, record.statuses, record.observations)
@@ -240,7 +261,7 @@ class _Run:
             rows_checked=record.traffic.rows_checked,
             hosts=hosts,
             gpus=len(set(gpus.values())) if known else None,
-            transport=transport_of(scenario, gpus, self._hardware.observed()) if known else None,
+            transport=transport,
         )
 
     def _faulty_operation(self, first: FailureRow | None) -> str | None:

@@ -105,6 +105,8 @@ class Backend:
     # A route takes the place of `target`.
     routes: tuple[tuple[str, str], ...] = ()
     can_capture: bool = True
+    # The library through which its kernels post RDMA requests. None if it uses sockets, or may.
+    rdma_library: str | None = None
 
 
 def _collective(name: str, summary: str, needs_gpu: bool) -> Backend:
@@ -121,20 +123,28 @@ BACKENDS = {
     "gloo": _collective("Gloo", "torch.distributed over TCP, on CPUs", needs_gpu=False),
     "nccl": _collective("Nccl", "torch.distributed over NCCL", needs_gpu=True),
     "deepep": Backend(
-        "DeepEP V1 normal kernels", "stress.exchange.deepep_normal:Normal", NormalOptions
+        "DeepEP V1 normal kernels",
+        "stress.exchange.deepep_normal:Normal",
+        NormalOptions,
+        rdma_library="nvshmem",
     ),
     "deepep-ll": Backend(
         "DeepEP V1 low-latency kernels",
         "stress.exchange.deepep_low_latency:LowLatency",
         LowLatencyOptions,
+        rdma_library="nvshmem",
     ),
     "deepep-auto": Backend(
         "DeepEP V1 normal kernels when any rank prefills, else low-latency",
         "stress.exchange.deepep_auto:Auto",
         AutoOptions,
+        rdma_library="nvshmem",
     ),
     "deepep-v2": Backend(
-        "DeepEP V2 ElasticBuffer", "stress.exchange.deepep_elastic:Elastic", ElasticOptions
+        "DeepEP V2 ElasticBuffer",
+        "stress.exchange.deepep_elastic:Elastic",
+        ElasticOptions,
+        rdma_library="nccl",
     ),
 }
 

@@ -115,7 +115,7 @@ class Command(ClusterFault):
 
 
 class NetworkFault(ClusterFault):
-    """Acts on one `link`, or on every link of a `node`, of a lab's data network."""
+    """Acts on one `link`, or on every link of a `node`, of a lab's data network or the soft NIC."""
 
     node: Index | None = None
     link: Annotated[list[Index], Field(min_length=2, max_length=2)] | None = None
@@ -136,11 +136,17 @@ class NetworkFault(ClusterFault):
         if scenario.topology.nodes < 2:
             raise FieldError(("kind",), f"{self.kind} acts between nodes, and there is only one")
         super().check_against(scenario)
-        if scenario.backend.startswith("deepep"):
+        if scenario.topology.has_soft_nic:
+            if not isinstance(self, Partition | Flap):
+                raise FieldError(
+                    ("kind",), f"{self.kind} acts on TCP. A soft link takes partition and flap."
+                )
+        elif scenario.backend_info.rdma_library is not None:
             raise FieldError(
                 ("kind",),
                 f"{self.kind} acts on TCP, and {scenario.backend} sends over NVLink and RDMA, "
-                "which bypass the kernel. Use kind: command with your fabric's own tools.",
+                "which bypass the kernel. Use kind: command with your fabric's own tools, "
+                "or topology.rdma: soft.",
             )
 
     @model_validator(mode="after")
@@ -153,7 +159,7 @@ class NetworkFault(ClusterFault):
 
 
 class Partition(NetworkFault):
-    """Drops every packet, for `duration` if there is one. Lab only."""
+    """Drops every packet, for `duration` if there is one. Lab or soft NIC."""
 
     kind: Literal["partition"]
 
@@ -173,7 +179,7 @@ class Throttle(NetworkFault):
 
 
 class Flap(NetworkFault):
-    """Drops every packet for `down`, passes them for `up`, and so on. Lab only."""
+    """Drops every packet for `down`, passes them for `up`, and so on. Lab or soft NIC."""
 
     kind: Literal["flap"]
     # Changing a rule takes some milliseconds.

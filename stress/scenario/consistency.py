@@ -4,6 +4,7 @@ from pydantic import ValidationError
 
 from stress.kinds import Phase
 from stress.scenario import routing
+from stress.scenario.backends import BACKENDS
 from stress.scenario.problems import FieldError, Nested, Path, require_below
 from stress.scenario.rank_faults import Corrupt, OverCapacity, RankFault
 from stress.scenario.schema import MAX_TOKENS, Scenario
@@ -12,6 +13,7 @@ from stress.scenario.serving_rules import check_serving
 
 def check_consistency(scenario: Scenario) -> None:
     _check_backend(scenario)
+    _check_soft_nic(scenario)
     check_serving(scenario)
     _check_tokens(scenario)
     _check_routing(scenario)
@@ -43,6 +45,30 @@ def _check_backend(scenario: Scenario) -> None:
             ("workload", "cuda_graph"),
             f"{scenario.backend} waits on the host for row counts, so it cannot be captured",
         )
+
+
+def _check_soft_nic(scenario: Scenario) -> None:
+    topology, schedule = scenario.topology, scenario.rdma_schedule
+    if not topology.has_soft_nic:
+        if schedule != "prompt":
+            raise FieldError(
+                ("rdma_schedule",), "only the soft NIC has one: set topology.rdma: soft"
+            )
+        return
+    if scenario.backend_info.rdma_library is None:
+        valid = ", ".join(name for name, backend in BACKENDS.items() if backend.rdma_library)
+        raise FieldError(
+            ("topology", "rdma"), f"the soft NIC serves {valid}, not {scenario.backend}"
+        )
+    if scenario.backend in ("deepep", "deepep-auto") and topology.ranks_per_node != 8:
+        raise FieldError(
+            ("topology", "ranks_per_node"), "must be 8: DeepEP's normal kernels know no other node"
+        )
+    for index, hold in enumerate(schedule if isinstance(schedule, list) else ()):
+        try:
+            hold.check_against(scenario)
+        except FieldError as error:
+            raise FieldError(("rdma_schedule", index, *error.path), str(error)) from None
 
 
 def _check_tokens(scenario: Scenario) -> None:

@@ -11,6 +11,7 @@ from stress.scenario.cluster_faults import AnyClusterFault
 from stress.scenario.model import Model
 from stress.scenario.problems import ByKind, FieldError, one_or_many
 from stress.scenario.rank_faults import AnyRankFault
+from stress.scenario.rdma import AnyRdmaFault, RdmaSchedule
 from stress.scenario.requests import Requests
 from stress.scenario.route_faults import Drop
 from stress.scenario.routing import Routing, Uniform, non_negative
@@ -35,7 +36,9 @@ DEFAULT_TOKENS = 128
 _V1_TIMEOUT_S = 100.0
 # The same timeout holds in warm-up, where ranks compile kernels for different times.
 _MIN_V2_TIMEOUT_S = 30.0
-Fault = Annotated[AnyRankFault | AnyClusterFault | Drop, Field(discriminator="kind"), ByKind]
+Fault = Annotated[
+    AnyRankFault | AnyClusterFault | AnyRdmaFault | Drop, Field(discriminator="kind"), ByKind
+]
 
 
 class Workload(Section):
@@ -139,6 +142,7 @@ class Scenario(Section):
     model: Model = Field(default_factory=lambda: Model.model_validate({}))
     workload: Workload = Field(default_factory=lambda: Workload.model_validate({}))
     guard_pages: bool = False
+    rdma_schedule: RdmaSchedule = "prompt"
     deadlines: Deadlines = Deadlines()
     faults: Annotated[list[Fault], Field(max_length=1000)] = []
     expect: Expect = Expect()
@@ -217,6 +221,18 @@ class Scenario(Section):
         """Long enough for the library's own timeout to have fired and been printed."""
         timeout_s = self.library_timeout_s
         return 0.0 if timeout_s is None else timeout_s * 1.2 + 5
+
+    def rdma_peers(self, rank: int) -> list[int]:
+        """The other ranks to which this one's kernels post RDMA requests."""
+        topology, options = self.topology, self.options
+        size, others = topology.ranks_per_node, [r for r in range(topology.ranks) if r != rank]
+        if getattr(options, "allow_nvlink_for_low_latency_mode", None) is False:
+            return others
+        # The normal and the hybrid kernels cross to the same GPU of another node, which forwards.
+        is_hybrid = getattr(options, "allow_hybrid_mode", False) is not False
+        on_rails = self.backend == "deepep" or is_hybrid
+        far = [peer for peer in others if peer // size != rank // size]
+        return [peer for peer in far if peer % size == rank % size] if on_rails else far
 
     @field_validator("env")
     @classmethod

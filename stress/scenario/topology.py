@@ -7,9 +7,11 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from stress.kinds import Word
 from stress.scenario.problems import FieldError
-from stress.scenario.units import AnyCase, Count, Index, Section
+from stress.scenario.units import AnyCase, Count, Index, Section, fold_case
 
 MAX_RANKS = 4096
+# Each takes half a GiB of the one GPU for its CUDA context alone.
+MAX_SOFT_NIC_RANKS = 128
 
 
 class LinkKind(Word):
@@ -47,6 +49,12 @@ class Topology(Section):
     nvlink_domain: Count | None = None
     # The interface, or the subnet, on which ranks reach other nodes. Default: Ray's.
     data_interface: Name | None = None
+    # `soft` puts every rank on one GPU, and a process plays the NICs between the nodes.
+    rdma: Annotated[Literal["real", "soft"], AnyCase] = "real"
+
+    @property
+    def has_soft_nic(self) -> bool:
+        return self.rdma == "soft"
 
     @property
     def ranks(self) -> int:
@@ -81,6 +89,23 @@ class Topology(Section):
             return {"nodes": len(value["hosts"]) or 1, **value}
         return value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _soft_nic_shares_one_gpu(cls, value: Any) -> Any:
+        if isinstance(value, dict) and fold_case(value.get("rdma")) == "soft":
+            return {**value, "colocate": True, "share_gpus": True}
+        return value
+
+    @model_validator(mode="after")
+    def _suits_a_soft_nic(self) -> "Topology":
+        if self.has_soft_nic and self.nodes < 2:
+            raise FieldError(("nodes",), "the soft NIC joins nodes, so it takes two or more")
+        if self.has_soft_nic and self.ranks > MAX_SOFT_NIC_RANKS:
+            raise FieldError((), f"the soft NIC takes at most {MAX_SOFT_NIC_RANKS} ranks")
+        if self.has_soft_nic and self.nvlink_domain not in (None, self.ranks_per_node):
+            raise FieldError(("nvlink_domain",), "with the soft NIC, each node is a domain")
+        return self
+
     @model_validator(mode="after")
     def _is_bounded(self) -> "Topology":
         if self.ranks > MAX_RANKS:
@@ -111,4 +136,6 @@ class Require(Section):
 
     hosts: Count | None = None
     gpus: Index | None = None
-    transport: Annotated[Literal["tcp", "nvlink", "rdma", "local"], AnyCase] | None = None
+    transport: Annotated[Literal["tcp", "nvlink", "rdma", "soft-rdma", "local"], AnyCase] | None = (
+        None
+    )
