@@ -11,6 +11,7 @@ from stress.kinds import FailureKind, Phase
 from stress.markers import position as at
 from stress.rank.recipe import (
     BF16_SIGN,
+    FP8_SIGN,
     Elements,
     Recipe,
     Round,
@@ -20,8 +21,10 @@ from stress.rank.recipe import (
 )
 
 _PREFIX = 64
-# How many earlier rounds a wrong addend is held against.
-_STALE_ROUNDS = 8
+# How many earlier round ids a wrong addend is held against: for its own token, and for the others.
+_OWN_STALE_ROUNDS, _OTHER_STALE_ROUNDS = 256, 8
+# With more tokens than this in a round, only this rank's own are searched.
+_MAX_TOKENS_SEARCHED = 2**15
 
 
 class Check(IntEnum):
@@ -94,8 +97,8 @@ class Diagnosis:
         where += f", token {token} of rank {sender},"
         if round_id != exhibit.round.id:
             age = (exhibit.round.id - round_id + 2**31) % 2**32 - 2**31
-            when = "an earlier" if age > 0 else "a later"
-            return {**found, "mismatch": "stale", "message": f"{where} belongs to {when} round"}
+            how, when = ("stale", "an earlier") if age > 0 else ("misrouted", "a later")
+            return {**found, "mismatch": how, "message": f"{where} belongs to {when} round"}
         if sender < len(recipe.tokens) and token >= recipe.tokens[sender]:
             message = f"{where} is beyond that rank's batch of {recipe.tokens[sender]}"
             return {**found, "mismatch": "unplanned", "message": message}
@@ -211,15 +214,40 @@ class Diagnosis:
             flips = {r for r, w, v in addends if bits in _after_one_flip(total, w, sign * v)}
             return "altered", sorted(flips)
         with np.errstate(invalid="ignore", over="ignore"):
-            # A stale addend leaves a remainder of one magnitude, as every expert output has.
-            rests = {(r, w, v): np.abs(seen - due + w * v * signs) for r, w, v in addends}
-        stale = {key[0] for key, rest in rests.items() if (rest == rest[0]).all()}
-        if stale and len(wrong) > len(seen) // 4:
-            return "stale", sorted(stale)
-        older = (self._signs(exhibit.round.id - n, exhibit.row) for n in range(1, _STALE_ROUNDS))
-        if any(np.array_equal(exhibit.elements >= BF16_SIGN, old < 0) for old in older):
-            return "stale", sorted({rank for rank, _, _ in addends})
-        return "altered", []
+            # What each addend, or each rank's together, would have to be to give this sum.
+            shares = [(r, w * v) for r, w, v in addends]
+            shares += [(r, sum(w * v for o, w, v in addends if o == r)) for r, _, _ in addends]
+            rests = {(r, share): seen - due + share * signs for r, share in set(shares)}
+        # Every expert output has one magnitude, and its token's signs.
+        outputs = {
+            key: rest
+            for key, rest in rests.items()
+            if rest[0] and (abs(rest) == abs(rest[0])).all()
+        }
+        if outputs and len(wrong) > len(seen) // 4:
+            how = self._origin(exhibit, next(iter(outputs.values())) < 0, signs < 0)
+            return how, sorted({rank for rank, _ in outputs})
+        how = self._origin(exhibit, exhibit.elements >= BF16_SIGN, signs < 0)
+        return how, [] if how == "altered" else sorted({rank for rank, _, _ in addends})
+
+    def _origin(self, exhibit: Exhibit, negative: NDArray[np.bool_], due: NDArray[np.bool_]) -> str:
+        """Find the row with these signs: an earlier round's is stale, this round's misrouted."""
+        if np.array_equal(negative, due) or np.array_equal(negative, ~due):
+            return "altered"
+        recipe, now = self._recipe, exhibit.round.id
+        own = recipe.ids_of(self._rank)
+        others = recipe.all_ids() if recipe.tokens.sum() <= _MAX_TOKENS_SEARCHED else own
+        places = [
+            *((age, own[exhibit.row, None]) for age in range(1, _OWN_STALE_ROUNDS + 1)),
+            *((age, others) for age in range(_OTHER_STALE_ROUNDS + 1)),
+        ]
+        sign_bit = FP8_SIGN if recipe.fp8 else BF16_SIGN
+        for age, ids in ((age, ids) for age, ids in places if age <= now):
+            starts = recipe.rows(now - age, ids, _PREFIX) >= sign_bit
+            alike = ids[(starts == negative[:_PREFIX]).all(axis=1)]
+            if ((recipe.rows(now - age, alike) >= sign_bit) == negative).all(axis=1).any():
+                return "stale" if age else "misrouted"
+        return "altered"
 
     def _of_expert(self, exhibit: Exhibit) -> str:
         first = self._rank * self._recipe.experts_per_rank

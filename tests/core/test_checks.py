@@ -183,6 +183,43 @@ def test_a_wrong_addend_names_its_rank(bench, dtype, how, factor):
     assert sender in found["senders"]
 
 
+@DTYPES
+@pytest.mark.parametrize(
+    ("source", "how"),
+    [
+        ("scaled", "altered"),
+        ("negated", "altered"),
+        ("constant", "altered"),
+        ("another token", "misrouted"),
+        ("another rank's earlier token", "stale"),
+    ],
+)
+def test_an_addend_is_stale_only_if_an_earlier_round_had_it(bench, dtype, source, how):
+    bench = bench(dtype=dtype)
+    bench.round()
+    token, other = bench.tokens(bench.rank)[2:4]
+    sender = token.experts[0] // 2
+    due = bench.addend(token, sender)
+    seen = {
+        "scaled": due * 0.75,
+        "negated": -due,
+        "constant": torch.full_like(due, 3),
+        "another token": 3 * other.values.sign(),
+        "another rank's earlier token": 3 * bench.tokens(0, 0)[1].values.sign(),
+    }[source]
+    combined = bench.combined()
+    combined[2] = (combined[2].float().cpu() - due + seen).to(combined)
+    bench.round(combined=combined)
+    assert only(bench)["mismatch"] == how
+    assert sender in only(bench)["senders"]
+
+
+def test_a_row_of_a_later_round_is_not_called_stale(bench):
+    bench = bench()
+    bench.round(bench.received([bench.arrivals(1)[0], *bench.arrivals()]))
+    assert only(bench)["mismatch"] == "misrouted" and "a later round" in only(bench)["message"]
+
+
 @pytest.mark.parametrize("bit", [0, 15, 16 * 7 + 3, 16 * HIDDEN - 16])
 def test_every_bit_of_the_combined_output_is_checked(bench, bit):
     bench = bench()
