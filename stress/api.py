@@ -75,7 +75,7 @@ def load(location: str | os.PathLike[str]) -> Result:
     """Open the folder or URI of a run or a campaign, finished or not. Raises `BadInput`."""
     from stress.history.reader import Folder
 
-    return Result.of(Folder.open(os.fspath(location)))
+    return Result.of(Folder.of_result(os.fspath(location)))
 
 
 def _scenario(

@@ -14,6 +14,7 @@ from stress.campaign.isolate_search import Group, Trial, search
 from stress.campaign.isolate_workload import WARM_GLOO_STARTUP_S, on_hosts, own_workload
 from stress.errors import BadInput, CannotStart
 from stress.history.lasting import why_it_vanishes
+from stress.history.reader import ISOLATE_NAME
 from stress.history.records import FORMAT
 from stress.history.store import Store
 from stress.kinds import Verdict
@@ -24,8 +25,6 @@ from stress.runner.folder import checked_run_id, new_run_id
 from stress.runner.interrupt import Interrupt, Interrupted
 from stress.runner.run import Options, run_scenario
 from stress.scenario.schema import Scenario
-
-RESULT_NAME = "isolate.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,9 +148,7 @@ class _Isolation:
             self._kubernetes_nodes[host] = place["kubernetes_node"]
         passed = {Verdict.PASS: True, Verdict.FAIL: False}.get(result["verdict"])
         step_s = 1 / result["speed"]["steps_per_s"] if passed and result["speed"] else None
-        domains = {place["nvlink_domain"] for place in result["placement"]}
-        link = "nvlink" if len(domains) == 1 else "network"
-        return Trial(hosts, passed, step_s, link, _reason(result), result["path"])
+        return Trial(hosts, passed, step_s, link_of(result), _reason(result), result["path"])
 
     def _startup_s(self, hosts: Group) -> float | None:
         own = self._plan.scenario is None and self._scenario.backend == "gloo"
@@ -191,10 +188,18 @@ class _Isolation:
 
     def _save(self, result: dict[str, Any]) -> str | None:
         try:
-            self._store.put(RESULT_NAME, (json.dumps(result, indent=2) + "\n").encode())
+            self._store.put(ISOLATE_NAME, (json.dumps(result, indent=2) + "\n").encode())
         except OSError as error:
             return f"{self._store.location} cannot be written: {error.strerror or error}"
         return None
+
+
+def link_of(result: dict[str, Any]) -> str:
+    """What joins a trial's ranks. Every node is given an NVLink domain, even one with no GPU."""
+    placement = result["placement"]
+    if result["gpus"] > 1 and len({place["nvlink_domain"] for place in placement}) == 1:
+        return "nvlink"
+    return "local" if len(placement) == 1 else "network"
 
 
 def _reason(result: dict[str, Any]) -> str:

@@ -2,8 +2,6 @@
 
 import errno
 import importlib
-import io
-import os
 import sys
 import traceback
 from typing import NoReturn
@@ -11,6 +9,7 @@ from typing import NoReturn
 import click
 
 from stress import __version__
+from stress.cli.streams import discard_output, guard_streams
 from stress.errors import BadInput, CannotStart, suggest
 from stress.kinds import ExitCode
 
@@ -57,9 +56,7 @@ def group() -> None:
 
 def main() -> NoReturn:
     """Run a subcommand. Its return value, if any, is the exit code."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name or a log line may hold what the terminal's encoding does not.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    guard_streams()
     sys.exit(int(_exit_code()))
 
 
@@ -70,7 +67,7 @@ def _exit_code() -> int:
         error.show()
         return ExitCode.BAD_INPUT
     except BadInput as error:
-        click.echo(f"error: {error}", err=True)
+        click.echo(f"error: {_without_controls(str(error))}", err=True)
         return ExitCode.BAD_INPUT
     except CannotStart as error:
         click.echo(f"cannot start: {error}", err=True)
@@ -86,6 +83,13 @@ def _exit_code() -> int:
         return ExitCode.BUG
 
 
+def _without_controls(message: str) -> str:
+    """A message may quote the name of a file or a folder, which may hold terminal escapes."""
+    from stress.scenario.document import printable
+
+    return "\n".join(map(printable, message.split("\n")))
+
+
 def _cannot_write(error: OSError) -> int:
     click.echo(
         f"error: {error.filename or 'the output'} cannot be written: {error.strerror}", err=True
@@ -94,5 +98,5 @@ def _cannot_write(error: OSError) -> int:
         sys.stdout.flush()
     except OSError:
         # Python would try once more as it ends, and exit with a code of its own.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout.fileno())
     return ExitCode.BAD_INPUT

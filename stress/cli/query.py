@@ -1,5 +1,7 @@
 """`epstress query`."""
 
+import contextlib
+import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import click
 
 from stress.cli.output import json_option
+from stress.cli.streams import has_reader
 from stress.errors import BadInput, suggest
 from stress.query.named import NAMED, sql_of
 
@@ -63,12 +66,17 @@ def command(
 def _ask(sql: str, results: str, form: str) -> None:
     from stress.query.engine import answer
     from stress.query.finding import find_runs
+    from stress.scenario.document import printable
 
     found = find_runs(results)
-    for problem in found.skipped:
-        click.echo(f"warning: not read whole: {problem}", err=True)
-    with answer(sql, found) as result:
-        _write(result.columns, result.rows, form, skipped=found.skipped)
+    with contextlib.ExitStack() as stack:
+        try:
+            result = stack.enter_context(answer(sql, found))
+        finally:
+            for problem in found.skipped:
+                click.echo(f"warning: not read whole: {printable(problem)}", err=True)
+        rows = itertools.takewhile(lambda _: has_reader(sys.stdout), result.rows)
+        _write(result.columns, rows, form, skipped=found.skipped)
 
 
 def _list_columns(table: str | None, form: str) -> None:

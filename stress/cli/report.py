@@ -29,6 +29,7 @@ def command(location: str, html: str | None, trace: str | None, as_json: bool) -
     """
     from rich.console import Console
 
+    from stress.report.damage import damage_warnings
     from stress.report.results import open_result
     from stress.report.terminal import print_result
 
@@ -38,6 +39,9 @@ def command(location: str, html: str | None, trace: str | None, as_json: bool) -
     if page_file is not None and page_file == trace_file:
         raise BadInput("--html and --trace name the same file")
     print_result(result, Console(stderr=as_json))
+    # In a bucket this would take a request for each part, so there only those that are read count.
+    if result.type == "run" and result.folder.system.type_name == "local":
+        result.folder.check_parts()
     if page_file is not None:
         from stress.report.page.render import render
 
@@ -47,6 +51,8 @@ def command(location: str, html: str | None, trace: str | None, as_json: bool) -
         from stress.report.view.run import Run
 
         _write("--trace", trace_file, trace_text(Run(result)))
+    for warning in damage_warnings(result.folder.damage):
+        click.echo(f"warning: {warning}", err=True)
     if as_json:
         print_json(result.written)
     return result.verdict.exit_code
@@ -88,6 +94,9 @@ def _write(flag: str, path: Path, pieces: Iterable[str]) -> None:
                 partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+    except BrokenPipeError:
+        # The reader of the pipe has had all that it wants.
+        return
     except OSError as error:
         raise BadInput(f"{flag} {path}: cannot be written: {error.strerror or error}") from None
     click.echo(f"wrote {path}", err=True)

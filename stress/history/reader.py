@@ -13,6 +13,7 @@ from pyarrow.fs import FileSelector, FileType, LocalFileSystem
 
 from stress.errors import BadInput, suggest
 from stress.history.parquet import schema_of
+from stress.history.parts import PARQUET, READ_ERRORS, check_end, is_part, missing_parts
 from stress.history.records import FORMAT, TABLES
 from stress.history.store import place_of
 from stress.history.writer import VERDICT_NAME
@@ -21,17 +22,21 @@ from stress.scenario.loading import RESOLVED_NAME
 from stress.scenario.remote import Uri
 
 SCHEMAS: dict[str, pa.Schema] = {record.table: schema_of(record) for record in TABLES}
-
-
-def is_part(name: str) -> bool:
-    """A file that is still being written starts with a dot."""
-    return name.endswith(".parquet") and not name.startswith((".", "_"))
+# `isolate` writes this where other commands write verdict.json.
+ISOLATE_NAME = "isolate.json"
 
 
 class Folder:
-    """Whatever cannot be read raises `BadInput`."""
+    """A part of a table that cannot be read is left out, and named in `damage`.
 
-    def __init__(self, place: Path | Uri, system: Any, root: str) -> None:
+    Anything else that cannot be read raises `BadInput`.
+    """
+
+    def __init__(
+        self, place: Path | Uri, system: Any, root: str, damage: dict[str, str] | None = None
+    ) -> None:
+        # What is wrong with each part, by its path. The folders inside this one share it.
+        self._damage = {} if damage is None else damage
         self._place = place
         # A pyarrow filesystem, and the folder's path on it.
         self.system, self.root = system, root
@@ -49,6 +54,12 @@ class Folder:
         folder = cls.at(location)
         folder.verdict  # noqa: B018
         return folder
+
+    @classmethod
+    def of_result(cls, location: str) -> "Folder":
+        """The folder that any command left, by its own name or by that of its result's file."""
+        above, _, name = location.rpartition("/")
+        return cls.at(above or "." if name in (VERDICT_NAME, ISOLATE_NAME) else location)
 
     @classmethod
     def at(cls, location: str, check: bool = True) -> "Folder":
@@ -83,7 +94,22 @@ class Folder:
             raise BadInput(
                 f"{self.location}: this folder has no {VERDICT_NAME}, so it is not a run{hint}"
             )
-        where = self.child(VERDICT_NAME).location
+        return self._document(VERDICT_NAME, data)
+
+    @cached_property
+    def isolation(self) -> dict[str, Any] | None:
+        """What `isolate` concluded, if this is its folder."""
+        data = self.read(ISOLATE_NAME)
+        return None if data is None else self._document(ISOLATE_NAME, data)
+
+    @property
+    def damage(self) -> list[str]:
+        """A sentence for each part in this folder that has been found unreadable so far."""
+        inside = sorted(path for path in list(self._damage) if path.startswith(f"{self.root}/"))
+        return [self._damage[path] for path in inside]
+
+    def _document(self, name: str, data: bytes) -> dict[str, Any]:
+        where = self.child(name).location
         try:
             document = json.loads(data)
         except (ValueError, RecursionError) as error:
@@ -112,7 +138,7 @@ class Folder:
         place, root = self._place, self.root
         for name in filter(None, names):
             place, root = place / name, f"{root}/{name}"
-        return Folder(place, self.system, root)
+        return Folder(place, self.system, root, self._damage)
 
     def children(self, subfolder: str = "") -> list["Folder"]:
         """The runs directly in `subfolder`, by name. One killed before any verdict is left out."""
@@ -138,36 +164,79 @@ class Folder:
             )
         ]
 
-    def dataset(self, name: str) -> ds.Dataset:
-        """A table, unread, in today's schema: a column that an older run lacks is null.
+    def parts(self, table: str) -> list[str]:
+        """The parts of a table in the order written, as `read` takes them."""
+        if table not in SCHEMAS:
+            raise BadInput(f"no table is called '{table}'. {suggest(table, SCHEMAS)}")
+        return self._parts_among(self.files(table), table)
 
-        Scan it inside `with folder.reading(name)`, so that a damaged part is bad input.
-        """
-        if name not in SCHEMAS:
-            raise BadInput(f"no table is called '{name}'. {suggest(name, SCHEMAS)}")
-        parts = [one.path for one in self._entries(name) if one.is_file and is_part(one.base_name)]
-        with self.reading(name):
-            return ds.dataset(parts, SCHEMAS[name], format="parquet", filesystem=self.system)
+    def check_parts(self) -> list[str]:
+        """Look for parts that are missing or cut short, without reading rows. Returns `damage`."""
+        files = self.files(recursive=True)
+        for part in (part for table in SCHEMAS for part in self._parts_among(files, table)):
+            with self.reading_part(part):
+                check_end(self.system, f"{self.root}/{part}")
+        return self.damage
 
     def table(
-        self, name: str, columns: Sequence[str] | None = None, filter: ds.Expression | None = None
+        self,
+        name: str,
+        columns: Sequence[str] | None = None,
+        filter: ds.Expression | None = None,
+        parts: Sequence[str] | None = None,
     ) -> pa.Table:
-        """The rows in the order written. A table that was never written is empty."""
-        dataset = self.dataset(name)
-        # Outside `reading`: a wrong column or filter is our bug, not the folder's.
-        scanner = dataset.scanner(columns=None if columns is None else list(columns), filter=filter)
-        with self.reading(name):
-            return scanner.to_table()
+        """The rows in the order written. A table that was never written is empty.
+
+        They are in today's schema, so a column that an older run lacks is null. `parts` limits
+        them to some of the table's parts.
+        """
+
+        def read(parts: Sequence[str]) -> pa.Table:
+            paths = [f"{self.root}/{part}" for part in parts]
+            dataset = ds.FileSystemDataset.from_paths(paths, SCHEMAS[name], PARQUET, self.system)
+            table = dataset.to_table(None if columns is None else list(columns), filter)
+            table.validate(full=True)
+            return table
+
+        parts = self.parts(name) if parts is None else parts
+        # A wrong column or filter is our bug, not the folder's, so it raises here.
+        pieces = [read([])]
+        with contextlib.suppress(*READ_ERRORS):
+            return read(parts)
+        for part in parts:
+            with self.reading_part(part):
+                pieces.append(read([part]))
+        return pa.concat_tables(pieces)
 
     @contextlib.contextmanager
     def reading(self, name: str = "") -> Iterator[None]:
         try:
             yield
-        except (OSError, pa.ArrowException, UnicodeError) as error:
+        except READ_ERRORS as error:
             place = self._place
             why = place.scrubbed(error) if isinstance(place, Uri) else printable(str(error))[:400]
             where = printable(self.child(name).location)
             raise BadInput(f"{where}: cannot be read: {why}") from None
+
+    @contextlib.contextmanager
+    def reading_part(self, name: str) -> Iterator[None]:
+        """If the part cannot be read, the block ends there and the part is named in `damage`."""
+        try:
+            with self.reading(name):
+                yield
+        except BadInput as error:
+            self.note_damage(name, str(error))
+
+    def note_damage(self, name: str, sentence: str) -> None:
+        self._damage.setdefault(f"{self.root}/{name}", sentence)
+
+    def _parts_among(self, files: Sequence[str], table: str) -> list[str]:
+        paths = (file.rpartition("/") for file in files)
+        names = [name for above, _, name in paths if above == table and is_part(name)]
+        for name in missing_parts(names):
+            where = printable(self.child(table, name).location)
+            self.note_damage(f"{table}/{name}", f"{where}: this part is missing")
+        return [f"{table}/{name}" for name in names]
 
     def _entries(self, subfolder: str, recursive: bool = False) -> list[Any]:
         selector = FileSelector(self.child(subfolder).root, True, recursive)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,7 @@ class Result:
 
     def __init__(self, folder: Folder, document: dict[str, Any]) -> None:
         self._folder = folder
-        # All of verdict.json.
+        # All of verdict.json, or of isolate.json.
         self.document = document
         # Where the folder is now.
         self.path: str = folder.location
@@ -56,7 +57,7 @@ class Result:
     @classmethod
     def of(cls, folder: Folder) -> Result:
         try:
-            return cls(folder, folder.verdict)
+            return cls(folder, folder.isolation or folder.verdict)
         except KeyError as error:
             raise BadInput(f"{folder.location}: its verdict has no {error}") from None
 
@@ -78,15 +79,24 @@ class Result:
         return Culprit(seen["kind"], **{name: seen.get(name, []) for name in lists})
 
     def table(self, name: str) -> pa.Table:
-        """One of the run's tables, such as `failures`, or all its trials'. Raises `BadInput`."""
+        """One of the run's tables, such as `failures`, or all its trials'. Raises `BadInput`.
+
+        The rows of a damaged part are left out, with a `UserWarning` that names it.
+        """
         import pyarrow as pa
 
-        folders = [self._folder, *self._folder.children("trials")]
-        return pa.concat_tables(folder.table(name) for folder in folders)
+        folders = [self._folder, *self._trial_folders()]
+        table = pa.concat_tables(folder.table(name) for folder in folders)
+        for problem in (problem for folder in folders for problem in folder.child(name).damage):
+            warnings.warn(f"rows are left out: {problem}", stacklevel=2)
+        return table
 
     def trials(self) -> list[Result]:
         """The runs of a campaign, in order. Raises `BadInput`."""
-        return [Result.of(folder) for folder in self._folder.children("trials")]
+        return [Result.of(folder) for folder in self._trial_folders()]
+
+    def _trial_folders(self) -> list[Folder]:
+        return self._folder.children("" if self._folder.isolation else "trials")
 
     def __bool__(self) -> bool:
         return self.passed

@@ -1,6 +1,8 @@
 """Runs SQL in a DuckDB that sees the runs and nothing else."""
 
 import contextlib
+import itertools
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +11,15 @@ from typing import Any
 import pyarrow as pa
 
 from stress.errors import BadInput, CannotStart
-from stress.query.finding import Found
+from stress.history.reader import SCHEMAS as HISTORY
+from stress.query.finding import Found, leave_out_damaged
 from stress.query.tables import SCHEMAS, tables_of
 from stress.query.values import plain_values
 from stress.scenario.document import printable
 
 _BATCH_ROWS = 10_000
+# An answer of up to this many rows is read whole before any of it is handed out.
+_HELD_ROWS = 20_000
 _NO_DOWNLOADS = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 # pyarrow reads the parts, so DuckDB needs no file, address or extension, even for `INSTALL`.
 _CLOSED = "SET enable_external_access = false; SET lock_configuration = true"
@@ -27,9 +32,35 @@ class Answer:
     rows: Iterator[list[Any]]
 
 
+class _ScanFailed(BadInput):
+    """A query was understood and then failed, perhaps on a damaged part."""
+
+
 @contextlib.contextmanager
 def answer(sql: str, found: Found) -> Iterator[Answer]:
-    """The result of the last statement. Raises `BadInput`, also while its rows are read."""
+    """The result of the last statement. Raises `BadInput`, also while its rows are read.
+
+    Damaged parts are left out, and named in `found.skipped`. Looking for them reads whole tables,
+    so that is done only if the query fails, or has too many rows to be tried to its end first.
+    """
+    tables = [name for name in HISTORY if re.search(rf"(?i)\b{name}\b", sql)]
+    with contextlib.ExitStack() as stack:
+        try:
+            result = stack.enter_context(_answer(sql, found))
+            held = list(itertools.islice(result.rows, _HELD_ROWS))
+        except _ScanFailed:
+            if not leave_out_damaged(found, tables):
+                raise
+        else:
+            if len(held) < _HELD_ROWS or not leave_out_damaged(found, tables):
+                yield Answer(result.columns, itertools.chain(held, result.rows))
+                return
+    with _answer(sql, found) as result:
+        yield result
+
+
+@contextlib.contextmanager
+def _answer(sql: str, found: Found) -> Iterator[Answer]:
     try:
         import duckdb
     except ImportError:
@@ -68,9 +99,11 @@ def _explained() -> Iterator[None]:
         ) from None
     except (duckdb.Error, pa.ArrowException, OSError, OverflowError, ValueError) as error:
         lines = [printable(line)[:400] for line in str(error).strip().splitlines()[:12]]
-        if isinstance(error, duckdb.BinderException | duckdb.CatalogException):
+        is_unknown_name = isinstance(error, duckdb.BinderException | duckdb.CatalogException)
+        if is_unknown_name:
             lines.append(f"The tables are {', '.join(SCHEMAS)}: see epstress query --columns")
-        raise BadInput("\n".join(lines)) from None
+        is_bad_sql = is_unknown_name or isinstance(error, duckdb.ParserException)
+        raise (BadInput if is_bad_sql else _ScanFailed)("\n".join(lines)) from None
     except RuntimeError as error:
         # DuckDB turns a Ctrl-C into this.
         if "interrupted" in str(error):

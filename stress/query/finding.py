@@ -3,12 +3,15 @@
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
 
 from stress.errors import BadInput
-from stress.history.reader import SCHEMAS, Folder, is_part
+from stress.history.parts import check_rows, is_part, missing_parts
+from stress.history.reader import SCHEMAS, Folder
 from stress.history.writer import VERDICT_NAME
 from stress.scenario.document import printable
 
@@ -49,6 +52,25 @@ def find_runs(location: str) -> Found:
     return found
 
 
+def leave_out_damaged(found: Found, tables: Iterable[str]) -> bool:
+    """Read every part of these tables, and drop the damaged ones. Says if there were any."""
+    root = found.root
+
+    def is_whole(table: str, path: str) -> bool:
+        with root.reading_part(path.removeprefix(f"{root.root}/")):
+            check_rows(root.system, path, SCHEMAS[table])
+            return True
+        return False
+
+    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+        for table in tables:
+            parts = found.parts[table]
+            whole = pool.map(partial(is_whole, table), [path for _, path in parts])
+            found.parts[table] = list(compress(parts, whole))
+    found.skipped += root.damage
+    return bool(root.damage)
+
+
 def _add_parts(found: Found, names: list[str], unreadable: set[str]) -> None:
     """A copy that is not whole must not pass for a run with nothing to show."""
     tables: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -66,6 +88,9 @@ def _add_parts(found: Found, names: list[str], unreadable: set[str]) -> None:
         if place in found.folders or (place not in unreadable and list(parts) == ["failures"]):
             for table, paths in parts.items():
                 found.parts[table] += [(place, path) for path in paths]
+                for name in missing_parts(map(posixpath.basename, paths)):
+                    where = found.root.child("" if place == "." else place, table, name).location
+                    found.skipped.append(f"{where}: this part is missing")
         elif place not in unreadable:
             where = printable(found.root.child(place).location)
             found.skipped.append(f"{where}: it has tables but no {VERDICT_NAME}")

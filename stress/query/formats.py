@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
@@ -14,6 +15,9 @@ from stress.scenario.document import printable
 MAX_TABLE_ROWS = 1000
 _MAX_CELL_CHARACTERS = 200
 _FORMULA_STARTS = ("=", "+", "-", "@")
+# What a terminal would act on: control characters other than tabs and line ends, and the marks
+# that reorder text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 
 Rows = Iterable[Sequence[Any]]
 
@@ -74,7 +78,7 @@ def _cell(value: Any) -> str:
     """A spreadsheet would run text that starts like a formula, unless an apostrophe leads it."""
     if isinstance(value, float) and not math.isfinite(value):
         value = str(value)
-    text = _text(value).replace("\0", "\\x00")
+    text = _CONTROLS.sub(lambda found: printable(found[0]), _text(value))
     is_risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(_FORMULA_STARTS)
     return f"'{text}" if is_risky and isinstance(value, str) else text
 

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.dataset as ds
 
+from stress.history.parts import PARQUET
 from stress.history.reader import SCHEMAS as HISTORY
 from stress.query.finding import Found
 
@@ -53,7 +54,7 @@ def _dataset(found: Found, name: str) -> ds.Dataset:
     return ds.FileSystemDataset.from_paths(
         [path for _, path in parts],
         SCHEMAS[name],
-        ds.ParquetFileFormat(),
+        PARQUET,
         found.root.system,
         partitions=[ds.field(_FOLDER.name) == place for place, _ in parts],
     )

@@ -1,7 +1,6 @@
 """Opens the result of any command, and says it again on a terminal."""
 
 import contextlib
-import json
 import shlex
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,13 +8,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from stress.errors import BadInput
-from stress.history.reader import Folder, refuse_newer
+from stress.history.reader import ISOLATE_NAME, Folder
 from stress.history.writer import VERDICT_NAME
 from stress.kinds import Verdict
 from stress.scenario.document import printable
 from stress.scenario.topology import MAX_RANKS
 
-_ISOLATE_NAME = "isolate.json"
 _PATHS = ("path", "scenario", "example", "first_trial")
 _COMMANDS = ("replay", "shrink", "resume")
 
@@ -130,21 +128,17 @@ class Result:
 
 def open_result(location: str) -> Result:
     """Raises `BadInput`."""
-    if location.rpartition("/")[2] in (VERDICT_NAME, _ISOLATE_NAME):
-        location = location.rpartition("/")[0] or "."
-    return result_in(Folder.at(location))
+    return result_in(Folder.of_result(location))
 
 
 def result_in(folder: Folder) -> Result:
-    isolation = folder.read(_ISOLATE_NAME)
-    name = VERDICT_NAME if isolation is None else _ISOLATE_NAME
+    written = folder.isolation or folder.verdict
+    kind = "isolate" if folder.isolation else str(written.get("type", "run"))
     try:
-        written = folder.verdict if isolation is None else json.loads(isolation)
-        kind = str(written.get("type", "run")) if isolation is None else "isolate"
         document = _MODELS.get(kind, _Any).model_validate(written).model_dump()
-    except ValueError as error:
-        raise BadInput(f"{folder.child(name).location}: damaged: {_problem(error)}") from None
-    refuse_newer(document["format"], folder.location)
+    except ValidationError as error:
+        where = folder.child(ISOLATE_NAME if folder.isolation else VERDICT_NAME).location
+        raise BadInput(f"{where}: damaged: {_problem(error)}") from None
     moved = _moved(document, str(document.get("path")), folder.location)
     return Result(folder, kind, written, moved | {"path": folder.location})
 
@@ -164,8 +158,6 @@ def _moved(value: Any, was: str, now: str, key: str = "") -> Any:
     return now + value.removeprefix(was) if is_inside else value
 
 
-def _problem(error: ValueError) -> str:
-    if not isinstance(error, ValidationError):
-        return f"not JSON: {error}"
+def _problem(error: ValidationError) -> str:
     first = error.errors()[0]
     return printable(": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"]))))

@@ -22,10 +22,12 @@ _DRIVER, _FIRST_NODE = 1, 2
 def trace_text(run: Run) -> Iterator[str]:
     about = {key: run.document[key] for key in ("run_id", "verdict", "reason", "shared_gpus")}
     about["slowest_calls_left_out"] = run.phases.slowest_left_out
-    yield f'{{"displayTimeUnit": "ns", "metadata": {json.dumps(about)}, "traceEvents": [\n'
+    yield '{"displayTimeUnit": "ns", "traceEvents": [\n'
     for index, event in enumerate(_events(run)):
         yield (",\n" if index else "") + json.dumps(event, separators=(",", ":"))
-    yield "\n]}\n"
+    # Only now has every table been read.
+    about["damaged_parts"] = run.folder.damage
+    yield f'\n], "metadata": {json.dumps(about)}}}\n'
 
 
 def _events(run: Run) -> Iterator[Event]:

@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from stress.campaign.isolate import link_of
 from stress.campaign.isolate_conclusion import conclude
 from stress.campaign.isolate_search import Trial, pair_rounds, search
 
@@ -143,3 +144,19 @@ def test_two_slow_nodes_among_four_are_no_pass():
     conclusion, _ = isolate(4, lambda g: 0.1 if len(g) == 2 and {"n2", "n3"} & set(g) else 0.01)
     assert (conclusion.verdict, conclusion.drain) == ("inconclusive", [])
     assert conclusion.reason.startswith("n0 + n1 ran 10.0 times as fast as most")
+
+
+@pytest.mark.parametrize(
+    ("domains", "gpus", "link"),
+    [
+        ("0", 0, "local"),
+        ("0", 1, "local"),
+        ("00", 0, "network"),
+        ("01", 16, "network"),
+        ("0", 8, "nvlink"),
+        ("aa", 8, "nvlink"),
+    ],
+)
+def test_only_gpus_are_joined_by_nvlink(domains, gpus, link):
+    placement = [{"nvlink_domain": domain} for domain in domains]
+    assert link_of({"gpus": gpus, "placement": placement}) == link

@@ -137,7 +137,7 @@ def test_text_from_a_log_stays_text(tmp_path):
     sql = 'select message as "=m", time_s from failures'
     assert rows(tmp_path, sql, "=m") == [(text,) for text in texts]
     saved = query(tmp_path, sql, "--csv").stdout_bytes.decode()
-    cells = [f"'{text}" for text in texts[:4]] + texts[4:]
+    cells = [f"'{text}" for text in texts[:4]] + [texts[4], texts[5].replace("\x1b", r"\x1b")]
     assert list(csv.reader(io.StringIO(saved, newline=""))) == [
         ["'=m", "time_s"],
         *([cell, "-1.5"] for cell in cells),
@@ -189,11 +189,18 @@ def test_bad_sql_is_bad_input_and_nothing_is_written_or_installed(tmp_path, sql,
     assert [path.name for path in tmp_path.iterdir()] == ["1"]
 
 
-def test_an_empty_folder_and_a_damaged_part_are_bad_input(tmp_path):
+def test_csv_holds_nothing_that_a_terminal_acts_on(tmp_path):
+    write_run(tmp_path, "1")
+    codes = [0, 7, 8, 13, 27, 127, 0x9B, 0x202E]
+    text = " || 'x' || ".join(f"chr({code})" for code in codes)
+    sql = f"""select {text} as "\x1b]0;", [{text}], map([{text}], [1]), 'é' || chr(160)"""
+    saved = query(tmp_path, sql, "--csv").stdout_bytes.decode().replace("\r\n", "")
+    assert not set(map(chr, codes)) & set(saved)
+    assert r"\x1bx\x7fx\x9b" in saved and saved.endswith("é\xa0")
+
+
+def test_an_empty_folder_is_bad_input(tmp_path):
     with pytest.raises(BadInput, match="holds no run"):
-        query(tmp_path, "runs")
-    write_run(tmp_path, "1").put("runs/part-000000.parquet", b"PAR1 half")
-    with pytest.raises(BadInput, match=r"1/runs/part-000000\.parquet"):
         query(tmp_path, "runs")
 
 

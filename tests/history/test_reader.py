@@ -61,7 +61,6 @@ def test_a_reopened_store_keeps_its_files_and_its_trials_are_listed_in_order(tmp
         ("verdict.json", b"[]", "epstress did not write this"),
         ("verdict.json", b'{"format": 1}', "has no 'run_id'"),
         ("verdict.json", json.dumps({"format": FORMAT + 1}).encode(), "Upgrade epstress"),
-        ("faults/part-000000.parquet", b"PAR1", "faults: cannot be read.*part-000000"),
     ],
 )
 def test_a_damaged_or_newer_run_is_bad_input(tmp_path, name, data, message):
@@ -84,3 +83,15 @@ def test_a_damaged_or_newer_run_is_bad_input(tmp_path, name, data, message):
 def test_what_is_no_run_is_named_as_such(location, message):
     with pytest.raises(BadInput, match=message):
         Folder.open(location)
+
+
+@pytest.mark.parametrize("name", ["", "isolate.json"])
+def test_the_folder_of_an_isolation_is_loaded_with_its_trials(tmp_path, name):
+    isolation = {"format": 1, "run_id": "hosts", "verdict": "fail", "reason": "drain 1 node"}
+    (tmp_path / "isolate.json").write_text(json.dumps(isolation))
+    write_run(tmp_path, "0000-a", hosts="a")
+    write_run(tmp_path, "0001-b", hosts="b", failure="stall")
+    result = api.load(tmp_path / name)
+    assert (bool(result), result.reason, result.failure) == (False, "drain 1 node", None)
+    assert [trial.verdict for trial in result.trials()] == ["pass", "fail"]
+    assert result.table("ranks")["host"].to_pylist() == ["a", "b"]

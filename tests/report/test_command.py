@@ -79,13 +79,28 @@ def test_a_verdict_that_cannot_be_trusted_is_bad_input(report, stall, changes, s
 
 
 @pytest.mark.parametrize("flag", ["--html", "--trace"])
-def test_a_damaged_part_is_named_and_the_earlier_file_kept(report, stall, tmp_path, flag):
-    (stall / "phases" / "part-000001.parquet").write_bytes(b"PAR1")
+def test_a_damaged_part_is_named_and_the_others_are_shown(report, stall, tmp_path, flag):
+    report(stall, flag, tmp_path / "whole")
+    (stall / "phases" / "part-000001.parquet").write_bytes(b"PAR1 and no more than PAR1")
+    code, out, err = report(stall, flag, tmp_path / "damaged")
+    assert code == 1 and "part-000001.parquet" in err and "rank 2" in out
+    whole, damaged = ((tmp_path / name).read_text() for name in ("whole", "damaged"))
+    (said,) = set(damaged.splitlines()) - set(whole.splitlines())
+    assert "part-000001.parquet" in said
+
+
+def test_a_part_that_was_cut_short_is_named_without_a_page(report, stall):
+    (stall / "traffic" / "part-000000.parquet").write_bytes(b"PAR1")
+    assert "traffic/part-000000.parquet" in report(stall)[2]
+
+
+def test_an_earlier_file_is_kept_if_the_new_one_cannot_be_made(report, stall, tmp_path):
+    (stall / "failures").rename(tmp_path / "aside")
+    (stall / "failures").write_text("not a folder")
     (tmp_path / "kept").write_text("earlier")
-    code, out, err = report(stall, flag, tmp_path / "kept")
-    assert code == 2 and "part-000001.parquet" in err and "rank 2" in out
+    assert report(stall, "--trace", tmp_path / "kept")[0] == 2
     assert (tmp_path / "kept").read_text() == "earlier"
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["kept", "stall"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["aside", "kept", "stall"]
 
 
 @pytest.mark.parametrize(

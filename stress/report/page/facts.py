@@ -6,7 +6,6 @@ from typing import Any
 
 from stress.analysis.wording import numbered
 from stress.report.view.run import Run
-from stress.report.view.scan import parts_of
 from stress.scenario.loading import RESOLVED_NAME
 
 MAX_OBSERVATIONS, MAX_LOGS, LOG_LINES, MAX_VALUES = 40, 3, 40, 4
@@ -79,7 +78,7 @@ def gaps(run: Run, rows: list[dict[str, Any]]) -> list[str]:
             "The run was cut short, or is still going. Its last seconds may be missing below."
         )
     # A table with no rows has a part too.
-    if lost := [name for name in _SHOWN if not parts_of(run.folder, name)]:
+    if lost := [name for name in _SHOWN if not run.folder.parts(name)]:
         notes.append(f"The folder has lost these tables, so the page has gaps: {', '.join(lost)}.")
     if run.document["shared_gpus"]:
         notes.append("Ranks shared a GPU in turns: no time on this page describes the hardware.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from stress.analysis.wording import counted, numbered
 from stress.errors import BadInput
+from stress.report.damage import damage_warnings
 from stress.report.page.run import run_content
 from stress.report.page.soak import soak_content
 from stress.report.page.style import lasting
@@ -39,6 +40,7 @@ def render(result: Result) -> str:
     return templates.get_template(f"{result.type}.html").render(
         **content,
         result=result.document,
+        damage=damage_warnings(result.folder.damage),
         css=_asset("page.css"),
         scripts=scripts,
         script_hashes=[_hash(script) for script in scripts],

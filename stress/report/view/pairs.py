@@ -6,7 +6,7 @@ import numpy as np
 from pyarrow.fs import FileSelector
 
 from stress.history.reader import Folder
-from stress.report.view.scan import chunks, parts_of
+from stress.report.view.scan import chunks
 from stress.report.view.windows import Floats
 
 # The table grows with the square of the ranks. Of a larger one, only the latest share is read.
@@ -25,7 +25,7 @@ class Pairs:
 
 
 def read_pairs(folder: Folder, ranks: int) -> Pairs:
-    written = parts_of(folder, "traffic")
+    written = folder.parts("traffic")
     parts = _latest(folder, written)
     rows, cycles = np.zeros(ranks**2), np.zeros(ranks**2)
     windows: set[tuple[int, float]] = set()

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from stress.history.reader import SCHEMAS, Folder
-from stress.report.view.scan import chunks, codes, parts_of
+from stress.report.view.scan import chunks, codes
 from stress.report.view.windows import Windows
 
 MAX_SLOWEST_CALLS = 100_000
@@ -31,7 +31,7 @@ def read_phases(folder: Folder, ranks: int, origin_s: float) -> Phases:
     columns = ["detail", *_CALL_COLUMNS, *_SUMMARY_COLUMNS]
     none = SCHEMAS["phases"].empty_table().select([*_CALL_COLUMNS, "duration_s"])
     kept, slowest_count = dict.fromkeys(_DETAILS[1:], none), 0
-    for chunk in chunks(folder, parts_of(folder, "phases"), columns):
+    for chunk in chunks(folder, folder.parts("phases"), columns):
         detail = codes(chunk["detail"], _DETAILS)
         rank = chunk["rank"].fill_null(-1).to_numpy()
         detail = np.where((rank >= 0) & (rank < ranks), detail, -1)

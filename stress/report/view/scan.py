@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from stress.history.reader import SCHEMAS, Folder, is_part
+from stress.history.reader import SCHEMAS, Folder
 
 # Enough to be worth a NumPy call, and few enough for its arrays to be reused and stay in cache.
 _ROWS_AT_ONCE = 60_000
@@ -25,12 +25,11 @@ _MAX_ROWS_AHEAD = 2_000_000
 _LOCAL, _REMOTE = (2, 16), (8, 1)
 
 
-def parts_of(folder: Folder, table: str) -> list[str]:
-    return [name for name in folder.files(table) if is_part(name.rpartition("/")[2])]
-
-
 def chunks(folder: Folder, parts: Sequence[str], columns: list[str]) -> Iterator[pa.Table]:
-    """In the order written and in today's schema: a column that an older run lacks is null."""
+    """In the order written and in today's schema: a column that an older run lacks is null.
+
+    A damaged part is left out, and named in `folder.damage`.
+    """
     pieces, rows = [], 0
     for piece in _pieces(folder, parts, columns):
         for start in range(0, len(piece), _ROWS_AT_ONCE):
@@ -69,21 +68,32 @@ def _pieces(folder: Folder, parts: Sequence[str], columns: list[str]) -> Iterato
 
 def _read(folder: Folder, part: str, schema: pa.Schema, most_rows: int) -> Iterable[pa.Table]:
     """A part with more rows is left to be read as they are asked for."""
-    with folder.reading(part), folder.system.open_input_file(f"{folder.root}/{part}") as source:
-        file = pq.ParquetFile(source, pre_buffer=folder.system.type_name != "local")
+    with (
+        folder.reading_part(part),
+        folder.system.open_input_file(f"{folder.root}/{part}") as source,
+    ):
+        is_remote = folder.system.type_name != "local"
+        file = pq.ParquetFile(source, pre_buffer=is_remote, page_checksum_verification=True)
         if file.metadata.num_rows > most_rows:
             return _in_batches(folder, part, schema)
         return [_as(schema, file.read(schema.names, use_threads=False))]
+    return []
 
 
 def _in_batches(folder: Folder, part: str, schema: pa.Schema) -> Iterator[pa.Table]:
-    with folder.reading(part), folder.system.open_input_file(f"{folder.root}/{part}") as source:
-        file = pq.ParquetFile(source, pre_buffer=False, buffer_size=2**20)
+    with (
+        folder.reading_part(part),
+        folder.system.open_input_file(f"{folder.root}/{part}") as source,
+    ):
+        file = pq.ParquetFile(
+            source, pre_buffer=False, buffer_size=2**20, page_checksum_verification=True
+        )
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=schema.names):
             yield _as(schema, pa.Table.from_batches([batch]))
 
 
 def _as(schema: pa.Schema, table: pa.Table) -> pa.Table:
+    table.validate(full=True)
     if table.schema.equals(schema):
         return table
     has = table.column_names

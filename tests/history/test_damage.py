@@ -1,0 +1,49 @@
+"""A damaged part costs its own rows and no others, and is named."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from stress import api
+from stress.history.parquet import encode
+from stress.history.records import PhaseRow
+from tests.history.folders import write_run
+from tests.history.test_query import query
+
+PART = "phases/part-000001.parquet"
+DAMAGE = {
+    "cut short": lambda part: part.write_bytes(part.read_bytes()[:900]),
+    "empty": lambda part: part.write_bytes(b""),
+    "zeroed within": lambda part: part.write_bytes(b"PAR1" + bytes(600) + part.read_bytes()[604:]),
+    "of other types": lambda part: pq.write_table(pa.table({"rank": ["one"]}), part),
+    "missing": lambda part: part.unlink(),
+}
+
+
+@pytest.fixture(params=DAMAGE)
+def results(tmp_path, request):
+    for name in ("damaged", "whole"):
+        store = write_run(tmp_path, name)
+        for rank in range(3):
+            row = PhaseRow(rank=rank, detail="summary", phase="dispatch", enter_s=0, clock="host")
+            store.put(f"phases/part-{rank:06d}.parquet", encode(PhaseRow, name, [row]))
+    DAMAGE[request.param](tmp_path / "damaged" / PART)
+    return tmp_path
+
+
+def test_the_api_gives_the_other_rows_and_warns(results):
+    with pytest.warns(UserWarning, match=f"damaged/{PART}"):
+        table = api.load(results / "damaged").table("phases")
+    assert table["rank"].to_pylist() == [0, 2]
+
+
+@pytest.mark.parametrize("copies", [1, 5000])
+def test_a_query_answers_from_the_other_parts_and_runs(results, copies):
+    done = query(results, f"select folder, rank from phases, range({copies})", "--json")
+    document = json.loads(done.stdout)
+    due = [("damaged", 0), ("damaged", 2), ("whole", 0), ("whole", 1), ("whole", 2)]
+    assert sorted(tuple(row.values()) for row in document["rows"]) == sorted(due * copies)
+    (skipped,) = document["skipped"]
+    assert f"damaged/{PART}" in skipped and skipped in done.stderr
