@@ -16,6 +16,7 @@ from stress.campaign.soak_space import Trial
 from stress.campaign.soak_tally import DRAWN, REFERENCE
 from stress.campaign.soak_vigil import Vigil
 from stress.errors import BadInput
+from stress.history.reader import Folder
 from stress.history.store import Taken
 from stress.kinds import CulpritKind, Outcome, Verdict
 from stress.runner.conductor import refuse_faults
@@ -89,17 +90,31 @@ class _Soak:
         while folders:
             run_id, trial = self._record.trial_id(), self._tally.next_trial()
             left = [one for one in folders if f"{one.name}.".startswith(f"{run_id}.")]
+            verdicts = {one.name: self._stored_verdict(one) for one in left}
             standing = [
-                one.verdict for one in left if stands_if_cut_short(trial.scenario, one.verdict)
+                verdict
+                for verdict in verdicts.values()
+                if verdict is not None and stands_if_cut_short(trial.scenario, verdict)
             ]
             if not standing:
-                self._warnings = [
-                    f"its attempt {one.name} has no end, and what that saw last is not known"
-                    for one in left
-                    if one.verdict["reason"] == UNFINISHED
+                self._warnings += [
+                    f"its attempt {name} has no end, and what that saw last is not known"
+                    for name, verdict in verdicts.items()
+                    if verdict is not None and verdict["reason"] == UNFINISHED
                 ]
                 return
             self._count(trial, standing[0], self._problems(trial, standing[0]), [])
+
+    def _stored_verdict(self, attempt: Folder) -> dict[str, Any] | None:
+        """None for a pass that has a damaged part. A failure counts whatever else is lost."""
+        verdict = attempt.verdict
+        # A part that ends well may still be damaged within, and this is the one that is counted.
+        attempt.table("ranks")
+        damage = attempt.check_parts()
+        if damage and verdict["verdict"] == Verdict.PASS:
+            self._warnings.append(f"its attempt {attempt.name} was run again: {damage[0]}")
+            return None
+        return verdict
 
     def _try(self, trial: Trial) -> None:
         result = self._run(trial)

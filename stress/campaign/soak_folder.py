@@ -24,6 +24,8 @@ class Plan:
     duration_s: float | None = None
     trials: int | None = None
     resume: bool = False
+    # The user's word that no earlier driver, on another machine, lost a finding with its store.
+    assume_killed: bool = False
     baseline: Folder | None = None
     # More files to keep beside the verdict, each made from it.
     renderers: Mapping[str, Callable[[dict[str, Any]], bytes]] = field(default_factory=dict)

@@ -43,7 +43,15 @@ class Problem:
 
     @classmethod
     def of(cls, signature: Signature, message: str, **more: Any) -> "Problem":
-        return cls(signature=str(signature), **signature.as_json(), message=message, **more)
+        kind, phase, mismatch = signature.kind, signature.phase, signature.mismatch
+        return cls(
+            signature=str(signature),
+            kind=kind,
+            phase=phase,
+            mismatch=mismatch,
+            message=message,
+            **more,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,8 +102,8 @@ class Ledger:
         self.driver = secrets.token_hex(4)
         self._lines: list[bytes] = []
         self._unwritten: dict[str, bytes] = {}
-        # The signatures in that.
-        self.unwritten_problems: dict[str, None] = {}
+        # The trials in that which have a finding.
+        self.unwritten_failures: list[Entry] = []
 
     def claim(self) -> None:
         """A driver that was taken for dead finds this, and stops. Raises `OSError`."""
@@ -135,11 +143,12 @@ class Ledger:
         line = json.dumps(dataclasses.asdict(entry), separators=(",", ":")) + "\n"
         self._lines = [*self._lines[:place], line.encode()]
         self._unwritten[f"{_FOLDER}/part-{part:06d}.jsonl"] = b"".join(self._lines)
-        self.unwritten_problems |= dict.fromkeys(one.signature for one in entry.problems)
+        if entry.problems:
+            self.unwritten_failures.append(entry)
 
     def flush(self) -> None:
         """Raises `OSError`, and keeps what is left for the next time."""
         for name in sorted(self._unwritten):
             self._store.put(name, self._unwritten[name])
             del self._unwritten[name]
-        self.unwritten_problems.clear()
+        self.unwritten_failures.clear()

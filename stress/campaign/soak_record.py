@@ -14,6 +14,7 @@ from stress.campaign.series import TRIALS
 from stress.campaign.soak_folder import Earlier, Plan, open_folder, writing
 from stress.campaign.soak_ledger import Entry, Ledger, Result
 from stress.campaign.soak_tally import Tally
+from stress.campaign.soak_unstored import UnstoredFindings
 from stress.errors import BadInput
 from stress.history.lasting import why_it_vanishes
 from stress.history.reader import Folder
@@ -48,6 +49,8 @@ class Record:
         self._started_at = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
         self.baseline: dict[str, Any] | None = None
         self.ledger, self.tally = Ledger(self._store, self.folder), Tally(self._space)
+        self._unstored = UnstoredFindings(self._store, self.folder, self.ledger.driver)
+        self._is_kept = True
         self._take_over()
 
     def _take_over(self) -> None:
@@ -61,6 +64,11 @@ class Record:
                 raise BadInput(f"{self.folder.location}: its ledger is incomplete")
             self.labels, self._started_at = earlier.labels | self.labels, earlier.started_at
             self._spent_s = max(self._spent_s, earlier.duration_s)
+        with writing(self._store):
+            self._unstored.take_over(self._plan.assume_killed)
+        for entry in self._unstored.entries:
+            self.tally.add_unstored(entry)
+            self.warnings.append(f"an earlier driver could not store the finding of {entry.run_id}")
         self._put(self.document(UNFINISHED))
 
     @property
@@ -85,16 +93,24 @@ class Record:
         """No trial may start whose result could not be kept. Raises `BadInput`."""
         self.ledger.check_claim()
         with writing(self._store):
-            self.ledger.flush()
+            self._flush()
             self._store.reserve()
 
     def close(self) -> None:
         self._store.release()
-        if unwritten := self.ledger.unwritten_problems:
-            self.warnings.append(
-                f"the folder lacks what this driver found ({'; '.join(unwritten)}), so a resume "
-                "can pass: do not resume this soak"
-            )
+        entries = self.ledger.unwritten_failures
+        if not entries:
+            self._unstored.close()
+            return
+        lost = "; ".join(
+            dict.fromkeys(one.signature for entry in entries for one in entry.problems)
+        )
+        advice = (
+            f"It is kept in {self._unstored.file}: do not resume this soak on another machine"
+            if self._is_kept
+            else "This machine could not keep it either: do not resume this soak"
+        )
+        self.warnings.append(f"the folder lacks what this driver found ({lost}). {advice}")
 
     def count(self, entry: Entry) -> None:
         self.ledger.check_claim()
@@ -157,6 +173,7 @@ class Record:
             "coverage": coverage,
             "drift": tally.drift(),
             "inconclusive": list(tally.inconclusive),
+            "unstored": list(self._unstored.doubts),
             "baseline": self.baseline,
             "baseline_path": self._plan.baseline and self._plan.baseline.location,
             "warnings": [*self.warnings, *tally.warnings],
@@ -185,6 +202,8 @@ class Record:
             return Verdict.FAIL, f"against the baseline: {baseline['reason']}"
         if cut_short is not None:
             return Verdict.INCONCLUSIVE, cut_short
+        if self._unstored.doubts:
+            return Verdict.INCONCLUSIVE, f"no finding, but {self._unstored.doubts[0]}"
         if self.tally.mixed is not None:
             return Verdict.INCONCLUSIVE, f"no finding, but not in one build: {self.tally.mixed}"
         if not coverage["met"]:
@@ -236,7 +255,17 @@ class Record:
     def _put(self, document: dict[str, Any]) -> None:
         """The verdict goes last, so that it never speaks of what is not there."""
         with writing(self._store):
-            self.ledger.flush()
+            self._flush()
             for name, render in self._plan.renderers.items():
                 self._store.put(name, render(document))
             self._store.put(VERDICT_NAME, (json.dumps(document, indent=2) + "\n").encode())
+
+    def _flush(self) -> None:
+        """A finding stays on this machine for as long as the ledger lacks it. Raises `OSError`."""
+        if not self.ledger.unwritten_failures:
+            self.ledger.flush()
+            return
+        # This comes first, since a driver may be killed while it waits for a silent store.
+        self._is_kept = self._unstored.keep(self.ledger.unwritten_failures)
+        self.ledger.flush()
+        self._unstored.keep([])

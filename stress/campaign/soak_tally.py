@@ -64,6 +64,8 @@ class Tally:
         self._drew_lethal = False
         self._hosts: tuple[str, ...] = ()
         self._findings: dict[str, _Finding] = {}
+        # Those of trials that an earlier driver could not store, and that were run again.
+        self._unstored: dict[str, _Finding] = {}
         self._watched: dict[tuple[str, str], _Watched] = {}
         # For each metric, the worst of the series whose process is gone.
         self._ended: dict[Metric, _Watched] = {}
@@ -104,6 +106,12 @@ class Tally:
         self._watch(entry)
         self.last = entry
 
+    def add_unstored(self, entry: Entry) -> None:
+        """Only its findings count, since the trial itself is run again."""
+        for problem in entry.problems:
+            finding = _Finding(problem, {}, [entry.run_id], set(problem.hosts), count=1)
+            self._unstored.setdefault(problem.signature, finding)
+
     def coverage(self) -> dict[str, Any]:
         space, inconclusive = self._space, self.counts[Result.INCONCLUSIVE.value]
         return coverage(
@@ -120,6 +128,7 @@ class Tally:
     ) -> list[dict[str, Any]]:
         """`path` gives a trial's folder. Drift can be left out: a trend is open until the end."""
         found = list(self._findings.values())
+        found += [one for name, one in self._unstored.items() if name not in self._findings]
         for metric in Metric if with_drift else ():
             worst = self._worst([w for w in self._all_watched() if w.metric is metric])
             if worst is not None and (trend := self._trend(worst)) and trend.drifted:

@@ -27,6 +27,11 @@ from stress.runner.interrupt import Interrupt
     help="Go on with the soak in the folder CAMPAIGN, or with the one at --out and --run-id.",
 )
 @click.option(
+    "--assume-killed",
+    is_flag=True,
+    help="With --resume: an earlier driver on another machine was killed, and lost no finding.",
+)
+@click.option(
     "--baseline",
     metavar="RUN",
     help="An earlier soak to compare with at the end. A regression fails this one.",
@@ -38,6 +43,7 @@ def command(
     duration: str | None,
     trials: int | None,
     resume: bool,
+    assume_killed: bool,
     baseline: str | None,
     overrides: tuple[str, ...],
     out: str,
@@ -50,6 +56,8 @@ def command(
 
     CAMPAIGN is a file, a built-in name such as smoke or pre-release, or an earlier soak's folder.
     """
+    if assume_killed and not resume:
+        raise click.UsageError("--assume-killed is for --resume")
     with Interrupt() as interrupt:
         from stress.campaign.soak import soak
         from stress.campaign.soak_folder import Plan
@@ -68,6 +76,7 @@ def command(
             trials=trials,
             loaded=load_campaign(source, overrides),
             resume=resume,
+            assume_killed=assume_killed,
             baseline=None if baseline is None else Folder.open(baseline),
             renderers={JUNIT_NAME: junit},
         )
