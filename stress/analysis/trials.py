@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stress.analysis.signature import Signature, signature_of
@@ -13,6 +13,10 @@ from stress.scenario.schema import Scenario
 
 # Each is in microseconds: a run's mean over ranks of the median call, and its mean step.
 TIMES = ("dispatch_us", "combine_us", "step_us")
+# A run's 99th percentile call. Only a comparison reads these, from the `phases` table.
+TAILS = ("dispatch_p99_us", "combine_p99_us")
+# The same of the experts, which are epstress's own code, so it shows how busy the hosts were.
+HOST_TAIL = "experts_p99_us"
 RATES = ("dispatch_gb_per_s", "combine_gb_per_s")
 CONFIDENCE = 0.95
 _MILLION = 1e6
@@ -25,6 +29,8 @@ class Trial:
     outcome: str
     reason: str = ""
     signature: Signature | None = None
+    # Of the failure.
+    message: str = ""
     # Of the failure. None before the first step.
     step: int | None = None
     in_warm_up: bool = False
@@ -58,6 +64,7 @@ class Trial:
             **{key: result[key] for key in (*same, "shared_gpus", "duration_s", "replay")},
             started_at=str(result.get("started_at") or ""),
             signature=signature_of(result),
+            message=str((failure or {}).get("message") or ""),
             step=failure and failure["step"],
             in_warm_up=failure is not None and failure["phase"] == Phase.WARMUP,
             involved=_involved(result) if failure else (),
@@ -73,9 +80,13 @@ class Trial:
 
     def shows(self, signature: Signature) -> bool:
         """An earlier release did not say in which call of warm-up a run had failed."""
-        if self.signature is not None and self.in_warm_up and signature.phase == Phase.WARMUP:
-            return self.signature.kind == signature.kind
-        return self.signature == signature
+        if self.signature is None:
+            return False
+        if self.in_warm_up and signature.phase == Phase.WARMUP:
+            return self.signature.may_be(
+                replace(signature, phase=self.signature.phase, mismatch=self.signature.mismatch)
+            )
+        return self.signature.may_be(signature)
 
     def __str__(self) -> str:
         if self.signature is not None:

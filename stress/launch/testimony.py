@@ -9,7 +9,8 @@ from stress.history.records import FailureRow
 from stress.kinds import FailureKind
 from stress.markers.position import Place
 from stress.scenario.schema import Scenario
-from stress.triage.live import awaited_ranks, classify_line, classify_text
+from stress.triage.live import awaited_ranks, classify_line, classify_text, is_deepep_assertion
+from stress.triage.origin import origin_in
 
 # Libraries also print alarming lines that they recover from. After these, none goes on.
 _FATAL_WHEN_PRINTED = (
@@ -63,6 +64,10 @@ class Testimony:
         if summary.startswith(_BATCH_MISMATCH):
             kind = FailureKind.DP_BATCH_MISMATCH
         message, *operation = _OPERATION.split(summary)[:2]
+        if kind is FailureKind.UNKNOWN and (origin := origin_in(text)):
+            # Its words do not say what failed, so its place has to.
+            kind = FailureKind.EP_ASSERTION if is_deepep_assertion(summary, origin) else kind
+            message = f"{message[: _MAX_MESSAGE_CHARACTERS - len(f' {origin}')]} {origin}"
         found = {"awaited": awaited, "operation": operation[0] if operation else None}
         self.add("exception", place, time_s, kind=kind, message=message, **found)
 

@@ -51,6 +51,11 @@ _DP_CODE = re.compile(
     r"|:(?:all_gatherv|reduce_scatterv|naive_multicast)|forward_context\.py:make"
 )
 _ABOUT_SIZES = re.compile(r"AssertionError|size|shape|length", re.IGNORECASE)
+# Names that only DeepEP's own `assert` statements have, for a traceback whose path does not tell.
+_ASSERTED_BY_DEEPEP = re.compile(
+    r"\bassert .{0,80}(?:nvshmem_qp_depth|num_qps_per_rank > 0|is_token_in_rank is not None"
+    r"|self\.runtime\.is_available\(\)|self\.explicitly_destroy|self\.num_allocated_qps)"
+)
 _COMPARES_RESULTS = re.compile(r"calc_diff|\bdiff <|allclose|torch\.equal|isnan|check_x|hash_value")
 _MAKES_A_GROUP = re.compile(
     r"ncclCommInitRank|init_process_group|new_group|init_distributed_environment|NCCLUtils"
@@ -118,10 +123,11 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
         return SECONDARY if (stack or not line.logged) and not _ONE_REQUEST.search(stack) else None
     if name == "MemoryError":
         return _OF_MEMORY
-    if name == "AssertionError" and stack:
-        if "/deep_ep/" in traceback.frames[0]:
+    if name == "AssertionError":
+        innermost = traceback.frames[0] if traceback.frames else ""
+        if is_of_deepep(innermost, traceback.statement):
             return _OF_DEEPEP
-        if "test" in traceback.frames[0] and _COMPARES_RESULTS.search(traceback.statement):
+        if "test" in innermost and _COMPARES_RESULTS.search(traceback.statement):
             return _OF_A_CHECK
     own = [frame for frame in traceback.frames if "/torch/" not in frame][:2]
     about_sizes = _ABOUT_SIZES.search(line.body) and not _A_SLIP.match(line.body)
@@ -130,6 +136,20 @@ def classify(line: Line, traceback: Traceback) -> Signature | None:
     if _ENDS_A_WORKER.search(stack) or line.rank is not None:
         return UNCAUGHT
     return _OF_A_REQUEST if _ONE_REQUEST.search(stack) else STRAY
+
+
+def is_of_deepep(path: str, statement: str) -> bool:
+    """Whether a failed `assert` is DeepEP's. Either argument may be empty."""
+    return "/deep_ep/" in f"/{path}" or bool(_ASSERTED_BY_DEEPEP.search(statement))
+
+
+def with_statement(line: Line, signature: Signature, traceback: Traceback) -> Line:
+    """DeepEP's bare `assert` has no words, so its source line says what failed."""
+    _, keyword, condition = traceback.statement.rpartition("assert ")
+    if signature is not _OF_DEEPEP or not keyword or not line.body.rstrip().endswith("Error"):
+        return line
+    said = f": {keyword}{condition.strip()}"
+    return replace(line, text=line.text.rstrip() + said, body=line.body.rstrip() + said)
 
 
 def cut_off(page: Page, index: int) -> Signature | None:

@@ -19,7 +19,7 @@ EXCEPTION = re.compile(
     r"|(?:[a-z_]\w{1,40}\.){1,8}[A-Z][a-z]\w{1,60}(?=: )|_?queue\.(?:Empty|Full))"
     r"(?:\(\w{1,40}\))?(?::|$)"
 )
-_FRAME = re.compile(r'File "([^"]{1,400})", line \d{1,7},? in (\S{1,100})')
+FRAME = re.compile(r'File "([^"]{1,400})", line \d{1,7},? in (\S{1,100})')
 _CHAINED = ("During handling of the above", "The above exception was the direct")
 
 # Tried in order, on `file:function` of each frame.
@@ -86,7 +86,7 @@ def traceback_before(page: Page, index: int, writer: str) -> Traceback:
                 break
         elif line.writer != writer:
             continue
-        elif frame := _FRAME.search(line.body):
+        elif frame := FRAME.search(line.body):
             found.statement = found.statement if found.frames else below
             found.frames.append(f"{frame[1]}:{frame[2]}")
             gap = 0
@@ -96,6 +96,9 @@ def traceback_before(page: Page, index: int, writer: str) -> Traceback:
                 break
             if not found.frames and EXCEPTION.match(line.body) and not line.body.startswith("nccl"):
                 break  # the frames above are that exception's
+    if not found.frames:
+        # A paste may begin below the last frame.
+        found.statement = below
     return found
 
 
@@ -132,7 +135,7 @@ def _frames_after(page: Page, index: int, writer: str) -> list[str]:
         line = page[at]
         if not line.writer.startswith(writer):
             continue
-        if frame := _FRAME.search(line.body):
+        if frame := FRAME.search(line.body):
             frames.append(f"{frame[1]}:{frame[2]}")
         elif EXCEPTION.match(line.body) if frames else at > index + 3 * MAX_GAP_LINES:
             break

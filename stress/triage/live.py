@@ -2,6 +2,8 @@
 
 from stress.kinds import FailureKind
 from stress.triage import deepep
+from stress.triage.exceptions import is_of_deepep
+from stress.triage.origin import Origin
 from stress.triage.signatures import Role, match
 
 _NO_PROOF = (Role.WARNING, Role.HINT)
@@ -24,6 +26,11 @@ def classify_text(text: str) -> FailureKind | None:
         found = [s for s in found if s.role is not Role.FRAMED]
     found.sort(key=lambda s: (s.kind is FailureKind.UNKNOWN, s.role in echoes))
     return found[0].kind if found else None
+
+
+def is_deepep_assertion(summary: str, origin: Origin) -> bool:
+    """Whether an exception is a failed Python `assert` of DeepEP, which may have no words."""
+    return summary.startswith("AssertionError") and is_of_deepep(origin.path, origin.statement)
 
 
 def awaited_ranks(

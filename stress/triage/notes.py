@@ -41,12 +41,12 @@ _COMPLETIONS = {
     13: "receiver-not-ready retries exceeded: the peer is alive and posted no receive",
 }
 _CONDITIONS = {
+    "qp_depth": "NVSHMEM_QP_DEPTH must be at least twice the token capacity plus 2.",
     "num_max_dispatch_tokens_per_rank": "A batch is larger than the low-latency buffer's capacity.",
     "num_max_tokens_per_rank": "A batch is larger than the buffer's capacity.",
     "num_rdma_bytes": "The RDMA buffer's size is out of range for this shape or this version.",
     "num_nvl_bytes": "The NVLink buffer's size is out of range for this shape or this version.",
     "num_rc_per_pe": "There are too few queue pairs for the SMs or the local experts.",
-    "qp_depth": "NVSHMEM_QP_DEPTH must be at least twice the token capacity plus 2.",
     "chunked": "The chunk sizes of `Config` do not fit each other or this number of nodes.",
     "unsupported hidden": "The low-latency kernels are compiled for a few hidden sizes only.",
     "ranks": "The kernels are compiled for a few numbers of ranks only.",

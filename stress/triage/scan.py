@@ -132,6 +132,7 @@ class _Scanner:
         if not (plain or traceback.frames):
             return self._read_quotation(page, index, line)
         mentioned = voice(line, len(line.text) - len(line.body)) is not Voice.PRINTED
+        line = exceptions.with_statement(line, signature, traceback)
         return self._record(page, index, line, signature, traceback, mentioned, 0)
 
     def _read_quotation(self, page: Page, index: int, line: Line) -> Event | None:
