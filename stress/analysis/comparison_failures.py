@@ -5,10 +5,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stress.analysis.signature import Wording
 from stress.analysis.statistics import more_often_p
 
 REGRESSIONS = ("new", "worse")
-DOUBTS = ("untried", "spread")
+DOUBTS = ("untried", "spread", "reworded")
 _ORDER = (*REGRESSIONS, *DOUBTS, "known", "not_retried", "fixed")
 
 
@@ -22,6 +23,11 @@ class Sighting:
     pairing: Hashable | None
     path: str
     count: int = 1
+    message: str = ""
+
+    @property
+    def wording(self) -> Wording | None:
+        return Wording.of(self.signature["kind"], self.message)
 
 
 def failure_changes(
@@ -38,6 +44,7 @@ def failure_changes(
         ]
         more_p = more_often_p(counts[1], runs[1], counts[0], runs[0])
         fewer_p = more_often_p(counts[0], runs[0], counts[1], runs[1])
+        example = _example(before, after)
         changes.append(
             {
                 "title": title,
@@ -47,7 +54,9 @@ def failure_changes(
                 "new": {"count": counts[1], "runs": runs[1]},
                 # Whether the counts alone rule out luck. A rare failure can stay away by chance.
                 "significant": min(more_p, fewer_p) < level,
-                "path": _example(before, after).path,
+                "path": example.path,
+                "message": example.message,
+                "base_message": before[0].message if before else None,
             }
         )
     return sorted(changes, key=lambda change: _ORDER.index(change["change"]))
@@ -61,13 +70,23 @@ def _change(before: list[Sighting], after: list[Sighting], more_often: bool) -> 
     if more_often:
         return "worse"
     # A signature is broad, so a known one may hide a second bug.
-    return "spread" if _paired(after).keys() - _paired(before).keys() else "known"
+    if _paired(after).keys() - _paired(before).keys():
+        return "spread"
+    return "reworded" if _reworded(before, after) else "known"
+
+
+def _reworded(before: list[Sighting], after: list[Sighting]) -> list[Sighting]:
+    """Those of the new build that say what none of the base's said."""
+    known = set(filter(None, (one.wording for one in before)))
+    return [
+        one for one in after if (ours := one.wording) and known and not any(map(ours.may_be, known))
+    ]
 
 
 def _example(before: list[Sighting], after: list[Sighting]) -> Sighting:
     """Best is a run of the new build, of a scenario in which the base did not fail so."""
-    known = _paired(before)
-    return min(after or before, key=lambda one: (one.pairing is None, one.pairing in known))
+    known, candidates = _paired(before), _reworded(before, after) or after or before
+    return min(candidates, key=lambda one: (one.pairing is None, one.pairing in known))
 
 
 def _paired(sightings: list[Sighting]) -> Counter[Hashable]:

@@ -1,16 +1,21 @@
 """Whether a new build is slower than its base, from the clean runs of the same scenarios."""
 
+import math
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stress.analysis.statistics import Estimate
-from stress.analysis.trials import TIMES, Trial
+from stress.analysis.trials import HOST_TAIL, TAILS, TIMES, Trial
 
 MIN_RUNS = 5
 # A pass must rule out a slowdown of this many times the threshold, with this chance of error.
 UNSEEN_FACTOR, _UNSEEN_TAIL = 3, 0.05
+# A 99th percentile is far noisier than a median, so it may grow by this many times the threshold.
+TAIL_FACTOR = 3
+# A busy host holds up a call, which waits for its peers, this many times as much as the experts.
+_HOST_DELAY_FACTOR = 4
 # Of the runs, for the builds to have taken turns. The rest have lost their partner.
 _SHARE_IN_TWOS = 0.9
 
@@ -81,19 +86,39 @@ def speed_changes(
     pairings: Sequence[Pairing], threshold: float, confidence: float
 ) -> list[dict[str, Any]]:
     """One entry for each time that has enough runs. `confidence` holds for all of them at once."""
-    samples = [sample for metric in TIMES for sample in _samples(pairings, metric)]
+    return _changes(pairings, TIMES, threshold, confidence, _judge_time)
+
+
+def tail_changes(
+    pairings: Sequence[Pairing], threshold: float, confidence: float
+) -> list[dict[str, Any]]:
+    """The same for the 99th percentiles, of the runs that have them."""
+    return _changes(pairings, TAILS, threshold, confidence, _judge_tail)
+
+
+def _changes(
+    pairings: Sequence[Pairing],
+    metrics: Sequence[str],
+    threshold: float,
+    confidence: float,
+    judge: Callable[[_Sample, float, float], str],
+) -> list[dict[str, Any]]:
+    samples = [sample for metric in metrics for sample in _samples(pairings, metric)]
     samples.sort(key=lambda sample: sample.name)
     parts = [part for sample in samples for part in _parts(sample)]
     tail = (1 - confidence) / max(1, len(samples) + len(parts))
-    of_parts = (_change(part, threshold, tail) for part in parts)
+
+    def change(sample: _Sample) -> dict[str, Any]:
+        return _change(sample, judge(sample, threshold, tail), tail)
+
     # A part is there to show a slowdown that the mean of its pool hides, and for nothing else.
-    slower = [change for change in of_parts if change["judgement"] == "slower"]
-    return [*(_change(sample, threshold, tail) for sample in samples), *slower]
+    slower = [one for one in map(change, parts) if one["judgement"] == "slower"]
+    return [*map(change, samples), *slower]
 
 
-def unjudged(pairings: Sequence[Pairing]) -> list[int]:
+def unjudged(pairings: Sequence[Pairing], metrics: Sequence[str] = TIMES) -> list[int]:
     """The indices of those that have no part in any entry."""
-    samples = (sample for metric in TIMES for sample in _samples(pairings, metric))
+    samples = (sample for metric in metrics for sample in _samples(pairings, metric))
     judged = {id(pairing) for sample in samples for pairing in sample.pairings}
     return [index for index, pairing in enumerate(pairings) if id(pairing) not in judged]
 
@@ -125,15 +150,40 @@ def _parts(pool: _Sample) -> Iterator[_Sample]:
             yield _Sample(name, pool.metric, [pool.pairings[index] for index in indices])
 
 
-def _change(sample: _Sample, threshold: float, tail: float) -> dict[str, Any]:
-    ratio, limit = sample.ratio(), 1 + threshold
-    low, high = ratio.interval(tail)
+def _judge_time(sample: _Sample, threshold: float, tail: float) -> str:
+    ratio = sample.ratio()
+    (low, high), limit = ratio.interval(tail), 1 + threshold
     if ratio.value > limit:
-        judgement = "slower" if low > 1 else "unclear"
-    elif ratio.interval(_UNSEEN_TAIL)[1] >= 1 + UNSEEN_FACTOR * threshold:
-        judgement = "unclear"
-    else:
-        judgement = "faster" if ratio.value < 1 / limit and high < 1 else "same"
+        return "slower" if low > 1 else "unclear"
+    if ratio.interval(_UNSEEN_TAIL)[1] >= 1 + UNSEEN_FACTOR * threshold:
+        return "unclear"
+    return "faster" if ratio.value < 1 / limit and high < 1 else "same"
+
+
+def _judge_tail(sample: _Sample, threshold: float, tail: float) -> str:
+    """Noise alone is no doubt here, since few hosts are quiet enough to rule a change out."""
+    ratio, limit = sample.ratio(), 1 + TAIL_FACTOR * threshold
+    if ratio.value <= limit:
+        return "faster" if ratio.value < 1 / limit and ratio.interval(tail)[1] < 1 else "same"
+    own = replace(ratio, log_value=ratio.log_value + math.log(_own_share(sample)))
+    low = own.interval(tail)[0]
+    if own.value > limit and low > 1 + threshold:
+        return "slower"
+    return "unclear" if own.interval(_UNSEEN_TAIL)[0] > limit else "noisy"
+
+
+def _own_share(sample: _Sample) -> float:
+    """The share of the new build's 99th percentile that busier hosts do not account for."""
+    calls, experts = sample.means(sample.metric), sample.means(HOST_TAIL)
+    if calls is None or experts is None:
+        return 1.0
+    delay_us = _HOST_DELAY_FACTOR * max(0.0, experts["new"] - experts["base"])
+    return max(calls["base"], calls["new"] - delay_us) / calls["new"]
+
+
+def _change(sample: _Sample, judgement: str, tail: float) -> dict[str, Any]:
+    ratio = sample.ratio()
+    low, high = ratio.interval(tail)
     values = sample.values(sample.metric)
     mean = statistics.geometric_mean
     ratios = [mean(new) / mean(base) for base, new in values]

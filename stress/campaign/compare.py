@@ -1,17 +1,29 @@
 """`compare`: whether a new build fails in new ways, or is slower, than its base."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from stress.analysis.comparison_failures import DOUBTS, REGRESSIONS, failure_changes
-from stress.analysis.comparison_speed import MIN_RUNS, Pairing, speed_changes, unjudged
-from stress.analysis.trials import what_ran
+from stress.analysis.comparison_outliers import slow_scenarios
+from stress.analysis.comparison_speed import (
+    MIN_RUNS,
+    TAIL_FACTOR,
+    Pairing,
+    speed_changes,
+    tail_changes,
+    unjudged,
+)
+from stress.analysis.percentiles import MIN_CALLS
+from stress.analysis.trials import TAILS, what_ran
 from stress.analysis.wording import counted
 from stress.campaign.compare_differences import TIMING_HARDWARE, differences, mixed_builds
 from stress.campaign.compare_limits import Limit, check_limits
 from stress.campaign.compare_sides import (
+    READERS,
     SETUP,
     Pair,
     Run,
@@ -22,6 +34,7 @@ from stress.campaign.compare_sides import (
     sightings,
     work_of,
 )
+from stress.campaign.compare_tails import with_tails
 from stress.campaign.settings import differing, is_under
 from stress.errors import BadInput, suggest
 from stress.history.reader import Folder
@@ -65,6 +78,8 @@ class _Comparison:
         self._other_hardware = self._differing(_HARDWARE, TIMING_HARDWARE)
         self._timed = [] if rules.failures_only or self._other_hardware else _pairings(pairs)
         self._speed = speed_changes(self._timed, rules.threshold, rules.confidence)
+        self._tails = tail_changes(self._timed, rules.threshold, rules.confidence)
+        self._outliers = slow_scenarios(self._timed, rules.threshold, rules.confidence)
         self._limits = check_limits(rules.limits, new.runs)
 
     def document(self) -> dict[str, Any]:
@@ -82,6 +97,8 @@ class _Comparison:
             "doubts": doubts,
             "failures": self._failures,
             "speed": self._speed,
+            "tails": self._tails,
+            "slow_scenarios": self._outliers,
             "limits": self._limits,
             "differences": self._differences,
             "threshold": self._rules.threshold,
@@ -94,7 +111,7 @@ class _Comparison:
         for failure in self._changed(*REGRESSIONS):
             how = "new failure" if failure["change"] == "new" else "more often"
             yield f"{how}: {failure['title']}"
-        for change in self._speed:
+        for change in (*self._speed, *self._tails):
             if change["judgement"] == "slower":
                 yield f"{_time(change)} is {change['change']:.0%} slower in {change['scenario']}"
         yield from (limit["said"] for limit in self._limits if limit["met"] is False)
@@ -104,10 +121,14 @@ class _Comparison:
         if not self._pairs:
             yield self._why_nothing_pairs()
             return
+        yield from self._damage()
         yield from self._mixtures()
         if not any(run.trial.verdict == Verdict.PASS for p in self._pairs for run in p.new):
             yield "no run of NEW passed, so a known failure may hide a new one"
         for failure in self._changed(*DOUBTS):
+            if failure["change"] == "reworded":
+                yield f"NEW has {failure['title']} in other words than BASE: {failure['message']}"
+                continue
             where = "did not run" if failure["change"] == "untried" else "ran without it"
             yield f"NEW has {failure['title']} in a scenario that BASE {where}"
         if self._differing("scenario", ["backend"]):
@@ -119,6 +140,12 @@ class _Comparison:
         if not self._rules.failures_only:
             yield from self._speed_doubts()
         yield from (limit["said"] for limit in self._limits if limit["met"] is None)
+
+    def _damage(self) -> Iterator[str]:
+        """What was lost with a part may be just what differs."""
+        for side in (self._base, self._new):
+            if damage := side.folder.damage:
+                yield f"{side.label} has {counted(len(damage), 'damaged part')}: {damage[0]}"
 
     def _mixtures(self) -> Iterator[str]:
         """Runs of one build on the other's side hide what has changed."""
@@ -143,7 +170,7 @@ class _Comparison:
             )
 
     def _speed_doubts(self) -> Iterator[str]:
-        for change in self._speed:
+        for change in (*self._speed, *self._tails):
             if change["judgement"] == "unclear":
                 low, high = change["interval"]
                 yield (
@@ -151,9 +178,17 @@ class _Comparison:
                     f"{change['change']:+.0%}, from {low:+.0%} to {high:+.0%}. Add runs"
                     f"{'' if change['in_turns'] or change['worst'] else ', the builds in turns'}"
                 )
-        # A soak runs most scenarios once, and some of them must do for all.
-        if self._speed and self._new.type == "soak":
-            return
+        if not self._speed or self._new.type != "soak":
+            # A soak runs most scenarios once, and some of them must do for all.
+            yield from self._why_unjudged()
+        for one in self._outliers[:_MAX_NAMED]:
+            yield (
+                f"{one['scenario']} slowed far more than the rest: {_time(one)} had "
+                f"{one['change']:+.0%}, in too few runs to be sure. In each build: epstress run "
+                f"{shlex.quote(one['path'])} --repeat {MIN_RUNS}"
+            )
+
+    def _why_unjudged(self) -> Iterator[str]:
         left = [self._pairs[at] for at in unjudged(self._timed)] if self._timed else self._pairs
         clean = [(_clean(pair.base), _clean(pair.new)) for pair in left]
         clean = [(base, new) for base, new in clean if base and new]
@@ -198,6 +233,7 @@ class _Comparison:
                     f" on average; the worst single scenario, {most['scenario']}, "
                     f"had {most['change']:+.0%}"
                 )
+            said += self._about_tails()
         elif self._rules.failures_only:
             said += "; speed was not compared"
         else:
@@ -207,8 +243,23 @@ class _Comparison:
                 said += f"; {counted(count, 'failure')} {noun}"
         return said
 
+    def _about_tails(self) -> str:
+        too_few = f"too few calls (it takes {MIN_CALLS} a rank in each of {MIN_RUNS} runs a side)"
+        if not self._tails:
+            return f"; p99 was not judged: {too_few}"
+        worst = max(change["interval"][1] for change in self._tails)
+        if any(change["judgement"] == "noisy" for change in self._tails):
+            said = f"; p99 was too noisy to judge (at most {worst:+.0%})"
+        else:
+            limit = TAIL_FACTOR * self._rules.threshold
+            said = f"; no rise of p99 over {limit:.0%} shown (at most {worst:+.0%})"
+        if left := set(unjudged(self._timed, TAILS)) - set(unjudged(self._timed)):
+            said += f"; p99 was not judged in {counted(len(left), 'scenario')}: {too_few}"
+        return said
+
     def _warnings(self) -> Iterator[str]:
         yield from self._base.gaps
+        yield from (*self._base.folder.damage[:_MAX_NAMED], *self._new.folder.damage[:_MAX_NAMED])
         if self._shared:
             yield f"BASE and NEW have {counted(self._shared, 'run')} in common"
         for side in (side for side in (self._base, self._new) if side.copies):
@@ -241,14 +292,17 @@ def _refuse_unknown_keys(keys: Sequence[str], runs: Sequence[Run]) -> None:
 def _pairings(pairs: Sequence[Pair]) -> list[Pairing]:
     names = [str(pair.new[0].settings["name"]) for pair in pairs]
     alike = {name for name, count in Counter(names).items() if count > 1}
+    runs = [run for pair in pairs for run in (*pair.base, *pair.new)]
+    with ThreadPoolExecutor(READERS) as threads:
+        trials = dict(zip(map(id, runs), threads.map(with_tails, runs), strict=True))
     return [
         Pairing(
             name=f"{name} ({pair.new[0].folder.name})" if name in alike else name,
             backend=pair.new[0].trial.backend,
             has_faults=bool(pair.base[0].settings["faults"] and pair.new[0].settings["faults"]),
             traits=[f"{key} = {value}" for key, value in pair.new[0].settings.items()],
-            base=[run.trial for run in pair.base],
-            new=[run.trial for run in pair.new],
+            base=[trials[id(run)] for run in pair.base],
+            new=[trials[id(run)] for run in pair.new],
         )
         for name, pair in zip(names, pairs, strict=True)
     ]
@@ -259,7 +313,8 @@ def _clean(runs: Sequence[Run]) -> list[Run]:
 
 
 def _time(change: dict[str, Any]) -> str:
-    return {"step_us": "a step"}.get(change["metric"]) or change["metric"].removesuffix("_us")
+    name: str = change["metric"].removesuffix("_us").replace("_", " ")
+    return "a step" if name == "step" else name
 
 
 def _about(side: Side, paired: int) -> dict[str, Any]:

@@ -23,7 +23,7 @@ SETUP = ("backend", "backend_options", "env")
 _PLACE = ("topology.hosts", "topology.labels", "topology.data_interface")
 _JUDGING = ("deadlines", "require", "hunt")
 # An object store answers slowly, and a soak has thousands of trials.
-_READERS = 16
+READERS = 16
 _UNMET = Signature("unmet_expectation")
 
 
@@ -80,7 +80,7 @@ def _read_members(label: str, folder: Folder, members: list[Folder]) -> Side:
     document = {} if members else folder.verdict
     side = Side(label, folder, "folder" if members else document.get("type", "run"), document)
     places = [run for member in members or [folder] for run in _runs_in(member)]
-    with ThreadPoolExecutor(_READERS) as threads:
+    with ThreadPoolExecutor(READERS) as threads:
         read = list(threads.map(_read_run, places))
     damaged = [one for one in read if isinstance(one, str)]
     if damaged and len(damaged) == len(read):
@@ -88,6 +88,8 @@ def _read_members(label: str, folder: Folder, members: list[Folder]) -> Side:
     runs = list({one.identity: one for one in read if isinstance(one, Run)}.values())
     side.copies = len(read) - len(damaged) - len(runs)
     side.runs = [run for run in runs if run.trial.counts]
+    if unstored := document.get("unstored"):
+        side.gaps.append(f"{label} is not whole: {unstored[0]}")
     if damaged:
         side.gaps.append(f"{len(damaged)} of {label}'s runs cannot be read: {damaged[0]}")
     if unwhole := next(filter(None, map(_why_not_whole, members or [folder])), None):
@@ -129,6 +131,7 @@ def _read_run(folder: Folder) -> Run | str:
         if data is None:
             return f"{where} is missing"
         scenario = parse_scenario(decode(data, where), where)
+        folder.check_parts()
         # The folder may have been moved since it was written.
         trial = Trial.of({**result, "path": folder.location}, scenario)
     except BadInput as error:
@@ -184,7 +187,8 @@ def _pairs(before: dict[str, list[Run]], after: dict[str, list[Run]]) -> Iterato
 def sightings(side: Side, groups: Sequence[Sequence[Run]], base: Side) -> Iterator[Sighting]:
     """Its unexpected failures. `groups` are its runs of each scenario that both sides ran."""
     pairings = {run.trial.path: number for number, runs in enumerate(groups) for run in runs}
-    known = {run.trial.signature for run in base.runs if run.trial.verdict == Verdict.FAIL}
+    failed = (run.trial for run in base.runs if run.trial.verdict == Verdict.FAIL)
+    known = dict.fromkeys(trial.signature for trial in failed)
     for trial in (run.trial for run in side.runs):
         # A soak has words of its own for a trial that fails with no failure.
         if trial.verdict == Verdict.FAIL and (trial.signature or side.type != "soak"):
@@ -196,6 +200,7 @@ def sightings(side: Side, groups: Sequence[Sequence[Run]], base: Side) -> Iterat
                 signature=signature.as_json(),
                 pairing=pairings.get(trial.path),
                 path=trial.path,
+                message=trial.message,
             )
     for finding in side.document.get("findings", ()) if side.type == "soak" else ():
         # These are of the soak as a whole, such as a leak, and no trial's verdict shows them.
@@ -206,4 +211,5 @@ def sightings(side: Side, groups: Sequence[Sequence[Run]], base: Side) -> Iterat
                 pairing="soak" if groups else None,
                 path=side.folder.location,
                 count=finding["count"],
+                message=finding.get("message", ""),
             )

@@ -11,11 +11,13 @@ _CHANGES = {
     "worse": ("worse", "red", ""),
     "untried": ("untried", "yellow", "; only in scenarios that BASE did not run"),
     "spread": ("spread", "yellow", "; also in a scenario that BASE ran without it"),
+    "reworded": ("reworded", "yellow", "; in other words than before"),
     "known": ("known", "dim", ""),
     "not_retried": ("unknown", "dim", "; only in scenarios that NEW did not run"),
     "fixed": ("fixed", "green", ""),
 }
 _MAX_DIFFERENCES, _MAX_VALUE_CHARACTERS = 20, 70
+_MAX_MESSAGE_CHARACTERS = 400
 
 
 def print_comparison(document: dict[str, Any], console: Console) -> None:
@@ -27,7 +29,7 @@ def print_comparison(document: dict[str, Any], console: Console) -> None:
         view.lines(label.upper(), [side["path"] + ran])
     for failure in document["failures"]:
         label, style, remark = _CHANGES[failure["change"]]
-        view.lines(label, [_failure(failure) + remark, failure["path"]], style)
+        view.lines(label, [_failure(failure) + remark, *_messages(failure), failure["path"]], style)
     if document["speed"]:
         view.table("speed", _speed_rows(document))
     view.lines("limit", [limit["said"] for limit in document["limits"]])
@@ -46,15 +48,22 @@ def _failure(failure: dict[str, Any]) -> str:
     return f"{failure['title']}: {counts}{', too few to rule out luck' if is_open else ''}"
 
 
+def _messages(failure: dict[str, Any]) -> list[str]:
+    now, before = failure["message"], failure["base_message"]
+    said = [f"before: {before}", f"now: {now}"] if failure["change"] == "reworded" else [now]
+    return [message[:_MAX_MESSAGE_CHARACTERS] for message in said if message]
+
+
 def _speed_rows(document: dict[str, Any]) -> list[tuple[str, ...]]:
     change = f"change ({document['confidence'] * 100:g}% bounds)"
     rows: list[tuple[str, ...]] = [("", "", "us", "GB/s", change, "runs", "")]
-    for one in document["speed"]:
+    changes = sorted([*document["speed"], *document["tails"]], key=lambda one: one["scenario"])
+    for one in changes:
         low, high = one["interval"]
         rows.append(
             (
                 one["scenario"],
-                one["metric"].removesuffix("_us"),
+                one["metric"].removesuffix("_us").replace("_", " "),
                 _before_and_after(one),
                 _before_and_after(one["gb_per_s"]),
                 f"{one['change']:+.1%} ({low:+.0%} to {high:+.0%})",
@@ -62,7 +71,7 @@ def _speed_rows(document: dict[str, Any]) -> list[tuple[str, ...]]:
                 one["judgement"],
             )
         )
-    several = len({one["scenario"] for one in document["speed"]}) > 1
+    several = len({one["scenario"] for one in changes}) > 1
     return rows if several else [row[1:] for row in rows]
 
 

@@ -1,6 +1,5 @@
 """`compare`, on made-up runs."""
 
-import io
 import json
 import shutil
 
@@ -8,41 +7,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
-from rich.console import Console
 
-from stress.campaign.compare import Rules, compare
 from stress.campaign.compare_limits import Limit
 from stress.cli.compare import command
 from stress.errors import BadInput
-from stress.history.reader import Folder
-from stress.report.compare import print_comparison
 from tests.campaign.made_up import STALE, STALL, write_campaign, write_run
 from tests.running import scenario
 
 STEADY = (100, 101, 99, 102, 98)
 DELAY = [{"kind": "delay", "rank": 0, "step": 1, "duration": "1s"}]
-
-
-@pytest.fixture
-def base(tmp_path):
-    return tmp_path / "base"
-
-
-@pytest.fixture
-def new(tmp_path):
-    return tmp_path / "new"
-
-
-@pytest.fixture
-def judge(base, new):
-    def judged(**rules):
-        result = compare(Folder.at(str(base)), Folder.at(str(new)), Rules(**rules))
-        screen = io.StringIO()
-        print_comparison(json.loads(json.dumps(result, allow_nan=False)), Console(file=screen))
-        assert screen.getvalue().startswith(f"{result['verdict'].upper()}  {result['reason']}")
-        return result
-
-    return judged
 
 
 def fill(folder, times=STEADY, factor=1.0, **changes):
@@ -286,7 +259,7 @@ def test_a_campaign_that_lacks_runs_or_is_unfinished_inside_a_folder_is_no_pass(
     assert judge()["reason"] == "NEW did not finish (a)"
 
 
-@pytest.mark.parametrize(("slowed", "verdict"), [(5, "fail"), (2, "pass")])
+@pytest.mark.parametrize(("slowed", "verdict"), [(5, "fail"), (2, "inconclusive")])
 def test_the_mean_of_a_pool_does_not_hide_a_slow_part_of_it(base, new, judge, slowed, verdict):
     for folder, factor in ((base, 1.0), (new, 1.5)):
         trials = write_campaign(folder, "soak")

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from stress.analysis.wording import counted
 from stress.errors import BadInput
 from stress.history.reader import Folder
+from stress.kinds import Verdict
 from stress.report.page import facts, style
 from stress.report.page.run import incident
 from stress.report.page.style import Chart, lasting, plain
@@ -43,7 +45,10 @@ def soak_content(result: Result) -> dict[str, Any]:
         finding["common"] = {k: v for k, v in finding["common"].items() if k in varied}
     drifts = _telling_first([drift for drift in document["drift"] if drift["series"]])
     unmeasured = [_drift(drift) for drift in document["drift"] if not drift["series"]]
+    regressions = _regressions(document)
     return {
+        "headline": _headline(document, bool(regressions)),
+        "regressions": regressions,
         "findings": findings,
         "trials": _trials(entries),
         "axes": axes,
@@ -52,6 +57,21 @@ def soak_content(result: Result) -> dict[str, Any]:
         "unmeasured": unmeasured[:MAX_DRIFTS],
         "drifts_left_out": len(drifts[MAX_DRIFTS:] + unmeasured[MAX_DRIFTS:]),
     }
+
+
+def _regressions(document: dict[str, Any]) -> list[str]:
+    baseline = document.get("baseline") or {}
+    if baseline.get("verdict") != Verdict.FAIL:
+        return []
+    return list(baseline.get("regressions") or [baseline["reason"]])
+
+
+def _headline(document: dict[str, Any], has_regressed: bool) -> str:
+    findings, trials = document["findings"], counted(document["trials"], "trial")
+    if not findings:
+        return "Regression against the baseline" if has_regressed else f"No finding in {trials}"
+    said = f"{counted(len(findings), 'finding')} in {trials}"
+    return f"{said}, and a regression against the baseline" if has_regressed else said
 
 
 def _drawn(folder: Folder, finding: dict[str, Any]) -> dict[str, Any]:
@@ -70,13 +90,12 @@ def _drawn(folder: Folder, finding: dict[str, Any]) -> dict[str, Any]:
 def _ledger(folder: Folder) -> Iterator[dict[str, Any]]:
     """Without the samples, which grow with the nodes."""
     for name in (name for name in folder.files("ledger") if name.endswith(".jsonl")):
-        try:
-            for entry in map(
-                json.loads, filter(bytes.strip, (folder.read(name) or b"").split(b"\n"))
-            ):
+        for line in filter(bytes.strip, (folder.read(name) or b"").split(b"\n")):
+            try:
+                entry = json.loads(line)
                 yield {key: entry[key] for key in ("run_id", "result", "elapsed_s")}
-        except (ValueError, KeyError, TypeError) as error:
-            raise BadInput(f"{folder.child(name).location}: damaged: {error!r}") from None
+            except (ValueError, KeyError, TypeError):
+                folder.note_damage(name, f"{folder.child(name).location}: a line is damaged")
 
 
 def _telling_first(drifts: list[dict[str, Any]]) -> list[dict[str, Any]]:

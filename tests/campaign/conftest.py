@@ -1,0 +1,33 @@
+"""The two sides of a comparison, and the comparison itself."""
+
+import io
+import json
+
+import pytest
+from rich.console import Console
+
+from stress.campaign.compare import Rules, compare
+from stress.history.reader import Folder
+from stress.report.compare import print_comparison
+
+
+@pytest.fixture
+def base(tmp_path):
+    return tmp_path / "base"
+
+
+@pytest.fixture
+def new(tmp_path):
+    return tmp_path / "new"
+
+
+@pytest.fixture
+def judge(base, new):
+    def judged(**rules):
+        result = compare(Folder.at(str(base)), Folder.at(str(new)), Rules(**rules))
+        screen = io.StringIO()
+        print_comparison(json.loads(json.dumps(result, allow_nan=False)), Console(file=screen))
+        assert screen.getvalue().startswith(f"{result['verdict'].upper()}  {result['reason']}")
+        return result
+
+    return judged
