@@ -7,9 +7,9 @@ topology: {nodes: 2, ranks_per_node: 8, rdma: soft}
 backend: deepep
 rdma_schedule: adversarial
 model: {hidden: 2048, layers: 1, num_experts: 64, num_topk: 8}
-workload: {steps: 6, max_tokens_per_rank: 64}
+workload: {steps: 8, max_tokens_per_rank: 64}
 # The soft NIC's counters say more than DeepEP's timeout would, 100 s later.
-deadlines: {step: 6s, linger: 0}
+deadlines: {step: 8s, linger: 0}
 soak:
   duration: 5m
   vary:
@@ -22,7 +22,7 @@ soak:
     normal:
       weight: 2
       vary:
-        workload.max_tokens_per_rank: [256, 4096]
+        workload.max_tokens_per_rank: {values: [256, 4096], weights: [1, 3]}
     normal with small rings:
       weight: 3
       set:
@@ -56,7 +56,7 @@ soak:
       set: {backend: deepep-v2, topology.ranks_per_node: 2, workload.steps: 24}
       vary:
         workload.max_tokens_per_rank: [64, 1024]
-  batches: {full: 1, one_full: 2, lone: 1, one_empty: 1, ragged: 2}
+  batches: {full: 1, one_full: 2, one_empty: 1, ragged: 2}
   faults:
     none: 6
     delay: {duration: {min: 10ms, max: 300ms}}

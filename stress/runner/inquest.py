@@ -118,7 +118,8 @@ class Inquest:
             self.lost = culprit.ranks
         elif seconds := self._linger_s(first):
             self.activity = f"{first.kind}: up to {seconds:g} s for the library's own timeout"
-            watch.linger(seconds, culprit.ranks)
+            # The ranks at a link's ends are alive, and have the most to say.
+            watch.linger(seconds, () if culprit.kind is CulpritKind.LINK else culprit.ranks)
             if is_open and self.culprit is not None and self.culprit.kind is CulpritKind.UNKNOWN:
                 # Only now has the library said whom each rank awaited.
                 said = tuple(self._record.observations)

@@ -54,6 +54,10 @@ def _of_failure(run: Run) -> Headline:
     kind, evidence = culprit["kind"], tuple(culprit["evidence"])
     if not any(message in line for line in evidence):
         evidence = (message, *evidence)
+    if kind == CulpritKind.SOFTWARE:
+        return Headline(
+            "blamed", "Culprit", "Software", "Every rank and link is sound", cause, evidence
+        )
     if kind not in (CulpritKind.RANK, CulpritKind.NODE, CulpritKind.LINK):
         suspects = culprit["suspects"]
         where = f"Suspected, not proved: {numbered('rank', suspects)}" if suspects else "No suspect"
