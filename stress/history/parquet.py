@@ -72,16 +72,22 @@ def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
     try:
         return pa.array(values, kind)
     except (UnicodeError, pa.ArrowException):
-        return pa.array(map(_plain, values), kind)
+        return pa.array([_plain(value, kind) for value in values], kind)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, str):
+def _plain(value: Any, kind: pa.DataType) -> Any:
+    """Whatever stands in a place for text is stored as text."""
+    if value is None:
+        return None
+    if pa.types.is_string(kind):
         # Text from the environment or a file name may hold bytes that are not UTF-8.
         return str(value).encode(errors="replace").decode()
-    if isinstance(value, dict):
-        return [(_plain(key), _plain(item)) for key, item in value.items()]
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+    if pa.types.is_map(kind):
+        return [
+            (_plain(str(key), kind.key_type), _plain(item, kind.item_type))
+            for key, item in value.items()
+        ]
+    return [_plain(item, kind.value_type) for item in value] if pa.types.is_list(kind) else value
 
 
 def _arrow_type(annotation: Any) -> pa.DataType:

@@ -13,6 +13,7 @@ from stress.errors import BadInput
 from stress.history.parquet import encode
 from stress.history.records import TABLES, Record
 from stress.history.store import Store
+from stress.kinds import Verdict
 
 FLUSH_INTERVAL_S = 1.0
 CLOSE_TIMEOUT_S = 60.0
@@ -41,6 +42,9 @@ class HistoryWriter:
         self._thread = threading.Thread(target=self._run, name="history", daemon=True)
         self._give_up_s = 0.0
         self._abandoned = False
+        # Why some rows could not be encoded, and so will never be written.
+        self._rows_lost: str | None = None
+        self._passes = False
         self.error: str | None = None
 
     def start(self) -> None:
@@ -71,6 +75,7 @@ class HistoryWriter:
             self._files[name] = text.encode(errors="replace")
 
     def put_verdict(self, verdict: dict[str, Any]) -> None:
+        self._passes = verdict.get("verdict") == Verdict.PASS
         self.put(VERDICT_NAME, json.dumps(verdict, indent=2) + "\n")
 
     def flush(self) -> bool:
@@ -88,7 +93,8 @@ class HistoryWriter:
         self._closing.set()
         self._thread.join(timeout_s)
         if not self._thread.is_alive() and self.error is None:
-            return True
+            self.error = self._rows_lost
+            return self.error is None
         self._abandoned = True
         self.error = (self.error or f"the store did not answer for {timeout_s:g} s") + self._spill()
         return False
@@ -152,12 +158,28 @@ class HistoryWriter:
             files, self._files = self._files, {}
         self._unwritten |= files
         for table, rows in replaced.items():
-            self._unwritten[_part_name(table, 0)] = encode(table, self._run_id, rows)
+            self._encode_part(table, 0, rows, ())
         for table, rows in appended.items():
             part = self._parts.get(table, 0)
             self._parts[table] = part + 1
-            encoded = encode(table, self._run_id, rows, blocks.get(table, ()))
-            self._unwritten[_part_name(table, part)] = encoded
+            self._encode_part(table, part, rows, blocks.get(table, ()))
+        if self._rows_lost and self._passes:
+            # The folder keeps its last verdict, which says that the run did not finish.
+            self._unwritten.pop(VERDICT_NAME, None)
+
+    def _encode_part(
+        self,
+        table: type[Record],
+        part: int,
+        rows: Sequence[Record],
+        blocks: Sequence[Mapping[str, Any]],
+    ) -> None:
+        """A value that does not fit its column costs this part, and no other."""
+        name = _part_name(table, part)
+        try:
+            self._unwritten[name] = encode(table, self._run_id, rows, blocks)
+        except Exception as error:
+            self._rows_lost = self._rows_lost or f"{name} could not be encoded: {error!r:.200}"
 
 
 def _part_name(table: type[Record], part: int) -> str:
