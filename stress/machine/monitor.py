@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from stress.machine.counters import NicReader, NicSample
 from stress.machine.gpus import ask, nvlink_bytes, nvml_session, read_gpus
 from stress.machine.inventory import kubernetes_node
 from stress.machine.nics import interfaces, rdma_ports
+from stress.machine.processes import has_host_pids
 from stress.machine.sysfs import ROOT, exists
 from stress.machine.xids import Xid, XidWatcher
 
@@ -34,6 +35,9 @@ class Site:
     """By GPU UUID."""
     nvlink_domain: str | None
     xid_sources: tuple[str, ...]
+    gpu_uuids: dict[str | None, str] = field(default_factory=dict)
+    """By PCI address. A container has only some of the GPUs that the kernel's log tells of."""
+    has_host_pids: bool = False
 
 
 class Monitor:
@@ -54,6 +58,8 @@ class Monitor:
             gpu_nics={str(g.uuid): port.nic for g, port in zip(gpus, near, strict=True) if port},
             nvlink_domain=next(filter(None, (gpu.nvlink_domain for gpu in gpus)), None),
             xid_sources=self._xids.sources,
+            gpu_uuids={gpu.pci: str(gpu.uuid) for gpu in gpus if gpu.pci},
+            has_host_pids=has_host_pids(root),
         )
         self._handles: dict[str, Any] = {}
         with contextlib.suppress(pynvml.NVMLError):

@@ -22,6 +22,7 @@ _RECORD = re.compile(
     r"\((?:PCI:)?(?P<pci>[0-9a-fA-F]+:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})[^)\n]*\): (?P<code>\d+).*)",
     re.MULTILINE,
 )
+_PID = re.compile(r", pid='?(\d+)")
 _MAX_READS = 200_000
 MAX_XIDS_PER_POLL = 100
 # Xids that a faulty, trapping or killed program causes on healthy hardware.
@@ -40,6 +41,12 @@ class Xid:
     """`kernel` or `nvml`."""
     message: str | None = None
     gpu_uuid: str | None = None
+
+
+def pid_in(message: str | None) -> int | None:
+    """The process that the kernel's line names, by its id on the host and not in a container."""
+    found = _PID.search(message or "")
+    return int(found[1]) if found else None
 
 
 def parse_kernel_log(text: str, boot_time_s: float) -> list[Xid]:
@@ -82,8 +89,8 @@ class XidWatcher:
         logged = self._from_kernel()
         known = {(xid.pci, xid.code) for xid in logged}
         heard = [xid for xid in self._from_nvml() if (xid.pci, xid.code) not in known]
-        # A storm repeats itself, so each GPU's latest report of each number stands for the rest.
-        latest = list({(xid.pci, xid.code): xid for xid in (*logged, *heard)}.values())
+        # A storm repeats itself, so the latest of a GPU, number and process stands for the rest.
+        latest = list({(x.pci, x.code, pid_in(x.message)): x for x in (*logged, *heard)}.values())
         return [
             replace(xid, gpu_uuid=self._uuids.get(xid.pci)) for xid in latest[:MAX_XIDS_PER_POLL]
         ]

@@ -11,7 +11,7 @@ from stress.history.records import NicRow, Record, XidRow
 from stress.machine import monitor
 from stress.machine.counters import TROUBLE, NicSample, growth
 from stress.machine.monitor import Reading, Site
-from stress.machine.xids import HARDWARE_XIDS
+from stress.machine.xids import HARDWARE_XIDS, SOFTWARE_XIDS, pid_in
 from stress.runner.record import Recorder
 from stress.scenario.schema import Scenario
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 SAMPLE_EVERY_S = 5.0
 _BEGIN_S = 30.0
 _SILENT_S = 2.0
-_MAX_FINDINGS = 32
+_MAX_FINDINGS, _MAX_XIDS = 32, 1024
 # These are what a busy fabric does, and would drown the rest.
 _USUAL = ("pauses", "congestion_notices")
 
@@ -41,7 +41,8 @@ class Hardware:
         self._latest: dict[int, list[NicSample]] = {}
         self._troubled: dict[int, list[tuple[int, dict[str, Any]]]] = {}
         self._ended: set[int] = set()
-        self._xids: list[XidRow] = []
+        self._xids: dict[tuple[int, str | None, int, int | None], XidRow] = {}
+        self._warned_of: set[tuple[int, str | None, int]] = set()
         self._pending: dict[str, dict[Any, int]] = defaultdict(dict)
         self._asked_s = 0.0
 
@@ -119,14 +120,19 @@ class Hardware:
         ]
 
     def findings(self) -> dict[str, Any]:
-        """The Xids of the run, and the NICs whose trouble counters rose most."""
+        """The run's Xids, the hosts' other ones, and the NICs whose trouble counters rose most."""
         troubled = (one for node in self._first for one in self._troubled[node])
         nics = [nic for _, nic in sorted(troubled, key=lambda one: -one[0])]
         keys = ("time_s", "node", "host", "code", "gpu_uuid", "pci")
+        xids: dict[bool, dict[object, dict[str, Any]]] = {True: {}, False: {}}
+        for row in self._xids.values():
+            shown = {key: getattr(row, key) for key in keys}
+            xids[self._is_ours(row)].setdefault((row.node, row.pci, row.code), shown)
         sources = [self._site(node) for node in range(len(self._readers))]
         return {
             "xids_readable": bool(sources) and all(site and site.xid_sources for site in sources),
-            "xids": [{key: getattr(row, key) for key in keys} for row in self._xids],
+            "xids": list(xids[True].values())[:_MAX_FINDINGS],
+            "other_xids": list(xids[False].values())[:_MAX_FINDINGS],
             "nics": nics[:_MAX_FINDINGS],
         }
 
@@ -184,13 +190,36 @@ class Hardware:
                 yield weight, {**self._where(node), "nic": gain.nic, "gained": gained}
 
     def _note(self, row: XidRow) -> None:
-        known = [(seen.node, seen.pci, seen.code) for seen in self._xids]
-        if (row.node, row.pci, row.code) in known or len(known) >= _MAX_FINDINGS:
-            return
-        self._xids.append(row)
-        if row.code in HARDWARE_XIDS:
+        if len(self._xids) < _MAX_XIDS:
+            self._xids.setdefault((row.node, row.pci, row.code, pid_in(row.message)), row)
+        fault, warned = (row.node, row.pci, row.code), self._warned_of
+        if row.code in HARDWARE_XIDS and fault not in warned and len(warned) < _MAX_FINDINGS:
+            warned.add(fault)
             gpu = row.gpu_uuid or row.pci
             self._warnings.append(f"{row.host} reported Xid {row.code}, a hardware fault, on {gpu}")
+
+    def _is_ours(self, row: XidRow) -> bool:
+        """A broken GPU concerns every rank on it. A program's Xid concerns that program alone."""
+        record, site = self._record, self._sites[row.node]
+        uuid = row.gpu_uuid or site.gpu_uuids.get(row.pci)
+        # With no word of which GPU is at which address, it may be any of the host's.
+        is_unplaced = uuid is None and (row.pci is None or not site.gpu_uuids)
+        ranks = [
+            rank
+            for node, reader in enumerate(self._readers)
+            if reader == row.node
+            for rank in self._scenario.topology.ranks_of(node)
+            if (used := record.facts[rank].get("gpu_uuid")) and (is_unplaced or used == uuid)
+        ]
+        if row.code not in SOFTWARE_XIDS:
+            return bool(ranks)
+        pid = pid_in(row.message)
+        if pid is not None and any(record.facts[rank].get("pid") == pid for rank in ranks):
+            return True
+        if pid is not None and site.has_host_pids:
+            return False
+        # Such an Xid ends the CUDA context of its process, so a rank that goes on had none.
+        return any(s.raised or s.exit_code is not None for s in (record.statuses[r] for r in ranks))
 
     def _locate_ranks(self) -> None:
         """A rank's NIC is known only once the rank has said which GPU it has."""

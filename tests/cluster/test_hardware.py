@@ -110,3 +110,37 @@ def test_a_real_run_records_its_nics_and_the_kind_of_every_link(run):
     crossing = sum(row["dispatch_bytes"] for row in result.rows("traffic") if row["link"] != "self")
     assert received["before"] + crossing <= min(received["failure"], received["after"])
     assert (result["culprit"]["ranks"], result["culprit"]["nics"]) == ([3], ["lo"])
+
+
+@pytest.mark.parametrize(
+    ("line", "host_pids", "raised", "ours"),
+    [
+        ("(PCI:0000:23:00): 31, pid=500, name=python", True, False, True),
+        ("(PCI:0000:23:00): 31, pid=900, name=python", True, True, False),
+        # In a container, the kernel's line has another id than the rank knows.
+        ("(PCI:0000:23:00): 31, pid=900, name=python", False, True, True),
+        ("(PCI:0000:23:00): 31, pid=900, name=python", False, False, False),
+        ("(PCI:0000:13:00): 31, pid=900, name=python", False, True, False),
+        ("(PCI:0000:23:00): 48, pid=900, name=python", True, False, True),
+        ("(PCI:0000:13:00): 48, pid='<unknown>'", True, True, False),
+        # A GPU that this container was not given.
+        ("(PCI:0000:99:00): 48, pid='<unknown>'", False, True, False),
+    ],
+)
+def test_an_xid_is_the_runs_only_on_its_gpu_and_of_its_process(
+    make_tree, monkeypatch, line, host_pids, raised, ours
+):
+    tree = make_tree().server()
+    tree.write("dev/kmsg", "")
+    namespace = tree.root / "proc/self/ns/pid"
+    namespace.parent.mkdir(parents=True)
+    namespace.symlink_to("pid:[4026531836]" if host_pids else "pid:[4026532500]")
+    _, hosts, record, watched, _ = begun([tree], monkeypatch, nodes=1)
+    record.facts[2] |= {"gpu_uuid": "GPU-2", "pid": 500}
+    record.statuses[2] = dataclasses.replace(record.statuses[2], raised=raised)
+    with (tree.root / "dev/kmsg").open("a") as log:
+        log.write(f"4,2,9,-;NVRM: Xid {line}\n")
+    watched.end(1.0)
+    findings = watched.findings()
+    assert (len(findings["xids"]), len(findings["other_xids"])) == (ours, not ours)
+    assert sum(isinstance(row, XidRow) for row in hosts.rows) == 1
