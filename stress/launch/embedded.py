@@ -16,8 +16,8 @@ from typing import Any
 import stress
 from stress.launch.forks import Breeder
 from stress.launch.heap import one_heap_here
+from stress.launch.janitor import IN_ORDER, OWNER_VARIABLE
 from stress.launch.reports import Launch, interface_defaults
-from stress.machine.processes import Process, descendants, is_running
 from stress.scenario.cluster_faults import FreezeNode, KillNode
 from stress.scenario.schema import Scenario
 
@@ -34,7 +34,7 @@ class EmbeddedRay:
     def __init__(self) -> None:
         temp = tempfile.gettempdir()
         short = temp if len(temp) <= _MAX_TEMP_CHARACTERS else "/tmp"
-        self._folder = Path(tempfile.mkdtemp(prefix="eps", dir=short))
+        self._folder = Path(short, f"eps{secrets.token_urlsafe(6)}")
         self._path = os.pathsep.join(
             [str(Path(stress.__file__).parents[1]), *filter(None, sys.path)]
         )
@@ -47,8 +47,14 @@ class EmbeddedRay:
             start_new_session=True,
             bufsize=0,
         )
-        self._others = {process.pid for process in descendants(os.getpid())}
-        self._started: list[Process] = []
+        # Only now, so that the folder is never there without a janitor.
+        try:
+            self._folder.mkdir(mode=0o700)
+        except OSError:
+            self._janitor.kill()
+            self._janitor.communicate()
+            raise
+        self._owner = {OWNER_VARIABLE: str(self._folder)}
         self._breeder: Breeder | None = None
         # Ray gets a private HOME and no GPUs, so the ranks inherit from the driver instead.
         here = str(Path.cwd())
@@ -56,7 +62,7 @@ class EmbeddedRay:
             env={},
             # torch's rendezvous would ask the name server who ::ffff:127.0.0.1 is.
             defaults={**interface_defaults("lo"), "RES_OPTIONS": "attempts:0"},
-            base_env=dict(os.environ),
+            base_env={**os.environ, **self._owner},
             path=[*(entry or here for entry in sys.path), here],
             folder=here,
         )
@@ -77,6 +83,9 @@ class EmbeddedRay:
         switches = {
             **NO_REPORTS,
             **one_heap_here(),
+            **self._owner,
+            # Ray's titles for its processes would overwrite the environment that the janitor reads.
+            "SPT_NOENV": "1",
             # Otherwise it probes a route to a public address and listens on every interface.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_TOKEN": _TOKEN,
@@ -97,41 +106,26 @@ class EmbeddedRay:
 
             # It read the switch when it was imported, which may have been before this.
             ray_constants.ENABLE_RAY_CLUSTER = False
-            try:
-                ray.init(
-                    address="local",
-                    num_cpus=0,
-                    num_gpus=0,
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    object_store_memory=_SMALLEST_OBJECT_STORE_BYTES,
-                    _temp_dir=str(self._folder),
-                )
-            finally:
-                strangers = self._others
-                new = [p for p in descendants(os.getpid()) if not {p.pid, p.parent} & strangers]
-                self._hand_over(new)
+            ray.init(
+                address="local",
+                num_cpus=0,
+                num_gpus=0,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                object_store_memory=_SMALLEST_OBJECT_STORE_BYTES,
+                _temp_dir=str(self._folder),
+            )
             _trim(ray._private.worker._global_node)
 
     def stop(self) -> None:
         try:
-            # Once the raylet is gone, nothing shows whose children the agents were.
-            still_ours = [p.pid for p in self._started if is_running(p.pid, p.start_ticks)]
-            self._hand_over(descendants(*still_ours))
             if "ray" in sys.modules:
                 sys.modules["ray"].shutdown()
         finally:
-            self._janitor.communicate()
+            self._janitor.communicate(IN_ORDER)
             if self._breeder is not None:
                 self._breeder.close()
-
-    def _hand_over(self, processes: list[Process]) -> None:
-        assert self._janitor.stdin is not None
-        self._started += processes
-        with contextlib.suppress(BrokenPipeError):
-            for process in processes:
-                self._janitor.stdin.write(f"{process.pid} {process.start_ticks}\n".encode())
 
 
 def _trim(node: Any) -> None:

@@ -1,6 +1,7 @@
 """The fork server: imports torch once, never asks for a GPU, and is the parent of a node's ranks.
 
 Only it signals and reaps them, so a process id is never used after it could have been reused.
+It also adopts whatever they start and leave behind, and ends that when the last of them has gone.
 """
 
 import contextlib
@@ -10,13 +11,18 @@ import pickle
 import select
 import signal
 import socket
+import sys
+import time
 import traceback
 from typing import Any, NoReturn
 
-from stress.machine.processes import signal_on_parent_death
+from stress.machine.processes import adopt_orphans, descendants, send_signal, signal_on_parent_death
 from stress.rank import wire
 from stress.rank.job import Job
 from stress.rank.preload import may_use_a_gpu, warm_gpu_libraries
+
+# How long killed processes are given to let go of their memory.
+_EXIT_S, _LOOK_S = 4.0, 0.005
 
 
 class Server:
@@ -24,20 +30,20 @@ class Server:
         self._channel = channel
         self._pids: dict[int, int] = {}
         self._gpu_jobs = 0
+        self._ending = False
         self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def serve(self) -> None:
+        adopt_orphans()
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
         try:
             wire.send(self._channel, ["ready", os.getpid()])
             while self._serve_once():
                 pass
         finally:
-            for rank in self._pids:
-                self._signal(rank, signal.SIGKILL)
-            for pid in self._pids.values():
-                os.waitpid(pid, 0)
+            _end_descendants()
 
     def _serve_once(self) -> bool:
         ready, _, _ = select.select([self._channel.fileno(), self._wake_read], [], [])
@@ -51,7 +57,7 @@ class Server:
             handlers: dict[str, Any] = {
                 "load": self._load,
                 "fork": self._fork,
-                "signal": self._signal,
+                "signal": self._pass_on,
             }
             handlers[message[0]](*message[1:], *fds)
         return bool(message)
@@ -62,6 +68,7 @@ class Server:
         with os.fdopen(fd, "rb") as file:
             file.seek(0)
             self._job: Job = pickle.load(file)
+        self._ending = False
         # Made once, so that the ranks share its pages.
         self._recipe = Recipe(self._job.scenario)
         if may_use_a_gpu(self._job.scenario.backend_info.needs_gpu):
@@ -94,7 +101,8 @@ class Server:
             # A group of its own, so that the compilers that it starts end with it.
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for number in (signal.SIGCHLD, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
             self._channel.close()
             for fd in fds:
                 os.set_inheritable(fd, False)
@@ -105,19 +113,50 @@ class Server:
         finally:
             os._exit(1)
 
+    def _pass_on(self, rank: int, number: int) -> None:
+        self._ending |= number == signal.SIGKILL
+        self._signal(rank, number)
+
     def _signal(self, rank: int, number: int) -> None:
         if rank in self._pids:
             with contextlib.suppress(ProcessLookupError):
                 (os.killpg if number == signal.SIGKILL else os.kill)(self._pids[rank], number)
 
     def _reap(self) -> None:
-        for rank, pid in list(self._pids.items()):
-            # Looked at first and reaped after, so that its group's id is still ours to signal.
-            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                self._signal(rank, signal.SIGKILL)
-                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-                del self._pids[rank]
-                wire.send(self._channel, ["exited", rank, code])
+        ranks = {pid: rank for rank, pid in self._pids.items()}
+        # Looked at first and reaped after, so that its group's id is still ours to signal.
+        while pid := _ended_child():
+            if (rank := ranks.pop(pid, None)) is None:
+                os.waitpid(pid, 0)
+                continue
+            self._signal(rank, signal.SIGKILL)
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            del self._pids[rank]
+            # A helper may serve all ranks, so it stays until the last has gone. The news of a
+            # death must not wait for it, but the end of a run must.
+            if not self._pids and self._ending:
+                _end_descendants()
+            wire.send(self._channel, ["exited", rank, code])
+            if not self._pids:
+                _end_descendants()
+
+
+def _ended_child() -> int | None:
+    """The id of one that has yet to be reaped."""
+    with contextlib.suppress(ChildProcessError):
+        if ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            return ended.si_pid
+    return None
+
+
+def _end_descendants() -> None:
+    """Orphans come to this process, so it has no descendant once it has no child."""
+    end_s = time.monotonic() + _EXIT_S
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < end_s:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                send_signal(descendants(os.getpid()), signal.SIGKILL)
+                time.sleep(_LOOK_S)
 
 
 def serve(fd: int) -> NoReturn:
@@ -126,7 +165,7 @@ def serve(fd: int) -> NoReturn:
     # Ray blocks some signals in its processes, and a mask outlives exec.
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     _preload()
-    with contextlib.suppress(ConnectionError):
+    with contextlib.suppress(ConnectionError, SystemExit):
         Server(socket.socket(fileno=fd)).serve()
     os._exit(0)
 
