@@ -2,31 +2,59 @@
 
 import contextlib
 import os
+import time
 
 _MAX_BYTES_AT_ONCE = 2**20
-# Output with no line end, such as a progress bar, is cut into lines of this length.
+# Output with no line end, such as a progress bar, is cut into lines of about this length.
 _MAX_LINE_BYTES = 2**22
+# A pipe holds 16 pages, and short writes do not fill them to the last byte.
+_FULL_BYTES = 60_000
+# A child that prints without end must still be seen to make no progress.
+_MAX_BLOCKED_S, _MAX_BLOCKED_BYTES = 20.0, 2**27
 
 
 class LinePipe:
-    def __init__(self) -> None:
+    def __init__(self, max_line_bytes: float = _MAX_LINE_BYTES) -> None:
         self.fd, self.child_fd = os.pipe2(os.O_CLOEXEC)
         os.set_blocking(self.fd, False)
-        self._partial = b""
+        self._max_line_bytes = max_line_bytes
+        self._unread = bytearray()
+        self._full_since_s: float | None = None
+        self._blocked_bytes = 0
+        # How long the child has had to wait for the reader, up to a limit.
+        self.blocked_s = 0.0
+
+    def forget_blocking(self) -> None:
+        self.blocked_s, self._blocked_bytes = 0.0, 0
 
     def read(self, final: bool = False) -> list[str]:
         """With `final`, a last line that has no end too."""
-        data = self._partial
+        return self.read_block(final).decode(errors="replace").split("\n")[:-1]
+
+    def read_block(self, final: bool = False) -> bytes:
+        """The same lines in one piece, each with its line end."""
+        unread, before = self._unread, len(self._unread)
         with contextlib.suppress(BlockingIOError):
-            while len(data) - len(self._partial) < _MAX_BYTES_AT_ONCE:
-                data += os.read(self.fd, 2**16)
-        *lines, self._partial = data.split(b"\n")
-        if self._partial and (final or len(self._partial) > _MAX_LINE_BYTES):
-            lines.append(self._partial)
-            self._partial = b""
-        return [line.decode(errors="replace") for line in lines]
+            while len(unread) - before < _MAX_BYTES_AT_ONCE:
+                unread += os.read(self.fd, 2**16)
+        self._note_blocking(len(unread) - before)
+        end = unread.rfind(b"\n", before) + 1
+        if len(unread) - end > (0 if final else self._max_line_bytes):
+            unread += b"\n"
+            end = len(unread)
+        block = bytes(unread[:end])
+        del unread[:end]
+        return block
 
     def close(self) -> None:
         """The child's end is held open until now, so the pipe never reads as ended."""
         os.close(self.fd)
         os.close(self.child_fd)
+
+    def _note_blocking(self, read_bytes: int) -> None:
+        """A pipe that is full at two reads in a row held the child up between them."""
+        since_s, now_s = self._full_since_s, time.monotonic()
+        self._full_since_s = now_s if read_bytes >= _FULL_BYTES else None
+        if since_s and self._full_since_s and self._blocked_bytes < _MAX_BLOCKED_BYTES:
+            self._blocked_bytes += read_bytes
+            self.blocked_s = min(_MAX_BLOCKED_S, self.blocked_s + now_s - since_s)

@@ -2,15 +2,19 @@
 
 import contextlib
 import json
+import math
 import os
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stress.kinds import FailureKind
+from stress.launch.alarms import alarming_lines
 from stress.launch.ledger import FaultLedger, TrafficLedger
+from stress.launch.logs import Log
 from stress.launch.pipes import LinePipe
 from stress.launch.reports import RankReport
 from stress.launch.testimony import Testimony
@@ -24,7 +28,10 @@ from stress.markers.status import RankAccount, RankStatus
 from stress.rank.diagnosis import Check
 from stress.scenario.schema import MAX_STEPS, Scenario
 
-_MAX_OUTPUT_CHARACTERS = 2**17
+# Of what a rank prints between two reports, this much is kept at each end.
+_KEPT_CHARACTERS = 2**17
+# What a rank printed last may say why it died.
+_LAST_WORDS_LINES, _LAST_WORDS_LINE_BYTES = 200, 4000
 # How long a rank is given to describe a mismatch that its GPU has flagged.
 _DESCRIBE_S = 2.0
 _IDLE_BEFORE_STATE_S = 0.1
@@ -35,7 +42,7 @@ class Witness:
         self.rank = rank
         self.board = Board.create(scenario.topology.ranks)
         self.end_at(scenario.workload.steps or MAX_STEPS)
-        self.output, self.events = LinePipe(), LinePipe()
+        self.output, self.events = LinePipe(), LinePipe(max_line_bytes=math.inf)
         self.faults = FaultLedger(scenario, rank, self.board, origin_ns)
         self._origin_ns = origin_ns
         self._schedule = Schedule.of(scenario)
@@ -44,8 +51,10 @@ class Witness:
         self._traffic = TrafficLedger(self.board.peers)
         self._pace = PaceMeter(self._schedule)
         self._testimony = Testimony(scenario, rank)
-        self._lines: list[str] = []
-        self._characters = self._dropped_lines = 0
+        self._log = Log(_KEPT_CHARACTERS)
+        self._last_words: deque[tuple[float, bytes]] = deque(maxlen=_LAST_WORDS_LINES)
+        # For each peer that its library has ever masked: the rank's last marker at that time.
+        self._masked_at: dict[int, int] = {}
         self._facts: dict[str, Any] = {}
         self._progress = self._undescribed = 0
         self._flagged_s: float | None = None
@@ -93,6 +102,8 @@ class Witness:
         self.look(final=True)
         if not self._dismissed:
             self._exit_code = code
+            for time_s, line in self._last_words:
+                self._testimony.printed(line.decode(errors="replace"), self._place(), time_s)
             self._testimony.exited(code, self._place(), self.now_ns() / 1e9)
 
     def look(self, final: bool = False) -> None:
@@ -104,15 +115,14 @@ class Witness:
         self._progress = self.board.slots[Slot.PROGRESS]
         described = self.board.slots[Slot.REPORTED_MISMATCHES]
         self._undescribed = self._progress & at.POINT_MASK & ~described
-        events, lines = self.events.read(), self.output.read(final)
-        if events or lines:
+        events, output = self.events.read(), self.output.read_block(final)
+        if events or output:
             self._drain()
+        self._look_at_masks()
         now_s = self.now_ns() / 1e9
         self._look_at_markers(now_s, final)
-        for line in lines:
-            self._log(line)
-            if not self._dismissed:
-                self._testimony.printed(line, self._place(), now_s)
+        if output:
+            self._read(output, now_s)
         for event in events:
             kind, body = json.loads(event)
             self._hear(kind, body, now_s)
@@ -120,19 +130,16 @@ class Witness:
     def report(self, final: bool = False) -> RankReport:
         self.look(final)
         now_ns = self.now_ns()
-        if self._dropped_lines:
-            self._lines.append(f"[epstress left out {self._dropped_lines} lines]")
         report = RankReport(
             status=self._status(now_ns),
             rows=[*self._timeline.take(now_ns, final), *self.faults.take(now_ns / 1e9, self.gone)],
             arrivals=self._traffic.take(now_ns / 1e9, final),
             observations=self._testimony.observations,
             facts=self._facts,
-            output="".join(f"{line}\n" for line in self._lines),
+            output=str(self._log),
             recent=self._timeline.recent(),
         )
-        self._testimony.observations, self._facts, self._lines = [], {}, []
-        self._characters = self._dropped_lines = 0
+        self._testimony.observations, self._facts, self._log = [], {}, Log(_KEPT_CHARACTERS)
         return report
 
     def account(self) -> RankAccount:
@@ -157,18 +164,20 @@ class Witness:
 
     def _drain(self) -> None:
         markers = self._timeline.drain(self.now_ns())
+        if len(markers):
+            self.output.forget_blocking()
         self.note_starvation()
         self._pace.add(markers)
 
     def _place(self) -> Place:
         return self._schedule.place(self._timeline.spans.last_position)
 
-    def _log(self, line: str) -> None:
-        self._characters += len(line) + 1
-        if self._characters > _MAX_OUTPUT_CHARACTERS:
-            self._dropped_lines += 1
-        else:
-            self._lines.append(line)
+    def _read(self, output: bytes, now_s: float) -> None:
+        self._log.add(output.decode(errors="replace"))
+        lines = output.rsplit(b"\n", _LAST_WORDS_LINES + 1)[-_LAST_WORDS_LINES - 1 : -1]
+        self._last_words.extend((now_s, line[:_LAST_WORDS_LINE_BYTES]) for line in lines)
+        for line in () if self._dismissed else alarming_lines(output):
+            self._testimony.printed(line, self._place(), now_s)
 
     def _hear(self, kind: str, body: dict[str, Any], now_s: float) -> None:
         if kind == "facts":
@@ -177,10 +186,22 @@ class Witness:
             self._testimony.add("check", self._place(), now_s, **body)
         elif kind == "cannot_start":
             self.cannot_start = body["message"]
+            self._log.add(f"{self.cannot_start}\n")
         elif kind == "exception" and not self._dismissed:
             self._raised = True
-            self._lines.append(body["text"][-_MAX_OUTPUT_CHARACTERS:].rstrip())
+            self._log.add(f"{body['text'].rstrip()}\n")
             self._testimony.raised(body["text"], body["summary"], self._place(), now_s)
+
+    def _look_at_masks(self) -> None:
+        """A CPU rank writes its last marker as the flag. A GPU writes 1, some time after it."""
+        flags = self.board.peers["masked"]
+        peers = [peer for peer in np.flatnonzero(flags).tolist() if peer not in self._masked_at]
+        written = flags[peers].tolist()
+        if peers:
+            self._drain()
+        last = max(0, self._timeline.spans.last_position)
+        for peer, flag in zip(peers, written, strict=True):
+            self._masked_at[peer] = flag if at.pack(Stage.WARMUP) <= flag <= last else last
 
     def _look_at_markers(self, now_s: float, final: bool) -> None:
         gap = self._timeline.spans.gap
@@ -212,6 +233,7 @@ class Witness:
             pid=self.pid,
             position=timeline.spans.last_position,
             idle_s=idle_s,
+            blocked_s=self.output.blocked_s,
             gap=timeline.spans.gap,
             process_state=process.state if process else "",
             exit_code=self._exit_code,
@@ -226,5 +248,6 @@ class Witness:
             rows=timeline.rows_received,
             load=timeline.load,
             gpu_bytes=slots[Slot.GPU_BYTES],
-            masked=tuple(np.flatnonzero(self.board.peers["masked"]).tolist()),
+            masked=tuple(sorted(self._masked_at)),
+            masked_at=tuple(position for _, position in sorted(self._masked_at.items())),
         )

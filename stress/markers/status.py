@@ -21,6 +21,8 @@ class RankStatus:
     position: int = NOWHERE
     # How long ago that was written, or the rank was forked.
     idle_s: float = 0.0
+    # For how much of that time it waited for its agent to read its output.
+    blocked_s: float = 0.0
     # The first marker that it left out.
     gap: int | None = None
     # The letter in /proc: R running, S sleeping, D in the kernel, T stopped. Read only when idle.
@@ -45,8 +47,10 @@ class RankStatus:
     load: Load = _NO_LOAD
     # What its allocator holds.
     gpu_bytes: int = 0
-    # The peers that its library has given up on.
+    # The peers that its library has given up on, even for a moment.
     masked: tuple[int, ...] = ()
+    # For each of those: the position of its last marker when that was first seen.
+    masked_at: tuple[int, ...] = ()
 
     @property
     def done(self) -> bool:

@@ -61,7 +61,7 @@ class HostWork(Work):
         super().__init__(recipe, exchange, board, report)
         self._ring = ring
         self._starvation = Starvation()
-        self._step = 0
+        self._step = self._marked = 0
         self._rows_received = -1
         self._made: dict[int, _Made] = {}
         self._own_ids, self._all_ids = recipe.ids_of(self._rank), recipe.all_ids()
@@ -82,7 +82,7 @@ class HostWork(Work):
             self._step = self._board.slots[Slot.PROGRESS] = position
 
     def mark(self, layer: int, point: Point) -> None:
-        position = self._step | layer << at.LAYER_SHIFT | point
+        self._marked = position = self._step | layer << at.LAYER_SHIFT | point
         value = self._rows_received if self._rows_received >= 0 else self._starvation.value()
         self._ring.write(position, time.monotonic_ns(), value)
         self._rows_received = -1
@@ -90,9 +90,7 @@ class HostWork(Work):
     def end_step(self) -> None:
         self._step += 1 << at.STEP_SHIFT
         self._board.slots[Slot.PROGRESS] = self._step
-        mask = self._exchange.masked()
-        if mask is not None:
-            self._board.peers["masked"][:] = mask.numpy()
+        self._masked()
 
     def prepare(self, layer: int, microbatch: int) -> Batch:
         recipe = self._recipe
@@ -264,8 +262,15 @@ class HostWork(Work):
                 return
 
     def _masked(self) -> tuple[int, ...]:
+        """The agent hears of every mask before a check heeds it, even of one that is withdrawn."""
         mask = self._exchange.masked()
-        return () if mask is None else tuple(np.flatnonzero(mask.numpy()).tolist())
+        if mask is None:
+            return ()
+        flags = self._board.peers["masked"]
+        self._require_shape("mask", mask, len(flags))
+        peers = np.flatnonzero(mask.numpy())
+        flags[peers[flags[peers] == 0]] = max(1, self._marked)
+        return tuple(peers.tolist())
 
 
 def _tensor(array: NDArray[Any]) -> torch.Tensor:

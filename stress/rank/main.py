@@ -8,20 +8,21 @@ import os
 import re
 import signal
 import sys
-import traceback
 from typing import Any, NoReturn
 
 import torch
 
 from stress.errors import CannotStart
 from stress.markers.board import Board, Slot
-from stress.rank.compute.operations import operation_of
+from stress.rank.events import as_text, exception_event, storable_facts
 from stress.rank.job import Job
 from stress.rank.loop import Loop
 from stress.rank.recipe import Recipe
 from stress.rank.wire import DUMP_STACKS
 
 _LINE_BUFFERED = 1
+_MAX_REASON_CHARACTERS = 2000
+_NO_REASON = "the back end cannot start, and gave no reason"
 _HOST_TIMEOUT = re.compile(r"DeepEP error: .*timeout|CPU wait exception")
 
 
@@ -31,6 +32,7 @@ def main(job: Job, recipe: Recipe, rank: int, fds: list[int]) -> NoReturn:
     events = os.fdopen(events_fd, "w")
 
     def send(kind: str, body: dict[str, Any]) -> None:
+        body = storable_facts(body) if kind == "facts" else body
         print(json.dumps([kind, body]), file=events, flush=True)
 
     board = Board(board_fd, job.scenario.topology.ranks)
@@ -38,18 +40,14 @@ def main(job: Job, recipe: Recipe, rank: int, fds: list[int]) -> NoReturn:
     loop = Loop(job, rank, recipe, board, send)
     try:
         loop.run(listener[0] if listener else None)
-    except CannotStart as error:
-        send("cannot_start", {"message": str(error)})
-        _park()
     except BaseException as error:
+        # Once the steps have begun, the run has started, whatever the back end calls its error.
+        if isinstance(error, CannotStart) and not board.slots[Slot.STARTED_STEPS]:
+            send("cannot_start", {"message": as_text(error, _MAX_REASON_CHARACTERS) or _NO_REASON})
+            _park()
         last = _hear_the_gpu_out(error, board) if torch.cuda.is_initialized() else error
         libc.fflush(None)
-        text = "".join(traceback.format_exception(last))
-        if last is not error:
-            text = "".join(traceback.format_exception(error)) + text
-        operation = operation_of(error)
-        summary = _summary(last) + (f" [operation {operation}]" if operation else "")
-        send("exception", {"text": text, "summary": summary})
+        send("exception", exception_event(error, last))
         _park()
     if torch.cuda.is_initialized():
         # In shrink mode a kernel prints which peer it gave up on, and goes on.
@@ -76,9 +74,9 @@ def _capture_output(fd: int) -> ctypes.CDLL:
 def _hear_the_gpu_out(error: BaseException, board: Board) -> BaseException:
     """A kernel's `printf` comes out only at a sync. Returns the error to report."""
     board.slots[Slot.GPU_BYTES] = torch.cuda.memory_reserved()
-    if _HOST_TIMEOUT.search(str(error)):
+    if _HOST_TIMEOUT.search(said := as_text(error)):
         # The kernel that the host gave up on is about to time out too, and says for whom.
-        print(str(error).strip())
+        print(said.strip())
         try:
             torch.cuda.synchronize()
         except RuntimeError as later:
@@ -91,15 +89,6 @@ def _hear_the_gpu_out(error: BaseException, board: Board) -> BaseException:
         with contextlib.suppress(RuntimeError):
             torch.cuda.synchronize()
     return error
-
-
-def _summary(error: BaseException) -> str:
-    """The first line of the exception that began the chain."""
-    for _ in range(10):
-        earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-        error = earlier or error
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
 def _park() -> NoReturn:

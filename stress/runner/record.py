@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from stress.analysis.speed import Speed
 from stress.history.records import FailureRow, FaultRow, PhaseRow, RankRow, Record
 from stress.history.writer import HistoryWriter
+from stress.launch.logs import Log
 from stress.launch.reports import NodeReport, RankReport
 from stress.launch.timeline import clock_of, detail_rows
 from stress.markers.status import RankStatus
-from stress.runner.logs import Log
 from stress.runner.traffic import Traffic
 from stress.scenario.schema import Scenario
 

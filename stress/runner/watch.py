@@ -1,5 +1,7 @@
 """The watchdog: follows the ranks until they end or something fails, and gathers the evidence."""
 
+import dataclasses
+import signal
 import time
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
@@ -7,9 +9,11 @@ from typing import TYPE_CHECKING
 from stress.analysis.blame import has_rechecked
 from stress.analysis.evidence import Evidence
 from stress.analysis.first_cause import first_cause, own_errors
+from stress.analysis.masks import unjustified_masks
 from stress.errors import CannotStart
 from stress.history.records import FailureRow
 from stress.kinds import FailureKind
+from stress.launch.reports import NodeReport
 from stress.markers import position as at
 from stress.markers.position import Schedule, Stage
 from stress.markers.status import RankStatus
@@ -27,6 +31,8 @@ _REPORTS_S, _SETTLE_S, _SETTLE_AT_START_S = 0.35, 2.5, 15.0
 _OVERDUE_S, _SILENT_S = 0.6, 2.0
 _CPU_ELEMENT_S, _GPU_ELEMENT_S = 100e-9, 1e-9
 _CALL_S = 2.0
+# The exit codes of a rank that got the same request to end as the driver.
+_ASKED_TO_END = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGHUP)
 
 
 class Watch:
@@ -49,12 +55,16 @@ class Watch:
         self._steps_began_s: float | None = None
         self._end_is_set = scenario.workload.duration is None
         self._mourned: set[int] = set()
+        # The ranks that the others may go on without, and those that have masked any other.
+        self._lost: Collection[int] = ()
+        self._maskers: set[int] = set()
 
     def until_the_end_or_a_failure(self) -> None:
         record = self._record
         while not record.observations and not all(status.done for status in record.statuses):
             self._tick()
-            self._note_a_stall(record.statuses)
+            if not record.observations:
+                self._note_a_stall(record.statuses)
         self._first_statuses = tuple(record.statuses)
 
     def settle(self) -> None:
@@ -65,19 +75,26 @@ class Watch:
             self._record.keep_last_calls()
         while not self._is_settled(self.evidence(), time.monotonic() - began):
             self._tick()
+        if not self._scenario.survives:
+            # In shrink mode the ranks go on, and their masks are judged at the end.
+            self._note_masks(sound=self._sound_ranks())
         self._record.keep_last_calls()
 
     def linger(self, seconds: float, lost: Collection[int]) -> None:
         """Wait for the library's own timeout to end the ranks that are not `lost`."""
-        end = time.monotonic() + seconds
-        while time.monotonic() < end and not all(s.ended for s in self._others(lost)):
+        self._lost, end = lost, time.monotonic() + seconds
+        while time.monotonic() < end and not all(s.ended for s in self._others()):
             self._tick()
 
     def until_survivors_end(self, lost: Collection[int]) -> None:
         """They stand still until the library has timed out and masked the ranks that are `lost`."""
-        while not all(status.ended for status in self._others(lost)):
+        self._lost = lost
+        # A library whose timeout is not known gets one more deadline after the loss was seen.
+        since_s = 0.0 if self._scenario.patience_s else self._record.now_s()
+        patience_s = max(self._scenario.patience_s, self._scenario.deadlines.linger or 0.0)
+        while not all(status.ended for status in self._others()):
             self._tick(surviving=True)
-            if self._note_a_stall(self._others(lost), self._scenario.patience_s):
+            if self._note_a_stall(self._others(), patience_s, since_s):
                 return
 
     def evidence(self) -> Evidence:
@@ -96,17 +113,38 @@ class Watch:
             gpus=record.gpus,
         )
 
-    def _others(self, lost: Collection[int]) -> list[RankStatus]:
-        return [status for status in self._record.statuses if status.rank not in lost]
+    def _others(self) -> list[RankStatus]:
+        return [status for status in self._record.statuses if status.rank not in self._lost]
+
+    def _sound_ranks(self) -> set[int]:
+        """Those of which no agent has seen a death, an error, a stop or a missed deadline."""
+        evidence = self.evidence()
+        return {
+            status.rank
+            for status in evidence.statuses
+            if not (status.raised or status.exit_code is not None or status.stopped)
+            and status.idle_s < self._deadline(status.position)[1]
+            and evidence.node_of(status.rank) not in evidence.silent_nodes
+        }
 
     def _tick(self, surviving: bool = False) -> None:
         record = self._record
         reports = self._fleet.poll()
         # A signal to the whole process group also takes Ray down. That is no lost node.
-        self._on_tick()
+        try:
+            self._on_tick()
+        except BaseException:
+            # An agent sends each report once.
+            ending = _ranks_were_signalled(reports)
+            for report in reports:
+                record.take(report, ending)
+            raise
         for report in reports:
             record.take(report)
-        if record.cannot_start and not self._first_statuses:
+        self._note_masks()
+        # Wrong data is a finding, whatever a rank says next.
+        has_found = any(row.source in ("check", "markers") for row in record.observations)
+        if record.cannot_start and not (self._first_statuses or has_found):
             raise CannotStart(record.cannot_start)
         for node in self._fleet.lost.keys() - self._mourned:
             self._mourned.add(node)
@@ -117,16 +155,26 @@ class Watch:
         self._conductor.tick(may_fire=surviving or not record.observations)
         self._end_on_time()
 
-    def _note_a_stall(self, statuses: list[RankStatus], extra_s: float = 0.0) -> bool:
+    def _note_masks(self, sound: Collection[int] = ()) -> None:
+        record = self._record
+        for row in unjustified_masks(self._scenario, record.statuses, self._lost, sound):
+            if row.rank is not None and row.rank not in self._maskers:
+                self._maskers.add(row.rank)
+                since_s = record.now_s() - record.progress_s[row.rank]
+                record.observe(dataclasses.replace(row, time_s=record.now_s()), since_s)
+
+    def _note_a_stall(
+        self, statuses: list[RankStatus], extra_s: float = 0.0, since_s: float = 0.0
+    ) -> bool:
         """Idle times come from the agents' own clocks, so a slow driver cannot make a stall."""
         unfinished = [status for status in statuses if not status.ended]
-        if not unfinished or (self._record.observations and not extra_s):
+        if not unfinished:
             return False
         node_of, silence_s = self._scenario.topology.node_of, self._fleet.silence_s
         # A report that is merely on its way says nothing yet.
         unheard_s = {node: s if s > 1.0 else 0.0 for node, s in silence_s.items()}
-        idle_s = min(status.idle_s + unheard_s[node_of(status.rank)] for status in unfinished)
-        idle_s = min(idle_s, self._record.now_s() - self._conductor.held_until_s)
+        idle_s = min(s.idle_s - s.blocked_s + unheard_s[node_of(s.rank)] for s in unfinished)
+        idle_s = min(idle_s, self._record.now_s() - max(since_s, self._conductor.held_until_s))
         name, deadline_s = self._deadline(min(status.position for status in unfinished))
         if idle_s < deadline_s + extra_s:
             return False
@@ -196,11 +244,23 @@ class Watch:
             return
         record, fleet = self._record, self._fleet
         if self._steps_began_s is None:
-            if all(status.started_steps for status in record.statuses):
+            if all(status.started_steps for status in self._others()):
                 self._steps_began_s = record.now_s()
         elif record.now_s() - self._steps_began_s >= (self._scenario.workload.duration or 0):
-            started = fleet.call_all("hold", timeout_s=_CALL_S)
-            if len(started) == len(fleet.nodes) - len(fleet.lost) and started:
+            # A node whose ranks are all lost may be frozen, and never answer.
+            nodes = {self._scenario.topology.node_of(status.rank) for status in self._others()}
+            started = fleet.call("hold", dict.fromkeys(nodes, ()), _CALL_S)
+            if started and nodes <= {*started, *fleet.lost}:
                 # A rank may have passed the gate just as it closed.
-                fleet.call_all("end_at", max(started.values()) + 1, timeout_s=_CALL_S)
+                fleet.call("end_at", dict.fromkeys(nodes, (max(started.values()) + 1,)), _CALL_S)
                 self._end_is_set = True
+
+
+def _ranks_were_signalled(reports: list[NodeReport]) -> bool:
+    """A scheduler may signal every process of a job. The ranks' ends are then no failure."""
+    return any(
+        part.status.exit_code in _ASKED_TO_END
+        or any(row.message == "KeyboardInterrupt" for row in part.observations)
+        for report in reports
+        for part in report.ranks
+    )

@@ -1,0 +1,44 @@
+"""Finds the few lines of a rank's output that may report a fatal error, at the speed of a pipe.
+
+A rank blocks while its output is unread, so a slow reader would cause the stall that it reports.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+from stress.launch.testimony import _FATAL_WHEN_PRINTED
+from stress.triage.pages import Cues
+from stress.triage.signatures import CUES, Role, Signature, squeeze
+
+# With no `unless`, a signature that fits a line also fits any text that holds the line.
+_FATAL = [
+    (cue, dataclasses.replace(signature, unless=""))
+    for cue, signature in CUES
+    if signature.kind in _FATAL_WHEN_PRINTED and signature.role not in (Role.WARNING, Role.HINT)
+]
+# A longer line is read in pieces that overlap by half, since a message can follow a progress bar.
+_PIECE_CHARACTERS = 1000
+
+
+def alarming_lines(block: bytes) -> Iterator[str]:
+    """Every line that is fatal when printed, and hardly any other. A repeat is left out."""
+    if not _cues().occur_in(block):
+        return
+    text, half = block.decode(errors="replace"), _PIECE_CHARACTERS // 2
+    # Squeezing drops line ends, and the lines must not run into each other.
+    fitting = _fitting(text.replace("\n", "\0"), _FATAL)
+    for line in dict.fromkeys(text.split("\n")) if fitting else ():
+        for start in range(0, max(1, len(line) - half), half):
+            if _fitting(piece := line[start : start + _PIECE_CHARACTERS], fitting):
+                yield piece
+
+
+def _fitting(text: str, known: Sequence[tuple[str, Signature]]) -> list[tuple[str, Signature]]:
+    squeezed = squeeze(text)
+    return [(cue, one) for cue, one in known if cue in squeezed and one.accepts(squeezed)]
+
+
+@functools.cache
+def _cues() -> Cues:
+    return Cues(cue for cue, _ in _FATAL)
