@@ -21,9 +21,9 @@ from stress.scenario.loading import parse_scenario
 
 SCORES = ("exact", "partly", "unknown", "wrong")
 JUDGES = ("with queue counters", "as on a real cluster", "triage of the logs")
+# Each gets a fifth of the faults, in this order, since another number of nodes starts new agents.
 SHAPES = (
     {"backend": "deepep", "topology": {"nodes": 2, "ranks_per_node": 8}},
-    {"backend": "deepep-ll", "topology": {"nodes": 4, "ranks_per_node": 2}},
     {"backend": "deepep", "topology": {"nodes": 2, "ranks_per_node": 8}},
     {"backend": "deepep-ll", "topology": {"nodes": 2, "ranks_per_node": 2}},
     {
@@ -31,12 +31,12 @@ SHAPES = (
         "topology": {"nodes": 2, "ranks_per_node": 2},
         "backend_options": {"num_gpu_timeout_secs": 3},
     },
+    {"backend": "deepep-ll", "topology": {"nodes": 4, "ranks_per_node": 2}},
 )
 KINDS = {"rdma_drop": 4, "rdma_stall": 3, "rdma_corrupt": 2, "partition": 1}
 
 
-def draw(seed, number):
-    random, shape = Random(f"{seed}/{number}"), SHAPES[number % len(SHAPES)]
+def draw(shape, random):
     data = {
         **shape,
         "seed": random.randrange(2**31),
@@ -97,6 +97,11 @@ def score_suspects(scenario, suspects):
 
 
 def judge(scenario, result):
+    """None if the fault did no harm. A run that could not tell what happened counts as unknown."""
+    if result["outcome"] == "not_started":
+        sys.exit(result["reason"])
+    if result["failure"] is None:
+        return None if result["outcome"] == "clean" else ("unknown",) * len(JUDGES)
     suspects = api.triage(*sorted(Path(result["path"], "logs").iterdir())).suspects
     return (
         score_culprit(scenario, result["culprit"]),
@@ -109,9 +114,7 @@ def report(scores, harmless):
     print(f"{'':24}", *(f"{name:>9}" for name in SCORES), sep="")
     for name, counts in zip(JUDGES, scores, strict=True):
         print(f"{name:24}", *(f"{counts[key]:9}" for key in SCORES), sep="")
-    print(
-        f"{scores[0].total()} faults ended their run. {harmless} did no harm or never fired."
-    )
+    print(f"{scores[0].total()} faults ended their run. {harmless} did no harm or never fired.")
     return scores[0]["exact"] >= 0.9 * scores[0].total() and not any(one["wrong"] for one in scores)
 
 
@@ -124,11 +127,10 @@ def main(faults, seed, out):
     with tempfile.TemporaryDirectory() as scratch, Cluster("local") as cluster:
         while scores[0].total() < faults:
             number = scores[0].total() + harmless
-            scenario, options = draw(seed, number), Options(out=out or scratch)
-            result = run_scenario(scenario, options, cluster, Interrupt())
-            if result["outcome"] not in ("clean", "failed"):
-                sys.exit(result["reason"])
-            scored = judge(scenario, result) if result["failure"] else ()
+            shape = SHAPES[scores[0].total() * len(SHAPES) // faults]
+            scenario = draw(shape, Random(f"{seed}/{number}"))
+            result = run_scenario(scenario, Options(out=out or scratch), cluster, Interrupt())
+            scored = judge(scenario, result) or ()
             harmless += not scored
             for counts, score in zip(scores, scored, strict=False):
                 counts[score] += 1

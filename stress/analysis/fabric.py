@@ -12,8 +12,6 @@ from stress.softnic.counters import QueueCounters, Spell
 # A spell explains a timeout if it took this share of the time for which the job stood still.
 # `rdma_schedule` holds a request for at most a quarter of a deadline.
 _EXPLAINS = 1 / 2
-# A spell must reach into the standstill. The ranks take this long to come to rest after it.
-_SETTLED_S = 4.0
 
 
 def damage(evidence: Evidence) -> list[Finding]:
@@ -45,9 +43,8 @@ def why_sound(evidence: Evidence, first: FailureRow) -> str | None:
     """What clears every link, if anything does. Ask only if there is no damage or blockage."""
     if evidence.nic is None or evidence.nic.queues is None:
         return None
-    if is_a_timeout(evidence, first) and not _explains(
-        evidence, Spell(seconds=evidence.nic.quiet_s)
-    ):
+    quiet = Spell(seconds=evidence.nic.quiet_s)
+    if is_a_timeout(evidence, first) and not _explains(evidence, quiet):
         # Requests were still flowing, so the job may only have been slow.
         return None
     requests = sum(queue.sent for queue in _queues(evidence))
@@ -57,7 +54,7 @@ def why_sound(evidence: Evidence, first: FailureRow) -> str | None:
 def nic_had_paused(evidence: Evidence, first: FailureRow) -> bool:
     """Whether the soft NIC's own process stood still for long enough to have caused the failure."""
     nic = evidence.nic
-    return nic is not None and is_a_timeout(evidence, first) and _explains(evidence, nic.pause)
+    return nic is not None and is_a_timeout(evidence, first) and _explains(evidence, *nic.pauses)
 
 
 def is_a_timeout(evidence: Evidence, first: FailureRow) -> bool:
@@ -68,9 +65,12 @@ def _queues(evidence: Evidence) -> tuple[QueueCounters, ...]:
     return (evidence.nic and evidence.nic.queues) or ()
 
 
-def _explains(evidence: Evidence, spell: Spell) -> bool:
-    standstill_s = min(status.idle_s for status in evidence.first_statuses if not status.done)
-    return spell.seconds >= _EXPLAINS * standstill_s > 0 and spell.ago_s < standstill_s + _SETTLED_S
+def _explains(evidence: Evidence, *spells: Spell) -> bool:
+    """Only what came before the failure counts: kernels that trap stop the GPU for seconds."""
+    assert evidence.nic is not None
+    idle_s = min((s.idle_s for s in evidence.first_statuses if not s.done), default=0.0)
+    standstill = Spell(seconds=idle_s, ago_s=evidence.nic.after_failure_s)
+    return sum(spell.overlap_s(standstill) for spell in spells) >= _EXPLAINS * idle_s > 0
 
 
 def _unanswered_ports(evidence: Evidence) -> Iterator[Finding]:

@@ -50,7 +50,7 @@ def _why_no_rank(evidence: Evidence, first: FailureRow) -> str | None:
     if first.source == "nic":
         return "the library's kernels write their requests themselves"
     if first.kind == FailureKind.WRONG_RESULT:
-        return _why_no_rank_altered(evidence, first) or _why_no_rank_is_late(evidence)
+        return _why_no_rank_altered(evidence, first)
     if fabric.is_a_timeout(evidence, first):
         waited_s = min(status.idle_s for status in evidence.first_statuses if not status.done)
         return _why_no_rank_is_late(evidence) if waited_s >= _LONG_ENOUGH_S else None
@@ -66,15 +66,16 @@ def _why_no_rank_altered(evidence: Evidence, first: FailureRow) -> str | None:
         if (row.step, row.layer, row.buffer) == (first.step, first.layer, first.buffer)
     ]
     one_element = len(alike) == 1 and first.mismatch == "altered" and first.element is not None
-    if first.buffer is None or (
-        one_element and (first.bit is not None or first.buffer != "received")
-    ):
+    if one_element and (first.bit is not None or first.buffer != "received"):
         # Memory that fails changes a bit or an element, and the receiver's may have.
         return None
     statuses, senders = evidence.statuses, {sender for row in alike for sender in row.senders}
-    if all(rank < len(statuses) and has_rechecked(statuses[rank], first) for rank in senders):
+    if first.buffer is not None and all(
+        rank < len(statuses) and has_rechecked(statuses[rank], first) for rank in senders
+    ):
         return "the senders' buffers were intact, and more changed than a flipped bit explains"
-    return None
+    # Ranks that hang in the library never come to describe the wrong data, or to recheck theirs.
+    return _why_no_rank_is_late(evidence)
 
 
 def _why_no_rank_is_late(evidence: Evidence) -> str | None:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 SCHEDULE_NAME = "rdma_schedule.yaml"
 _ASK_EVERY_S, _ANSWER_S, _HURRIED_ANSWER_S = 0.25, 3.0, 0.3
+# While the driver recovers from kernels that trapped, no process can use the GPU.
+_RECOVERY_S = 15.0
 
 
 class NicFailed(Exception):
@@ -44,7 +46,7 @@ class SoftNic:
         self._history = history
         self._pending: dict[Any, int] = {}
         self._asked_s = 0.0
-        self._answered = False
+        self._is_silent = False
         self._malformed: set[str] = set()
         self.status = Status()
         # As they were last read.
@@ -81,21 +83,25 @@ class SoftNic:
         if evidence.silent_nodes or not is_a_timeout(evidence, first):
             return
         is_witnessed = any(evidence.statuses[rank].stopped for rank in culprit.ranks)
-        if not self._answered and not is_witnessed:
+        if self._is_silent and not is_witnessed:
             raise NicFailed(self.status.problem or "it does not answer")
         if nic_had_paused(evidence, first) and not is_witnessed:
             raise NicFailed("its process stood still while the ranks waited")
 
     def read(self, hurried: bool = False) -> Counters | None:
         """None if the NIC does not answer, or the ranks have not opened their queue pairs."""
-        status = self._ask(
-            Question(with_counters=True), _HURRIED_ANSWER_S if hurried else _ANSWER_S
-        )
-        self._answered = status is not None
+        question, record = Question(with_counters=True), self._record
+        # A NIC that has been given up on is not waited for again.
+        end_s = time.monotonic() + (0.0 if hurried or self._is_silent else _RECOVERY_S)
+        status = self._ask(question, _HURRIED_ANSWER_S if hurried else _ANSWER_S)
+        while status is None and self._may_answer and time.monotonic() < end_s:
+            status = self._ask(question)
+        self._is_silent = status is None
         if status is None or status.counters is None:
             return None
-        self.counters = status.counters
-        return status.counters
+        after_s = record.now_s() - record.observations[0].time_s if record.observations else 0.0
+        self.counters = dataclasses.replace(status.counters, after_failure_s=after_s)
+        return self.counters
 
     def store(self) -> dict[str, Any]:
         """Writes the `queues` table and the holds that acted. Returns the verdict's `soft_nic`."""
@@ -131,6 +137,13 @@ class SoftNic:
             "lost_requests": sum(queue.sent - queue.received for queue in queues),
             "altered_queues": sum(queue.altered for queue in queues),
         }
+
+    @property
+    def _may_answer(self) -> bool:
+        """It is a child of node 0's agent, and dies or freezes along with it."""
+        fleet = self._fleet
+        is_heard = 0 not in fleet.lost and fleet.silence_s[0] < _ANSWER_S / 2
+        return self.status.problem is None and is_heard
 
     def _ask(self, question: Question, timeout_s: float = _ANSWER_S) -> Status | None:
         status: Status | None = self._fleet.call("ask_nic", {0: [question]}, timeout_s).get(0)

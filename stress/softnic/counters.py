@@ -10,6 +10,10 @@ class Spell:
     seconds: float = 0.0
     ago_s: float = 0.0
 
+    def overlap_s(self, other: "Spell") -> float:
+        began_ago_s = min(self.ago_s + self.seconds, other.ago_s + other.seconds)
+        return max(0.0, began_ago_s - max(self.ago_s, other.ago_s))
+
 
 @dataclass(frozen=True, kw_only=True)
 class PortCounters:
@@ -18,7 +22,7 @@ class PortCounters:
     rank: int
     sent_bytes: int
     received_bytes: int
-    # The latest time for which it resent packets and got no acknowledgement.
+    # The longest time for which it resent packets and got no acknowledgement.
     unanswered: Spell = Spell()
 
 
@@ -50,5 +54,7 @@ class Counters:
     queues: tuple[QueueCounters, ...] | None = None
     # Since a request was last carried out, or a rank last wrote a marker.
     quiet_s: float = 0.0
-    # The longest time between two passes.
-    pause: Spell = Spell()
+    # The latest times for which the NIC itself made no pass.
+    pauses: tuple[Spell, ...] = ()
+    # How long after the run's first failure all this was read.
+    after_failure_s: float = 0.0

@@ -1,5 +1,6 @@
 """The NIC's passes: it gives each queue pair its orders, runs the engine, and keeps count."""
 
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +12,8 @@ from stress.softnic.queues import UNLIMITED, Flaw, Mask, Queues, Records, Treatm
 from stress.softnic.rules import Rule, SoftFault, rule_for
 from stress.softnic.scheduler import Scheduler
 
+# Two passes are a fraction of a second apart, even when 32 ranks take turns between them.
+_SHORTEST_PAUSE_S, _PAUSES_KEPT = 0.5, 64
 _FLAWS = {
     Flaw.UNKNOWN_OPCODE: "has the opcode {opcode:#04x}, which no NIC knows",
     Flaw.WRONG_SIZE: "has a size that does not fit its opcode {opcode:#04x}",
@@ -55,7 +58,8 @@ class Fabric:
         self._marked_s = self._moved_s = self._passed_s = now_s
         self._blocked = _Spells(len(queues), now_s)
         self._unanswered = _Spells(scenario.topology.ranks, now_s)
-        self._pause_s = self._paused_until_s = 0.0
+        # When each began and ended.
+        self._pauses: deque[tuple[float, float]] = deque(maxlen=_PAUSES_KEPT)
 
     def arm(self, index: int) -> None:
         fault = self._scenario.faults[index]
@@ -98,11 +102,13 @@ class Fabric:
             for rank in range(self._scenario.topology.ranks)
         )
         used = np.flatnonzero(records["posted"]).tolist()
+        # The last one may have ended only just now, with no pass since.
+        pauses = (*self._pauses, (self._passed_s, now_s))
         return Counters(
             ports=tuple(ports),
             queues=tuple(self._counters_of(index, now_s) for index in used),
             quiet_s=now_s - self._moved_s,
-            pause=Spell(seconds=self._pause_s, ago_s=now_s - self._paused_until_s),
+            pauses=tuple(Spell(seconds=end - start, ago_s=now_s - end) for start, end in pauses),
         )
 
     def _note_progress(self, positions: list[int], now_s: float) -> None:
@@ -113,8 +119,8 @@ class Fabric:
         if has_marked or done != self._done:
             self._moved_s = now_s
         self._blocked.note(self._queues.waiting & (not has_marked), now_s)
-        if now_s - self._passed_s > self._pause_s:
-            self._pause_s, self._paused_until_s = now_s - self._passed_s, now_s
+        if now_s - self._passed_s > _SHORTEST_PAUSE_S:
+            self._pauses.append((self._passed_s, now_s))
         self._positions, self._done, self._passed_s = positions, done, now_s
 
     def _counters_of(self, index: int, now_s: float) -> QueueCounters:
