@@ -36,14 +36,14 @@ SHAPES = (
 KINDS = {"rdma_drop": 4, "rdma_stall": 3, "rdma_corrupt": 2, "partition": 1}
 
 
-def draw(shape, random):
+def draw(shape, random, deadline_s):
     data = {
         **shape,
         "seed": random.randrange(2**31),
         "topology": {**shape["topology"], "rdma": "soft"},
         "model": {"hidden": 2048, "layers": 1, "num_experts": 32, "num_topk": 8},
         "workload": {"steps": 3, "tokens_per_rank": 64},
-        "deadlines": {"step": 150},
+        "deadlines": {"step": deadline_s, "linger": 0},
     }
     healthy = parse_scenario(json.dumps(data), "trial")
     source = random.randrange(healthy.topology.ranks)
@@ -121,14 +121,15 @@ def report(scores, harmless):
 @click.command(help=__doc__)
 @click.option("--faults", default=30, help="How many must end their run.", show_default=True)
 @click.option("--seed", default=0, show_default=True)
+@click.option("--deadline", default=150, help="Seconds, above DeepEP's timeout.", show_default=True)
 @click.option("--out", help="Keep the runs in this folder.")
-def main(faults, seed, out):
+def main(faults, seed, deadline, out):
     scores, harmless = [Counter() for _ in JUDGES], 0
     with tempfile.TemporaryDirectory() as scratch, Cluster("local") as cluster:
         while scores[0].total() < faults:
             number = scores[0].total() + harmless
             shape = SHAPES[scores[0].total() * len(SHAPES) // faults]
-            scenario = draw(shape, Random(f"{seed}/{number}"))
+            scenario = draw(shape, Random(f"{seed}/{number}"), deadline)
             result = run_scenario(scenario, Options(out=out or scratch), cluster, Interrupt())
             scored = judge(scenario, result) or ()
             harmless += not scored
