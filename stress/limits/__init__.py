@@ -12,7 +12,8 @@ DEFAULT_GPU_BYTES = 80 * 2**30
 def _both_modes(scenario: Scenario) -> Iterator[Violation]:
     """Each mode's limits. The buffer that they share is the larger of the two."""
     for violation in deepep_normal.violations(scenario):
-        if violation.limit != "buffer_unused":
+        # Only the low-latency kernels are captured in graphs.
+        if violation.limit not in ("buffer_unused", "graph_padding"):
             yield violation
     for violation in deepep_low_latency.violations(scenario):
         # With no requests, a batch over the capacity goes to the normal kernels.

@@ -29,6 +29,7 @@ def violations(scenario: Scenario) -> Iterator[Violation]:
         )
     if ranks > NVLINK_RANKS:
         yield from _internode(scenario)
+        yield from _padding_in_a_graph(scenario)
     else:
         yield from common.experts_at_most(scenario.experts_per_rank, 128, "on a rank")
     yield from _chunks(scenario)
@@ -115,6 +116,19 @@ def _internode(scenario: Scenario) -> Iterator[Violation]:
         message = f"{sms} SMs need exactly {sms // 2} queue pairs, or at least {sms}"
         yield Violation("num_qps", "backend_options.num_qps_per_rank", message, f"use {sms}")
     yield from common.v1_overwrites(scenario, queue_pairs)
+
+
+def _padding_in_a_graph(scenario: Scenario) -> Iterator[Violation]:
+    """Combine takes all rows up to the tensor's end for the last sender's, and nobody takes them."""
+    ranks, config = scenario.topology.ranks, _configs(scenario)["normal_combine"]
+    ring_rows = config.num_max_nvl_chunked_recv_tokens // (ranks // NVLINK_RANKS)
+    if scenario.workload.cuda_graph and ranks * scenario.capacity > ring_rows:
+        message = (
+            "across nodes, combine also sends the rows that pad a captured dispatch, "
+            f"and hangs if there are more than {ring_rows}"
+        )
+        fix = "leave it out, or use backend deepep-ll or deepep-v2"
+        yield Violation("graph_padding", "workload.cuda_graph", message, fix)
 
 
 def _chunks(scenario: Scenario) -> Iterator[Violation]:

@@ -40,7 +40,12 @@ def _out_of_step(
     """Each rank hears from all others in each phase. Peers that fail would fail most ranks."""
     if any(len(phases.get(rank, ())) != 1 for rank in awaits):
         return set()
-    few = {rank for rank in awaits if phase in phases[rank] and len(awaits[rank]) > 1}
+    # A single peer that has printed nothing may have died between two of its sends.
+    few = {
+        rank
+        for rank, peers in awaits.items()
+        if phase in phases[rank] and (len(peers) > 1 or peers <= awaits.keys())
+    }
     others = awaits.keys() - few
     missed = {frozenset(awaits[rank]) for rank in few}
     if len(missed) != 1 or len(others) < 2 * len(few):

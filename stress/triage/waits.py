@@ -16,6 +16,7 @@ from stress.triage.placing import Placer
 MAX_SUSPECTS = 16
 # A family's other models, and pruned copies of these, have other counts.
 _EXPERTS = ((r"kimi.?k2", 384), (r"qwen3-235b", 128), (r"deepseek-(?:r1|v3)", 256))
+_INSIDE_A_NODE = re.compile(r"nvlinkbarrier|\(scale-up")
 _ALTERED = re.compile(r"distill|prun|reap|slim|tiny|lite|mini|\d\d-?e(?:xperts?)?\b")
 
 
@@ -33,6 +34,8 @@ class WaitGraph:
     experts: int | None = None
     # Where each rank waits in the low-latency kernels.
     phases: dict[int, set[Phase]] = field(default_factory=dict)
+    # Ranks whose kernel timed out in a wait inside their node, and named nobody.
+    waiting_in_node: set[int] = field(default_factory=set)
     # Awaited ranks whose whole output is here, and shows that no kernel of theirs timed out.
     never_trapped: set[int] = field(default_factory=set)
 
@@ -66,6 +69,8 @@ def wait_graph(evidence: Evidence) -> WaitGraph:
             continue
         if not wait.node_local:
             graph.reporters.add(wait.printer)
+            if wait.awaited is None and _INSIDE_A_NODE.search(sighting.timeout.head):
+                graph.waiting_in_node.add(wait.printer)
             where = (sighting.file, sighting.place, sighting.moment)
             reports.append(Report(wait.printer, wait.awaited, *where))
             if sighting.timeout.head.endswith(("dispatchreceive", "combinereceive")):
@@ -110,12 +115,25 @@ def _layout(evidence: Evidence, sightings: list[Sighting]) -> tuple[Layout, bool
             ranks = fields["rank"][1]
         hybrid = hybrid or "hybrid" in head or "(scale-" in head
         least = max(least, fields.get("rank", (-1,))[0] + 1)
+    scale_up = scale_up or _scale_up_by_file_names(evidence, sightings)
     model = job.text("model").lower().rstrip("/")
     experts = next((count for name, count in _EXPERTS if re.search(name, model)), None)
     experts = None if _ALTERED.search(model.rpartition("/")[2]) else experts
     experts = experts and experts + (job.number("redundant_experts") or 0)
     layout = Layout(scale_up or V1_RANKS_PER_NODE, ranks, experts, least, hybrid)
     return layout, scale_up is not None
+
+
+def _scale_up_by_file_names(evidence: Evidence, sightings: list[Sighting]) -> int | None:
+    """V2's lines give a node and a GPU. With the rank's own log, that gives the node's size."""
+    sizes = set()
+    for sighting in sightings:
+        fields = dict(sighting.timeout.fields)
+        node, gpu = (fields.get(name, (0,))[0] for name in ("scaleout", "scaleup"))
+        if node > 0 and sighting.rank in evidence.whole_ranks:
+            sizes.add((sighting.rank - gpu) / node)
+    size = sizes.pop() if len(sizes) == 1 else 0.0
+    return int(size) if size > 1 and size.is_integer() else None
 
 
 def suspects(graph: WaitGraph, folded: bool) -> list[Suspect]:
@@ -134,6 +152,9 @@ def suspects(graph: WaitGraph, folded: bool) -> list[Suspect]:
         e.origin: e.awaited for e in edges if e.origin is not None and e.awaited not in blocked
     }
     remote = {edge.awaited for edge in edges if edge.rank // size != edge.awaited // size}
+    # Those waits are for the whole node, so any neighbour that waits will hold such a rank up.
+    held_nodes = {rank // size for rank in blocked}
+    blocked |= {rank for rank in graph.waiting_in_node if rank // size in held_nodes}
     ends = sorted(set(waiters) - blocked, key=lambda rank: (-len(waiters[rank]), rank))
     reach = {rank: _behind(rank, waiters) for rank in ends[: 8 * MAX_SUSPECTS]}
     # One that timed out is a victim of someone unnamed, and a network path fails more often.

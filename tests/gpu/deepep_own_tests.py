@@ -65,6 +65,8 @@ def run_rank(rank, nic, rendezvous):
         num_tokens=4096, hidden=HIDDEN, num_topk_groups=2, num_topk=8, num_experts=256
     )
     test_internode.test_main(shape, SMS, rank % 8, 8, RANKS, 2, rank, buffer, group, True)
+    # Sixteen ranks' caches would fill the card.
+    torch.cuda.empty_cache()
     buffer.clean_low_latency_buffer(LOW_LATENCY_TOKENS, HIDDEN, EXPERTS)
     test_low_latency.bench = stop_at_the_benchmarks
     try:

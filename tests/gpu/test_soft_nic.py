@@ -38,10 +38,9 @@ def test_every_element_is_right_beside_idle_ranks(
     run, backend, nodes, ranks_per_node, dtype, graph
 ):
     tokens = [(64, 0, 1, 37)[rank % 4] for rank in range(nodes * ranks_per_node - 1)] + [0]
-    workload = {"tokens_per_rank": tokens, "cuda_graph": graph}
+    # Across nodes, the normal kernels cannot be replayed: see the limit `graph_padding`.
+    workload = {"tokens_per_rank": tokens, "cuda_graph": graph and backend != "deepep"}
     result = run(**soft(backend, nodes, ranks_per_node, model={"dtype": dtype}, workload=workload))
-    if graph and result["reason"].endswith("leave cuda_graph out"):
-        pytest.skip("DeepEP 2 cannot capture its normal kernels across nodes")
     result.assert_clean()
     assert (result["transport"], result["gpus"]) == ("soft-rdma", 1)
     crossing = [row for row in result.rows("traffic") if row["link"] in ("rail", "cross_rail")]
