@@ -4,10 +4,14 @@ ENVIRONMENT := $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 # Only these are collected, since a serving image lacks what the other tests import.
 GPU_TESTS = $(sort $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests))
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo demo-gpu test test-gpu lint
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) -m stress run frozen-rank
+
+# It needs a GPU, nvcc and DeepEP, as a serving image has them: make PYTHON=python demo-gpu
+demo-gpu: $(ENVIRONMENT)
+	$(PYTHON) -m stress run incident-001-kernels $(ARGS)
 
 test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n 2 --dist loadgroup $(ARGS)

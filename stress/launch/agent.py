@@ -23,8 +23,7 @@ from stress.machine.processes import Process, is_running, look_up
 from stress.machine.usage import NodeUsage, node_usage
 from stress.markers.board import FaultEvent, Slot
 from stress.markers.status import RankAccount
-from stress.rank.job import Job
-from stress.rank.wire import DUMP_STACKS
+from stress.rank.job import DUMP_STACKS, Job
 from stress.softnic.process import Question, Status
 
 T = TypeVar("T")

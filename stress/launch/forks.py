@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import stress
+from stress import wire
 from stress.launch.pipes import LinePipe
 from stress.launch.reports import Launch
 from stress.memfd import memfd_create
-from stress.rank import wire
 from stress.rank.job import Job
 
 # The scenario's PYTHONPATH comes first, then the agent's path. But this package is always the

@@ -119,7 +119,7 @@ def _internode(scenario: Scenario) -> Iterator[Violation]:
 
 
 def _padding_in_a_graph(scenario: Scenario) -> Iterator[Violation]:
-    """Combine takes all rows up to the tensor's end for the last sender's, and nobody takes them."""
+    """Combine counts the padding as the last sender's rows, and no receiver takes them."""
     ranks, config = scenario.topology.ranks, _configs(scenario)["normal_combine"]
     ring_rows = config.num_max_nvl_chunked_recv_tokens // (ranks // NVLINK_RANKS)
     if scenario.workload.cuda_graph and ranks * scenario.capacity > ring_rows:

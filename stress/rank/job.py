@@ -1,8 +1,12 @@
 """What an agent tells its ranks. It imports no torch, so the agent can make it."""
 
+import signal
 from dataclasses import dataclass
 
 from stress.scenario.schema import Scenario
+
+# A rank prints its stacks when its agent sends it this.
+DUMP_STACKS = signal.SIGUSR1
 
 
 @dataclass(frozen=True, kw_only=True)

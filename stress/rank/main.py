@@ -15,10 +15,9 @@ import torch
 from stress.errors import CannotStart
 from stress.markers.board import Board, Slot
 from stress.rank.events import as_text, exception_event, storable_facts
-from stress.rank.job import Job
+from stress.rank.job import DUMP_STACKS, Job
 from stress.rank.loop import Loop
 from stress.rank.recipe import Recipe
-from stress.rank.wire import DUMP_STACKS
 
 _LINE_BUFFERED = 1
 _MAX_REASON_CHARACTERS = 2000

@@ -16,8 +16,8 @@ import time
 import traceback
 from typing import Any, NoReturn
 
+from stress import wire
 from stress.machine.processes import adopt_orphans, descendants, send_signal, signal_on_parent_death
-from stress.rank import wire
 from stress.rank.job import Job
 from stress.rank.preload import may_use_a_gpu, warm_gpu_libraries
 

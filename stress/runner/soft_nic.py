@@ -99,7 +99,8 @@ class SoftNic:
         self._is_silent = status is None
         if status is None or status.counters is None:
             return None
-        after_s = record.now_s() - record.observations[0].time_s if record.observations else 0.0
+        failed_s = record.observations[0].time_s if record.observations else None
+        after_s = 0.0 if failed_s is None else record.now_s() - failed_s
         self.counters = dataclasses.replace(status.counters, after_failure_s=after_s)
         return self.counters
 
