@@ -1,7 +1,8 @@
 """Scores blame on seeded, injected faults in a lab of four nodes, and on healthy runs.
 
 These are faults that epstress injects itself, so the figures are not production figures.
-Exits 1 unless 98% are exact, at most one is wrong, and no healthy trial has an accusation.
+Exits 1 unless no trial has a wrong culprit, 99% of those with one fault are exact, and every
+healthy one is clean.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 import pyarrow.parquet as pq
-from blame_trials import DEADLINE_S, SHAPES, Accusation, Trial, base, faulty, healthy
+from blame_trials import DEADLINE_S, SHAPES, TWO_FAULTS, Accusation, Trial, base, faulty, healthy
 
 from stress.faults.network import lab_node
 from stress.launch.cluster import Cluster
@@ -30,19 +31,27 @@ def accusations(result: dict[str, Any]) -> set[Accusation]:
     found |= {("slow link", tuple(link)) for link in result["slow_links"]}
     culprit = result["culprit"]
     if culprit and culprit["kind"] != "unknown":
-        named = culprit["ranks" if culprit["kind"] == "rank" else "nodes"]
-        found.add((culprit["kind"], tuple(named)))
+        kind = culprit["kind"]
+        named = culprit["ranks" if kind == "rank" else "nodes"]
+        each = [(one,) for one in named] if kind in ("rank", "node") else [tuple(named)]
+        found |= {(kind, one) for one in each}
     return found
 
 
 def score(trial: Trial, result: dict[str, Any]) -> str:
-    """`missed`: the run was clean and named nobody. `void`: it did not run as it was meant to."""
+    """`missed`: the run was clean and named nobody. `void`: it did not run as it was meant to.
+
+    Of two faults, either or both may be named. One can keep the other from firing, and a fault
+    that never fired makes nobody guilty.
+    """
     found = accusations(result)
-    if found - trial.answer:
+    answers = zip(trial.answers, result["faults"], strict=True)
+    guilty = {one for answer, fault in answers if fault["fired"] for one in answer}
+    if found - guilty:
         return "wrong"
-    if result["verdict"] == "inconclusive" or not all(f["fired"] for f in result["faults"]):
+    if result["verdict"] == "inconclusive" or (trial.answers and not guilty):
         return "void"
-    if found == trial.answer and (found or result["outcome"] == "clean"):
+    if found or (not guilty and result["outcome"] == "clean"):
         return "exact"
     return "unknown" if result["failure"] else "missed"
 
@@ -73,10 +82,12 @@ def run_trials(trials: list[Trial], out: str) -> dict[str, Counter[str]]:
                 # New agents import torch, which must not count against a trial's short deadline.
                 run(base(shape_of(trial)))
             result = run(trial.scenario)
-            warm = None if trial.kind == "kill_node" else shape_of(trial)
+            killed = any(fault["kind"] == "kill_node" for fault in result["faults"])
+            warm = None if killed else shape_of(trial)
             scored = score(trial, result)
             scores[trial.kind][scored] += 1
-            if scored == "exact" and result["failure"] and result["failure"]["kind"] == "stall":
+            stalled = result["failure"] and result["failure"]["kind"] == "stall"
+            if scored == "exact" and stalled and len(trial.answers) == 1:
                 overtimes_s.append(overtime_s(result))
             line = f"{trial.number:4} {trial.kind:36} {result['duration_s']:5.1f} s  {scored}"
             if scored != "exact":
@@ -93,20 +104,21 @@ def report(scores: dict[str, Counter[str]]) -> bool:
         print(f"{name:36}{counts.total():8}", *(f"{counts[key]:8}" for key in SCORES), sep="")
 
     print(f"{'':36}", *(f"{key:>8}" for key in ("trials", *SCORES)), sep="")
-    faults, calm = Counter[str](), Counter[str]()
+    single, double, calm = Counter[str](), Counter[str](), Counter[str]()
     for kind, counts in sorted(scores.items(), key=lambda item: ("healthy" in item[0], item[0])):
         row(kind, counts)
-        (calm if "healthy" in kind else faults).update(counts)
-    row("all injected faults", faults)
+        (calm if "healthy" in kind else double if TWO_FAULTS in kind else single).update(counts)
+    row("all with one fault", single)
+    row("all with two faults", double)
     row("all healthy trials", calm)
     print("These are injected faults on one machine, not production figures.")
-    is_exact = faults["exact"] >= 0.98 * faults.total() and faults["wrong"] <= 1
-    return is_exact and calm["exact"] == calm.total()
+    is_exact = single["exact"] >= 0.99 * single.total()
+    return is_exact and not (single + double)["wrong"] and calm["exact"] == calm.total()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=204, help="with a fault (default: 204)")
+    parser.add_argument("--trials", type=int, default=205, help="with faults (default: 205)")
     parser.add_argument("--healthy", type=int, default=104, help="with none (default: 104)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="only the kinds whose names hold this")

@@ -10,7 +10,10 @@ SHAPES = ((4, 2), (3, 1), (2, 4))
 ROUND_PHASES = ("dispatch", "experts", "combine")
 PHASES = ("init", "warmup", *ROUND_PHASES)
 DEADLINE_S = 2
+# A pause is long enough for its node to count as silent, and well under its trial's deadline.
+PAUSE_S, PAUSED_DEADLINE_S = 3, 5
 FAULT_STEPS, HEALTHY_STEPS = 12, 16
+TWO_FAULTS, WITH_A_PAUSE = "two faults", "two faults, one a pause"
 # The kind of an accusation, and its ranks or nodes.
 Accusation = tuple[str, tuple[int, ...]]
 
@@ -20,8 +23,8 @@ class Trial:
     number: int
     kind: str
     scenario: dict[str, Any]
-    # Empty for a healthy trial.
-    answer: frozenset[Accusation]
+    # For each of the scenario's faults: the accusations that are true once it has fired.
+    answers: tuple[frozenset[Accusation], ...] = ()
 
 
 def base(shape: tuple[int, int]) -> dict[str, Any]:
@@ -121,6 +124,8 @@ FAULTS = {
     "freeze_node": lambda d: d.on_node("freeze_node"),
     "command": lambda d: d.on_its_links("command", inject=[*_CABLE, "down"], heal=[*_CABLE, "up"]),
 }
+# A killed node takes long to come back, so it has half as many trials.
+_CYCLE = [*FAULTS, *(kind for kind in FAULTS if kind != "kill_node")]
 
 
 def _idle(draw: _Draw) -> dict[str, Any]:
@@ -147,12 +152,58 @@ LOADS = {
 
 
 def faulty(seed: int, number: int) -> Trial:
-    # A killed node takes long to come back, so it has half as many trials.
-    cycle = [*FAULTS, *(kind for kind in FAULTS if kind != "kill_node")]
-    kinds = [cycle[earlier % len(cycle)] for earlier in range(number + 1)]
+    """Every fifth trial has two faults."""
+    pairs, place = divmod(number, 5)
+    if place == 4:
+        return _two_faults(seed, number, turn=pairs)
+    kinds = [_CYCLE[earlier % len(_CYCLE)] for earlier in range(number - pairs + 1)]
     kind, draw = kinds[-1], _Draw(seed, number, turn=kinds.count(kinds[-1]) - 1)
     answer = FAULTS[kind](draw)
-    return Trial(number, kind, draw.scenario, frozenset([answer]))
+    return Trial(number, kind, draw.scenario, (frozenset([answer]),))
+
+
+def _two_faults(seed: int, number: int, turn: int) -> Trial:
+    """Both are due before the same call. In a quarter, one is a pause of an innocent node."""
+    draw = _Draw(seed, number, turn)
+    with_a_pause = turn % 4 == 3
+    place = {"step": draw.random.randrange(5), "layer": draw.random.randrange(2)}
+    place |= {"phase": draw.random.choice(["dispatch", "combine"])}
+    base_scenario = draw.scenario
+    while True:
+        draw.scenario, drawn = dict(base_scenario), []
+        for kind in draw.random.choices(_CYCLE, k=1 if with_a_pause else 2):
+            draw.rank, draw.node = map(draw.random.randrange, (draw.ranks, draw.nodes))
+            answer = FAULTS[kind](draw)
+            (fault,) = draw.scenario["faults"]
+            moved = {"step": place["step"]} if fault["kind"] == "drop" else place
+            drawn.append((fault | moved, answer))
+        if with_a_pause or _can_be_told_apart(draw.nodes, drawn[0][1], drawn[1][1]):
+            break
+    # A slow link may stall the run, since it has the other fault's short deadline.
+    faults = [
+        (fault, frozenset({(kind, named), (kind.removeprefix("slow "), named)}))
+        for fault, (kind, named) in drawn
+    ]
+    if with_a_pause:
+        kind, named = drawn[0][1]
+        guilty = {"rank": named[0] // draw.size, "node": named[0]}.get(kind)
+        node = draw.random.choice([node for node in range(draw.nodes) if node != guilty])
+        pause = {"kind": "freeze_node", "node": node, "duration": PAUSE_S, **place}
+        faults.insert(0, (pause, frozenset()))
+    # A rank must come to a cluster fault's gate before its own fault stops it, and a command
+    # must run before its node is stopped.
+    faults.sort(key=lambda one: ("rank" in one[0], one[0]["kind"].endswith("_node")))
+    draw.scenario["faults"] = [fault for fault, _ in faults]
+    draw.scenario["deadlines"] = {"step": PAUSED_DEADLINE_S if with_a_pause else DEADLINE_S}
+    kind = WITH_A_PAUSE if with_a_pause else TWO_FAULTS
+    return Trial(number, kind, draw.scenario, tuple(answer for _, answer in faults))
+
+
+def _can_be_told_apart(nodes: int, one: Accusation, other: Accusation) -> bool:
+    """Two bad links that are all the links of a node look exactly like a fault of that node."""
+    if one[0].endswith("link") and other[0].endswith("link"):
+        return one[1] != other[1] and nodes > 3
+    return one != other
 
 
 def healthy(seed: int, number: int) -> Trial:
@@ -162,4 +213,4 @@ def healthy(seed: int, number: int) -> Trial:
     draw.scenario["model"]["hidden"] = draw.random.choice([256, 256, 1024])
     draw.scenario["workload"] |= {"steps": HEALTHY_STEPS, "tokens_per_rank": 128}
     draw.scenario["workload"] |= LOADS[kind](draw)
-    return Trial(number, f"healthy: {kind}", draw.scenario, frozenset())
+    return Trial(number, f"healthy: {kind}", draw.scenario)

@@ -10,6 +10,7 @@ from stress.analysis.evidence import Culprit, Evidence
 from stress.analysis.first_cause import has_rechecked as has_rechecked
 from stress.analysis.links import blame_links, name_links
 from stress.analysis.load import in_attention, may_be_attending
+from stress.analysis.silence import lost_nodes
 from stress.analysis.software import failed_in_the_library, software
 from stress.analysis.wording import numbered
 from stress.history.records import FailureRow
@@ -26,7 +27,7 @@ _MIN_ABSENCE_S = 0.5
 
 def blame(evidence: Evidence, first: FailureRow) -> Culprit:
     culprit = _by_the_ranks(evidence, first)
-    if evidence.silent_nodes:
+    if culprit.kind is not CulpritKind.RANK and lost_nodes(evidence, first):
         return culprit
     damage = fabric.damage(evidence)
     if culprit.kind is CulpritKind.UNKNOWN:
@@ -51,7 +52,7 @@ def blame_without_queues(
     assert evidence.nic is not None
     evidence = dataclasses.replace(evidence, nic=Counters(ports=evidence.nic.ports))
     culprit = blame(evidence, first)
-    if culprit.kind is not CulpritKind.UNKNOWN or evidence.silent_nodes:
+    if culprit.kind is not CulpritKind.UNKNOWN or lost_nodes(evidence, first):
         return culprit
     return blame_links(dataclasses.replace(evidence, observations=later), first, {}) or culprit
 
@@ -64,13 +65,15 @@ def _by_the_ranks(evidence: Evidence, first: FailureRow) -> Culprit:
         return _wrong_data(evidence, first)
     if first.kind == FailureKind.DP_BATCH_MISMATCH:
         return _scheduling(evidence)
-    if evidence.silent_nodes and first not in causes.own_errors(evidence):
-        return _silence(evidence)
+    lost = lost_nodes(evidence, first)
     if first.kind == FailureKind.PROCESS_DIED:
-        return _deaths(evidence)
+        return _deaths(evidence, first, lost)
     if first in causes.own_errors(evidence):
         return _own_error(evidence, first)
-    return _absence(evidence, first) or _nobody_is_absent(evidence, first)
+    absence = _absence(evidence, first, lost)
+    if lost and not (absence and absence.kind is CulpritKind.RANK):
+        return _silence(evidence, lost)
+    return absence or _nobody_is_absent(evidence, first)
 
 
 def _ranks(evidence: Evidence, ranks: Iterable[int | None], *reasons: str) -> Culprit:
@@ -102,16 +105,20 @@ def _scheduling(evidence: Evidence) -> Culprit:
     )
 
 
-def _silence(evidence: Evidence) -> Culprit:
-    silent = evidence.silent_nodes
+def _silence(evidence: Evidence, silent: frozenset[int]) -> Culprit:
     reason = f"no heartbeat comes from the agent of {numbered('node', silent)}"
     if len(silent) == evidence.nodes:
         return _unknown((), reason, "none answers, so the driver may be the one that is cut off")
     return _nodes(evidence, silent, reason, "the other agents answer")
 
 
-def _deaths(evidence: Evidence) -> Culprit:
+def _deaths(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Culprit:
+    """An agent may see a rank die just before it dies itself. Then the node has died."""
     deaths = causes.unexplained_deaths(evidence)
+    dead_nodes = frozenset(row.node for row in deaths if row.rank is None and row.node is not None)
+    if first.node in dead_nodes:
+        return _silence(evidence, dead_nodes | lost)
+    deaths = [row for row in deaths if row.node not in dead_nodes]
     reasons = [f"{row.message}, having reported nothing wrong" for row in deaths]
     return _ranks(evidence, [row.rank for row in deaths], *reasons)
 
@@ -182,11 +189,16 @@ def _have_rechecked(evidence: Evidence, senders: Iterable[int], first: FailureRo
     return all(rank < len(statuses) and has_rechecked(statuses[rank], first) for rank in senders)
 
 
-def _absence(evidence: Evidence, first: FailureRow) -> Culprit | None:
+def _absence(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Culprit | None:
     """Blame goes by arrival: the ranks that are inside a call are waiting for one that is not."""
-    stopped = [s for s in evidence.first_statuses if s.stopped and not s.ended]
+    # What was last heard of a lost node's ranks is out of date.
+    live = [
+        s for s in evidence.first_statuses if not (s.ended or evidence.node_of(s.rank) in lost)
+    ]
+    stopped = [s for s in live if s.stopped]
     timed_out = first.kind in causes.TIMEOUTS or causes.trapped_while_waiting(evidence, first)
-    absent = [s for s in _not_arrived(evidence, first) if not s.stopped] if timed_out else []
+    late = _not_arrived(evidence, first, live, bool(lost)) if timed_out else []
+    absent = [s for s in late if not s.stopped]
     reasons = [f"rank {s.rank} is stopped by a signal, {_where(evidence, s)}" for s in stopped]
     reasons += [
         f"rank {s.rank} has been {_where(evidence, s)} for {s.idle_s:.1f} s" for s in absent
@@ -218,19 +230,21 @@ def _may_be_making_rows(evidence: Evidence, status: RankStatus) -> bool:
     )
 
 
-def _not_arrived(evidence: Evidence, first: FailureRow) -> list[RankStatus]:
+def _not_arrived(
+    evidence: Evidence, first: FailureRow, live: list[RankStatus], node_is_lost: bool
+) -> list[RankStatus]:
     schedule = evidence.schedule
-    live = [s for s in evidence.first_statuses if not s.ended]
-    waited_s = 0.0 if first.rank is None else evidence.first_statuses[first.rank].idle_s
-    away = [
-        s
-        for s in live
-        if not (schedule.waits(s.position) or s.held)
-        and (first.rank is None or s.idle_s >= max(_MIN_ABSENCE_S, waited_s / 2))
-    ]
+    # A rank that was away for less was only passing between calls when it was last seen.
+    least_s = evidence.deadline_s / 2
+    if first.rank is not None:
+        least_s = max(_MIN_ABSENCE_S, evidence.first_statuses[first.rank].idle_s / 2)
+    away = [s for s in live if not (schedule.waits(s.position) or s.held) and s.idle_s >= least_s]
     # A rank with an exchange in flight may be held up by it, unless no rank is further behind.
     furthest_behind = min((s.position for s in live), default=at.NOWHERE)
     absent = [s for s in away if not schedule.overlaps(s.position)]
+    if node_is_lost:
+        # That node may hold up any exchange, or whatever all the other ranks are doing.
+        return absent if len(absent) < len(live) else []
     return absent or [s for s in away if s.position == furthest_behind]
 
 

@@ -34,6 +34,10 @@ class Evidence:
     statuses: tuple[RankStatus, ...]
     # Nodes whose agent has died or does not answer. Their ranks' statuses are out of date.
     silent_nodes: frozenset[int] = frozenset()
+    # For each of those whose agent has not died: how long it has been silent.
+    silence_s: Mapping[int, float] = field(default_factory=dict)
+    # The longest time with no progress that was allowed when the first observation came in.
+    deadline_s: float = 0.0
     # Each rank's batch where that never changes, and the longest that a busy host should take to
     # make and check one token of it.
     tokens: tuple[int, ...] = ()

@@ -1,13 +1,13 @@
 """Which links are bad, and whether that is the fault of a link or of a node."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stress.analysis.evidence import Culprit, Evidence, Path
 from stress.analysis.first_cause import TIMEOUTS
-from stress.analysis.wording import counted
+from stress.analysis.wording import counted, numbered
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind, FailureKind
 from stress.machine.probe import Probe
@@ -51,7 +51,7 @@ def bad_paths(paths: Sequence[Path], needed: Mapping[Pair, float]) -> dict[Path,
         ends = path.source, path.target
         slow_below = min(usual * SLOW_SHARE, needed.get(ends, 0.0) / MATERIAL_SHARE)
         # A busy host spoils a probe now and then. A bad link spoils every one.
-        flaws = [_flaw(probe, slow_below, usual) for probe in path.probes]
+        flaws = [_flaw(probe, slow_below, usual) for probe in telling_probes(path)]
         reason = flaws[-1] if flaws and all(flaws) else None
         if reason is None and path.unanswered >= MIN_UNANSWERED:
             reason = f"a rank's connection has had no answer to {path.unanswered} retransmissions"
@@ -59,6 +59,11 @@ def bad_paths(paths: Sequence[Path], needed: Mapping[Pair, float]) -> dict[Path,
             way = f"node {path.source} to node {path.target} ({' to '.join(path.addresses)})"
             found[path] = Finding(*ends, f"{way}: {reason}")
     return found
+
+
+def telling_probes(path: Path) -> list[Probe]:
+    """A probe that got no rate and saw no flaw neither accuses its path nor clears it."""
+    return [p for p in path.probes if p.bytes_per_s is not None or _flaw(p, 0.0, 0.0)]
 
 
 def _usual_rate(paths: Sequence[Path]) -> float:
@@ -95,7 +100,32 @@ def blame_links(
         return None
     links = {finding.link for finding in probed}
     missing = _some([finding.reason for finding in lost if finding.link in links], 1)
-    return name_links(evidence, findings, bool(probed), *missing)
+    culprit = name_links(evidence, findings, bool(probed), *missing)
+    return _unless_wider(evidence, culprit, {finding.link for finding in findings})
+
+
+def _unless_wider(evidence: Evidence, culprit: Culprit, bad: set[Pair]) -> Culprit:
+    """A link is named only if both its ends have a sound link, and a node if the others have."""
+    links: dict[Pair, bool] = {}
+    for path in evidence.paths:
+        link = min(path.source, path.target), max(path.source, path.target)
+        if path.source != path.target and link not in bad:
+            links[link] = links.get(link, True) and bool(telling_probes(path))
+    unmeasured = sorted(link for link, measured in links.items() if not measured)
+    if not unmeasured or culprit.kind is CulpritKind.UNKNOWN:
+        return culprit
+    cleared = {node for link, measured in links.items() if measured for node in link}
+    may_be_wider = (
+        not cleared.issuperset(culprit.nodes) if culprit.kind is CulpritKind.LINK else not cleared
+    )
+    (gap,) = _some([f"no probe got a rate between {numbered('node', n)}" for n in unmeasured], 1)
+    # The last sentence says that no other link is bad, which is not known.
+    reasons = (*culprit.evidence[:-1], gap)
+    if not may_be_wider:
+        return replace(culprit, evidence=reasons)
+    suspects = _ranks_on(evidence, [node for link in bad for node in link])
+    wider = "so the fault may be wider than the links that were measured"
+    return Culprit(kind=CulpritKind.UNKNOWN, suspects=tuple(suspects), evidence=(*reasons, wider))
 
 
 def name_links(

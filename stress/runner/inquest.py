@@ -140,10 +140,13 @@ class Inquest:
         waited_s = max(1.0, *(status.idle_s for status in evidence.first_statuses))
         links = itertools.permutations(range(evidence.nodes), 2)
         needed = dict.fromkeys(links, rows * max(scenario.row_bytes) / waited_s)
-        accounts = self._survey.accounts()
-        evidence = dataclasses.replace(
-            evidence, accounts=accounts, paths=self._survey.paths(needed)
-        )
+        accounts, paths = self._survey.accounts(), self._survey.paths(needed)
+        if self._survey.missed_an_agent:
+            self._watch.hear_every_agent()
+            if not self._watch.evidence().silent_nodes:
+                self._survey.missed_an_agent = False
+                accounts, paths = self._survey.accounts(), self._survey.paths(needed)
+        evidence = dataclasses.replace(evidence, accounts=accounts, paths=paths)
         self.culprit = blame_links(evidence, first, needed) or self.culprit
         return evidence
 

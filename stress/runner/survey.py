@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stress.analysis.evidence import Path
-from stress.analysis.links import Pair, bad_paths
+from stress.analysis.links import Pair, bad_paths, telling_probes
 from stress.errors import CannotStart
 from stress.machine.probe import BUDGET_S, Connections, probe_all
 from stress.markers.status import RankAccount
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # All the calls together stay within the lease of the agents, which are not polled meanwhile.
 _CALL_S = 3.0
+_MORE_PROBES = 2
 
 
 class Survey:
@@ -30,6 +31,8 @@ class Survey:
         self._record = record
         self._on_tick = on_tick
         self._ports: dict[str, int] = {}
+        # Whether one did not answer in time, so that what was gathered has a hole.
+        self.missed_an_agent = False
 
     def accounts(self) -> dict[int, RankAccount]:
         answers = self._call("accounts", dict.fromkeys(self._fleet.nodes, ()))
@@ -46,10 +49,11 @@ class Survey:
         for _, ports in answers.values():
             self._ports |= ports
         paths = self._probe(paths_in_use({n: used for n, (used, _) in answers.items()}, defaults))
-        # Silence is the kernel's word. Slowness may be the other probes' doing, so it is tried
-        # again with fewer of them.
-        doubted = [p for p in bad_paths(paths, needed) if p.probes and p.probes[0].reachable]
-        paths = [path for path in paths if path not in doubted] + self._probe(doubted)
+        for _ in range(_MORE_PROBES):
+            if self.missed_an_agent or not (doubted := _doubted(paths, needed)):
+                break
+            again = self._probe([path for path in paths if path in doubted])
+            paths = [path for path in paths if path not in doubted] + again
         return tuple(sorted(paths, key=lambda path: (path.source, path.target, path.addresses)))
 
     def _is_on_tcp(self) -> bool:
@@ -89,10 +93,22 @@ class Survey:
         self, method: str, arguments: Mapping[int, Sequence[Any]], extra_s: float = 0.0
     ) -> dict[int, Any]:
         try:
-            return self._fleet.call(method, arguments, _CALL_S + extra_s, self._on_tick)
+            answers = self._fleet.call(method, arguments, _CALL_S + extra_s, self._on_tick)
         except CannotStart:
             # A node that has run out of sockets gives no evidence. The run's own result stands.
             return {}
+        self.missed_an_agent |= len(answers) < len(arguments)
+        return answers
+
+
+def _doubted(paths: Sequence[Path], needed: Mapping[Pair, float]) -> set[Path]:
+    """Silence is the kernel's word. Slowness or no rate at all may be the other probes' doing."""
+    slow_once = {
+        path
+        for path in bad_paths(paths, needed)
+        if len(probes := telling_probes(path)) == 1 and probes[0].reachable
+    }
+    return slow_once | {path for path in paths if not telling_probes(path)}
 
 
 def paths_in_use(connections: Mapping[int, Connections], defaults: Mapping[int, str]) -> list[Path]:

@@ -3,6 +3,7 @@
 import dataclasses
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from stress.analysis.blame import has_rechecked
 from stress.analysis.evidence import Evidence
 from stress.analysis.first_cause import first_cause, own_errors
 from stress.analysis.masks import unjustified_masks
+from stress.analysis.silence import lost_nodes
 from stress.errors import CannotStart
 from stress.history.records import FailureRow
 from stress.kinds import FailureKind
@@ -52,6 +54,8 @@ class Watch:
         self._on_tick = on_tick
         self._schedule = Schedule.of(scenario)
         self._first_statuses: tuple[RankStatus, ...] = ()
+        self._first_deadline_s = scenario.deadlines.step
+        self._answers = Counter[int]()
         self._steps_began_s: float | None = None
         self._end_is_set = scenario.workload.duration is None
         self._mourned: set[int] = set()
@@ -66,6 +70,8 @@ class Watch:
             if not record.observations:
                 self._note_a_stall(record.statuses)
         self._first_statuses = tuple(record.statuses)
+        if positions := [status.position for status in record.statuses if not status.ended]:
+            self._first_deadline_s = self._deadline(min(positions))[1]
 
     def settle(self) -> None:
         """Wait for what must follow a first observation before it can be read rightly."""
@@ -73,12 +79,38 @@ class Watch:
         if self._record.observations[0].source in ("check", "markers"):
             # The ranks go on, and would push the calls around the failure out of the record.
             self._record.keep_last_calls()
+        overdue = self._overdue_nodes()
+        if self.hear_every_agent():
+            # The ranks of a node that had paused have only now come to the failure.
+            began = time.monotonic()
+        self._first_statuses = tuple(
+            now if self._scenario.topology.node_of(now.rank) in overdue else then
+            for then, now in zip(self._first_statuses, self._record.statuses, strict=True)
+        )
         while not self._is_settled(self.evidence(), time.monotonic() - began):
             self._tick()
+        if self._overdue_nodes():
+            self.hear_every_agent()
         if not self._scenario.survives:
             # In shrink mode the ranks go on, and their masks are judged at the end.
             self._note_masks(sound=self._sound_ranks())
         self._record.keep_last_calls()
+
+    def hear_every_agent(self) -> bool:
+        """Wait until each has answered again or its node is lost. Returns whether one was late."""
+        before, late = self._answers.copy(), set[int]()
+        while True:
+            overdue = self._overdue_nodes()
+            late |= overdue
+            # A late answer may have been written before the pause, so the next one is needed too.
+            unheard = {n for n in self._fleet.nodes if self._answers[n] - before[n] <= (n in late)}
+            if overdue or self._fleet.lost:
+                evidence = self.evidence()
+                lost = lost_nodes(evidence, first_cause(evidence))
+                unheard, late = unheard - lost, late - lost
+            if not unheard:
+                return bool(late)
+            self._tick()
 
     def linger(self, seconds: float, lost: Collection[int]) -> None:
         """Wait for the library's own timeout to end the ranks that are not `lost`."""
@@ -99,7 +131,11 @@ class Watch:
 
     def evidence(self) -> Evidence:
         fleet, record = self._fleet, self._record
-        silent = {node for node, seconds in fleet.silence_s.items() if seconds > _SILENT_S}
+        silence_s = {
+            node: seconds
+            for node, seconds in fleet.silence_s.items()
+            if seconds > _SILENT_S and node not in fleet.lost
+        }
         scenario, element_s = self._scenario, _GPU_ELEMENT_S if record.gpus else _CPU_ELEMENT_S
         return Evidence(
             tokens=() if scenario.workload.requests else tuple(scenario.tokens),
@@ -109,9 +145,15 @@ class Watch:
             observations=tuple(record.observations),
             first_statuses=self._first_statuses or tuple(record.statuses),
             statuses=tuple(record.statuses),
-            silent_nodes=frozenset(silent | set(fleet.lost)),
+            silent_nodes=frozenset({*silence_s, *fleet.lost}),
+            silence_s=silence_s,
+            deadline_s=self._first_deadline_s,
             gpus=record.gpus,
         )
+
+    def _overdue_nodes(self) -> set[int]:
+        silence_s = self._fleet.silence_s
+        return {node for node in silence_s if silence_s[node] > _OVERDUE_S} - set(self._fleet.lost)
 
     def _others(self) -> list[RankStatus]:
         return [status for status in self._record.statuses if status.rank not in self._lost]
@@ -130,6 +172,7 @@ class Watch:
     def _tick(self, surviving: bool = False) -> None:
         record = self._record
         reports = self._fleet.poll()
+        self._answers.update(report.node for report in reports)
         # A signal to the whole process group also takes Ray down. That is no lost node.
         try:
             self._on_tick()
@@ -212,9 +255,6 @@ class Watch:
 
     def _is_settled(self, evidence: Evidence, waited_s: float) -> bool:
         first, statuses = first_cause(evidence), evidence.statuses
-        unheard_s = [s for n, s in self._fleet.silence_s.items() if n not in self._fleet.lost]
-        if waited_s < _SETTLE_S and any(_OVERDUE_S < s <= _SILENT_S for s in unheard_s):
-            return False
         if evidence.observations[0].source == "watchdog":
             return True
         if waited_s < _REPORTS_S:
@@ -222,7 +262,11 @@ class Watch:
         if first.source == "markers" or first.kind == FailureKind.PROCESS_DIED:
             return True
         if first.kind == FailureKind.WRONG_RESULT:
-            heard = all(s.ended or has_rechecked(s, first) for s in statuses)
+            lost = lost_nodes(evidence, first)
+            heard = all(
+                s.ended or has_rechecked(s, first) or evidence.node_of(s.rank) in lost
+                for s in statuses
+            )
             return heard or waited_s > max(_SETTLE_S, self._scenario.deadlines.step)
         if all(status.ended for status in statuses):
             return True
