@@ -71,7 +71,7 @@ def facts_of(exchange: Exchange, versions: Mapping[str, str] | None = None) -> d
 
 
 def group_timeout_s(scenario: Scenario) -> float:
-    return getattr(scenario.options, "timeout", None) or _longer_than_any_deadline_s(scenario)
+    return scenario.declared_option("timeout") or _longer_than_any_deadline_s(scenario)
 
 
 def _facts(device: torch.device, versions: dict[str, str]) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def _take_gpu(job: Job, rank: int) -> torch.device:
     if not count:
         cpu_build = f" (torch {torch.__version__} is built without CUDA)"
         missing.append(f"a CUDA GPU{'' if torch.version.cuda else cpu_build}")
-    packages = ["triton", "deep_ep"] if scenario.backend.startswith("deepep") else ["triton"]
+    packages = filter(None, ("triton", scenario.backend_info.package))
     missing += [f"the {name} package" for name in packages if not importlib.util.find_spec(name)]
     if missing:
         raise CannotStart(

@@ -107,6 +107,10 @@ class Backend:
     can_capture: bool = True
     # The library through which its kernels post RDMA requests. None if it uses sockets, or may.
     rdma_library: str | None = None
+    # What it imports beside torch and Triton.
+    package: str | None = None
+    # When its kernels give up on a peer, if no option sets that.
+    fixed_timeout_s: float | None = None
 
 
 def _collective(name: str, summary: str, needs_gpu: bool) -> Backend:
@@ -119,39 +123,48 @@ def _collective(name: str, summary: str, needs_gpu: bool) -> Backend:
     return Backend(summary, direct, CollectiveOptions, needs_gpu, routes, can_capture=False)
 
 
+def _deepep_v1(summary: str, target: str, options: type[Section]) -> Backend:
+    # V1 counts 2e11 cycles, so a GPU below 2 GHz takes longer.
+    return Backend(
+        summary, target, options, rdma_library="nvshmem", package="deep_ep", fixed_timeout_s=100.0
+    )
+
+
 BACKENDS = {
     "gloo": _collective("Gloo", "torch.distributed over TCP, on CPUs", needs_gpu=False),
     "nccl": _collective("Nccl", "torch.distributed over NCCL", needs_gpu=True),
-    "deepep": Backend(
+    "deepep": _deepep_v1(
         "DeepEP V1 normal kernels",
         "stress.exchange.deepep_normal:Normal",
         NormalOptions,
-        rdma_library="nvshmem",
     ),
-    "deepep-ll": Backend(
+    "deepep-ll": _deepep_v1(
         "DeepEP V1 low-latency kernels",
         "stress.exchange.deepep_low_latency:LowLatency",
         LowLatencyOptions,
-        rdma_library="nvshmem",
     ),
-    "deepep-auto": Backend(
+    "deepep-auto": _deepep_v1(
         "DeepEP V1 normal kernels when any rank prefills, else low-latency",
         "stress.exchange.deepep_auto:Auto",
         AutoOptions,
-        rdma_library="nvshmem",
     ),
     "deepep-v2": Backend(
         "DeepEP V2 ElasticBuffer",
         "stress.exchange.deepep_elastic:Elastic",
         ElasticOptions,
         rdma_library="nccl",
+        package="deep_ep",
     ),
 }
 
 
+def is_plugin(name: Any) -> bool:
+    return isinstance(name, str) and re.fullmatch(PLUGIN_PATTERN, name) is not None
+
+
 def backend_name(value: Any) -> str:
     if isinstance(value, str):
-        if re.fullmatch(PLUGIN_PATTERN, value):
+        if is_plugin(value):
             return value
         if value.strip().lower() in BACKENDS:
             return value.strip().lower()

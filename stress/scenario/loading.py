@@ -9,6 +9,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from stress.errors import BadInput, suggest
+from stress.scenario.backends import is_plugin
 from stress.scenario.document import Document, dotted, parse, printable, read_text
 from stress.scenario.explain import explain
 from stress.scenario.overrides import apply_override
@@ -110,6 +111,8 @@ def _locate(source: str) -> Path:
 
 def inline_deepep_config(document: Document, folder: Path) -> None:
     """Like SGLang's flag, the option is JSON or a JSON file. Nodes have no copy of the file."""
+    if is_plugin(document.root.get("backend")):
+        return
     options = document.root.get("backend_options")
     value = options.get("deepep_config") if isinstance(options, dict) else None
     if isinstance(value, str) and not value.lstrip().startswith("{"):

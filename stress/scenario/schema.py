@@ -32,8 +32,6 @@ MAX_TOKENS = 2**20
 
 DEFAULT_STEPS = 100
 DEFAULT_TOKENS = 128
-# V1 counts 2e11 cycles, so a GPU below 2 GHz takes longer.
-_V1_TIMEOUT_S = 100.0
 # The same timeout holds in warm-up, where ranks compile kernels for different times.
 _MIN_V2_TIMEOUT_S = 30.0
 Fault = Annotated[
@@ -214,7 +212,7 @@ class Scenario(Section):
         if self.backend == "deepep-v2":
             given: float | None = self.options.num_gpu_timeout_secs
             return math.ceil(given or max(self.deadlines.step + 5, _MIN_V2_TIMEOUT_S))
-        return _V1_TIMEOUT_S if self.backend.startswith("deepep") else None
+        return self.backend_info.fixed_timeout_s
 
     @property
     def patience_s(self) -> float:
@@ -222,14 +220,19 @@ class Scenario(Section):
         timeout_s = self.library_timeout_s
         return 0.0 if timeout_s is None else timeout_s * 1.2 + 5
 
+    def declared_option(self, name: str, default: Any = None) -> Any:
+        """One that epstress defines for this back end. A plug-in's of that name is its own."""
+        is_declared = name in self.backend_info.options.model_fields
+        return getattr(self.options, name) if is_declared else default
+
     def rdma_peers(self, rank: int) -> list[int]:
         """The other ranks to which this one's kernels post RDMA requests."""
-        topology, options = self.topology, self.options
+        topology = self.topology
         size, others = topology.ranks_per_node, [r for r in range(topology.ranks) if r != rank]
-        if getattr(options, "allow_nvlink_for_low_latency_mode", None) is False:
+        if self.declared_option("allow_nvlink_for_low_latency_mode") is False:
             return others
         # The normal and the hybrid kernels cross to the same GPU of another node, which forwards.
-        is_hybrid = getattr(options, "allow_hybrid_mode", False) is not False
+        is_hybrid = self.declared_option("allow_hybrid_mode", False) is not False
         on_rails = self.backend == "deepep" or is_hybrid
         far = [peer for peer in others if peer // size != rank // size]
         return [peer for peer in far if peer % size == rank % size] if on_rails else far
