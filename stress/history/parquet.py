@@ -58,6 +58,7 @@ def encode(
         compression="zstd",
         use_dictionary=False,
         write_statistics=False,
+        write_page_checksum=True,
     )
     return bytes(sink.getvalue())
 

@@ -10,7 +10,8 @@ from stress.scenario.serving import Operation
 
 _MAX_ENTRIES = 4096
 _MAX_FACT_CHARACTERS, _MAX_TRACEBACK_CHARACTERS = 2**15, 2**17
-_MAX_SUMMARY_CHARACTERS = 1000
+_MAX_SUMMARY_CHARACTERS = _MAX_FRAME_CHARACTERS = 1000
+_FRAMES_AT_EACH_END = 50
 _MAX_MAPPING_CHARACTERS = 2**20
 
 
@@ -25,7 +26,7 @@ def storable_facts(facts: Mapping[str, Any]) -> dict[str, Any]:
 def exception_event(error: BaseException, last: BaseException) -> dict[str, str]:
     """`last` is the error to report, if the GPU raised another one after `error`."""
     chain = (error,) if last is error else (error, last)
-    text = as_text("".join(map(_traceback, chain)), _MAX_TRACEBACK_CHARACTERS)
+    text = _shortened([piece for one in chain for piece in _traceback(one)])
     operation = operation_of(error)
     suffix = f" [operation {operation}]" if isinstance(operation, Operation) else ""
     return {"text": text, "summary": _summary(last) + suffix}
@@ -55,10 +56,28 @@ def _as_texts(entries: Mapping[Any, Any]) -> dict[str, str]:
     return texts
 
 
-def _traceback(error: BaseException) -> str:
+def _traceback(error: BaseException) -> list[str]:
+    """A piece for each frame and each message."""
     with contextlib.suppress(Exception):
-        return "".join(traceback.format_exception(error))
-    return "".join(traceback.format_tb(error.__traceback__)) + f"{_summary(error)}\n"
+        return traceback.format_exception(error)
+    return [*traceback.format_tb(error.__traceback__), f"{_summary(error)}\n"]
+
+
+def _shortened(pieces: list[str]) -> str:
+    """The first traceback keeps its innermost frames, which say where the failure began."""
+    start = next((at for at, piece in enumerate(pieces) if _is_a_frame(piece)), 0)
+    end = next((at for at in range(start, len(pieces)) if not _is_a_frame(pieces[at])), len(pieces))
+    frames = [frame[:_MAX_FRAME_CHARACTERS].rstrip() + "\n" for frame in pieces[start:end]]
+    if (extra := len(frames) - 2 * _FRAMES_AT_EACH_END) > 0:
+        gap = f"  [epstress left out {extra} frames]\n"
+        frames[_FRAMES_AT_EACH_END:-_FRAMES_AT_EACH_END] = [gap]
+    before = as_text("".join(pieces[:start]))
+    after = as_text("".join(pieces[end:]), _MAX_TRACEBACK_CHARACTERS)
+    return before + as_text("".join(frames), _MAX_TRACEBACK_CHARACTERS) + after
+
+
+def _is_a_frame(piece: str) -> bool:
+    return piece.startswith(('  File "', "  [Previous line repeated"))
 
 
 def _summary(error: BaseException) -> str:

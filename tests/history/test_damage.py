@@ -39,6 +39,17 @@ def test_the_api_gives_the_other_rows_and_warns(results):
     assert table["rank"].to_pylist() == [0, 2]
 
 
+def test_one_flipped_bit_in_a_value_is_found_by_the_checksum(tmp_path):
+    row = PhaseRow(rank=0, detail="summary", phase="a phase to find", enter_s=0, clock="host")
+    part = encode(PhaseRow, "run", [row])
+    assert part.count(b"to find") == 1
+    write_run(tmp_path, "run").put("phases/part-000000.parquet", part.replace(b"find", b"fine"))
+    with pytest.warns(UserWarning, match="phases/part-000000.parquet"):
+        assert not len(api.load(tmp_path / "run").table("phases"))
+    document = json.loads(query(tmp_path, "select phase from phases", "--json").stdout)
+    assert (document["rows"], len(document["skipped"])) == ([], 1)
+
+
 @pytest.mark.parametrize("copies", [1, 5000])
 def test_a_query_answers_from_the_other_parts_and_runs(results, copies):
     done = query(results, f"select folder, rank from phases, range({copies})", "--json")

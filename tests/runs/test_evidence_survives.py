@@ -6,9 +6,11 @@ import pytest
 
 from stress.launch import alarms, testimony
 from stress.launch.fleet import Fleet
+from stress.rank.events import exception_event
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options, run_scenario
 from stress.triage.live import classify_line
+from stress.triage.origin import origin_in
 from tests.running import Result, scenario
 from tests.runs.unruly import TIMEOUT
 from tests.triage.test_signatures import MESSAGES
@@ -50,6 +52,29 @@ def test_any_exception_in_a_step_is_a_failure_of_that_step(run, does, words):
     assert (result["verdict"], result["outcome"]) == ("fail", "failed")
     assert (failure["rank"], failure["step"], result["steps_completed"]) == (0, 4, 4)
     assert words in failure["message"] and f"in {does}" in result.log(0)
+
+
+def ping(depth, cause):
+    return pong(depth - 1, cause) if depth else the_origin(cause)
+
+
+def pong(depth, cause):
+    return ping(depth, cause)
+
+
+def the_origin(cause):
+    raise IndexError("x" * 10**6) from cause
+
+
+@pytest.mark.parametrize(("depth", "cause"), [(0, None), (400, None), (0, OSError("y" * 10**6))])
+def test_the_first_traceback_survives_the_shortening_of_a_huge_error(depth, cause):
+    with pytest.raises(RuntimeError) as raised:
+        try:
+            ping(depth, cause)
+        except IndexError as error:
+            raise RuntimeError("z" * 10**6) from error
+    text = exception_event(raised.value, raised.value)["text"]
+    assert origin_in(text).function == "the_origin" and len(text) < 400_000
 
 
 @pytest.mark.parametrize("line", ["x\n", "\r50%", "no CUDA error in chunk 12\n"])
