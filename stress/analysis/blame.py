@@ -192,9 +192,7 @@ def _have_rechecked(evidence: Evidence, senders: Iterable[int], first: FailureRo
 def _absence(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Culprit | None:
     """Blame goes by arrival: the ranks that are inside a call are waiting for one that is not."""
     # What was last heard of a lost node's ranks is out of date.
-    live = [
-        s for s in evidence.first_statuses if not (s.ended or evidence.node_of(s.rank) in lost)
-    ]
+    live = [s for s in evidence.first_statuses if not (s.ended or evidence.node_of(s.rank) in lost)]
     stopped = [s for s in live if s.stopped]
     timed_out = first.kind in causes.TIMEOUTS or causes.trapped_while_waiting(evidence, first)
     late = _not_arrived(evidence, first, live, bool(lost)) if timed_out else []

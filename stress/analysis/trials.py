@@ -29,6 +29,8 @@ class Trial:
     outcome: str
     reason: str = ""
     signature: Signature | None = None
+    # Whether a fault can have caused the failure that has that signature.
+    injected: bool = False
     # Of the failure.
     message: str = ""
     # Of the failure. None before the first step.
@@ -64,6 +66,7 @@ class Trial:
             **{key: result[key] for key in (*same, "shared_gpus", "duration_s", "replay")},
             started_at=str(result.get("started_at") or ""),
             signature=signature_of(result),
+            injected=bool(result.get("injected")) and not result.get("wrong_data"),
             message=str((failure or {}).get("message") or ""),
             step=failure and failure["step"],
             in_warm_up=failure is not None and failure["phase"] == Phase.WARMUP,
@@ -90,9 +93,8 @@ class Trial:
 
     def __str__(self) -> str:
         if self.signature is not None:
-            return (
-                f"{self.signature}, {'before step 0' if self.step is None else f'step {self.step}'}"
-            )
+            when = "before step 0" if self.step is None else f"step {self.step}"
+            return f"{self.signature}, {when}{', injected' * self.injected}"
         return "clean" if self.verdict == Verdict.PASS else f"{self.verdict}, {self.reason}"
 
     def as_json(self) -> dict[str, Any]:
@@ -101,6 +103,7 @@ class Trial:
             "verdict": self.verdict,
             "outcome": self.outcome,
             "signature": self.signature and self.signature.as_json(),
+            "injected": self.injected,
             "step": self.step,
             "dispatches": self.dispatches,
             "seed": self.seed,
@@ -170,6 +173,7 @@ def findings_of(trials: Sequence[Trial]) -> list[dict[str, Any]]:
             "title": str(signature),
             "count": len(group),
             "expected": all(trial.verdict != Verdict.FAIL for trial in group),
+            "injected": all(trial.injected for trial in group),
             "first_trial": group[0].path,
             "replay": group[0].replay,
         }

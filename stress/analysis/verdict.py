@@ -36,6 +36,8 @@ class Happened:
     lost: tuple[int, ...] | None = None
     survival_problem: str | None = None
     fired: frozenset[int] = frozenset()
+    # Whether one of those faults can have caused the failure.
+    injected: bool = False
     statuses: tuple[RankStatus, ...] = ()
     # None: not known.
     rows_checked: int | None = None
@@ -49,10 +51,8 @@ def judge(scenario: Scenario, happened: Happened) -> tuple[Verdict, str]:
     differences = list(_differences(scenario, happened))
     failure = happened.failure
     if failure is not None and failure.kind in (scenario.hunt or ()):
-        return (
-            Verdict.FAIL,
-            f"reproduced after {_dispatches(scenario, happened)}: {_named(happened)}",
-        )
+        how = "injected" if happened.injected else "reproduced"
+        return Verdict.FAIL, f"{how} after {_dispatches(scenario, happened)}: {_named(happened)}"
     if failure is not None and (differences or not scenario.expect.a_failure):
         expected = f" (expected {'; '.join(differences)})" if scenario.expect.a_failure else ""
         return Verdict.FAIL, f"unexpected {_named(happened)}{expected}"
@@ -135,8 +135,14 @@ def _doubts(scenario: Scenario, happened: Happened) -> Iterator[str]:
                 yield f"rank {status.rank} checked {status.checked_batches} of {due} batches"
         if left_out := load_left_out(scenario, steps):
             yield left_out
-    elif scenario.expect.stragglers is not None:
-        yield "stragglers are not looked for in a run that failed"
+    else:
+        for status in happened.statuses:
+            due = batches_due(scenario, status.steps)
+            # A rank that left out a call has nothing to check for it.
+            if status.checked_batches < due and status.gap is None:
+                yield f"rank {status.rank} checked {status.checked_batches} of {due} batches"
+        if scenario.expect.stragglers is not None:
+            yield "stragglers are not looked for in a run that failed"
     for key, _, seen in _requirements(scenario, happened):
         if seen is None:
             yield f"require.{key} could not be proved"

@@ -175,6 +175,8 @@ class _Isolation:
             "verdict": conclusion.verdict.value,
             "reason": conclusion.reason,
             "finished": finished,
+            # Its trials have no faults.
+            "injected": False,
             "backend": self._scenario.backend,
             "hosts": hosts,
             "drain": [located(finding) for finding in conclusion.drain],

@@ -12,7 +12,7 @@ from stress.analysis.trials import (
     speed_of,
     verdict_of,
 )
-from stress.analysis.wording import counted
+from stress.analysis.wording import NOTHING_LEARNT, counted
 from stress.campaign.series import CutShort, Series, Session
 from stress.errors import BadInput
 from stress.history.reader import Folder
@@ -51,15 +51,23 @@ def _save(
     series: Series, scenario: Scenario, times: int, wanted: Signature | None, cut_short: str | None
 ) -> dict[str, Any]:
     trials = [trial for trial in series.trials if trial.counts]
-    hits = sum(_reproduces(trial, scenario, wanted) for trial in trials)
-    others = sum(trial.signature is not None for trial in trials) - hits
+    chased = [trial for trial in trials if _is_chased(trial, scenario, wanted)]
+    real = [trial for trial in chased if not trial.injected]
+    # Where the failure also came by itself, those runs are the ones that tell how often it does.
+    only_injected = bool(chased) and not real
+    hits = len(real or chased)
+    others = sum(trial.signature is not None for trial in trials) - len(chased)
     verdict, doubt = verdict_of(series.trials, cut_short)
     rate = share(hits, len(trials))
     parts = []
-    if rate is not None:
+    if only_injected:
+        parts.append(f"injected {hits} of {len(trials)}: {NOTHING_LEARNT}")
+    elif rate is not None:
         low, high = rate["interval"]
         bounds = f"{CONFIDENCE:.0%} interval {_percent(low)} to {_percent(high)}"
         parts.append(f"reproduced {hits} of {len(trials)} ({bounds})")
+    if len(chased) > hits:
+        parts.append(f"injected in {counted(len(chased) - hits, 'more run')}")
     if others:
         parts.append(f"{counted(others, 'run')} had another failure")
     return series.save(
@@ -68,18 +76,19 @@ def _save(
         finished=cut_short is None,
         repeat=times,
         looked_for=wanted and wanted.as_json(),
+        injected=only_injected if chased else any(trial.injected for trial in trials),
         reproduced=hits,
         counted=len(trials),
         rate=rate,
         dispatches=sum(trial.dispatches for trial in trials),
-        failures_per_million=per_million(hits, trials),
+        failures_per_million=None if only_injected else per_million(hits, trials),
         confidence=CONFIDENCE,
         findings=findings_of(trials),
         speed=speed_of(trials),
     )
 
 
-def _reproduces(trial: Trial, scenario: Scenario, wanted: Signature | None) -> bool:
+def _is_chased(trial: Trial, scenario: Scenario, wanted: Signature | None) -> bool:
     """An unrelated failure must not be taken for the one that is being chased."""
     if trial.signature is None:
         return False

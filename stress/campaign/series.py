@@ -128,6 +128,7 @@ class Series:
             "verdict": verdict.value,
             "reason": reason,
             "finished": finished,
+            "injected": any(trial.injected for trial in self.trials),
             "trials": len(self.trials),
             **what_ran(self.trials),
             **body,

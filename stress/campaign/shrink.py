@@ -159,6 +159,7 @@ class _Shrinking:
             before=size_of(self._failed.scenario),
             after=size_of(best.scenario),
             flaky=search.flaky,
+            injected=any(trial.injected for trial in best.hits),
             reproduced=len(best.hits),
             counted=best.runs,
             rate=share(len(best.hits), best.runs),
@@ -171,7 +172,8 @@ class _Shrinking:
         search, signature = self._search, self._failed.signature
         best = search.path[-1] if search.path else search.original
         if best.hits:
-            times = f"reproduced {len(best.hits)} of {best.runs}"
+            how = "injected" if any(trial.injected for trial in best.hits) else "reproduced"
+            times = f"{how} {len(best.hits)} of {best.runs}"
             size = "no smaller scenario found than " * (best is search.original)
             return f"{signature} with {size}{size_in_words(best.scenario)} ({times})"
         if best.runs:

@@ -37,9 +37,8 @@ def _of_the_run(scenario: Scenario, result: Row, fault: str, grace_s: float) -> 
         # It may be just the failure that was expected, but the fault cannot have caused it.
         said = result["reason"] if failed else f"{failure['kind']} before {fault} had fired"
         hosts = tuple((result["culprit"] or {}).get("hosts", ()))
-        return [
-            Problem.of(signature, f"{said}: {failure['message']}", hosts=hosts, is_the_cause=True)
-        ]
+        message, injected = f"{said}: {failure['message']}", bool(result.get("injected"))
+        return [Problem.of(signature, message, hosts=hosts, is_the_cause=True, injected=injected)]
     if (limit_s := _deadline_s(scenario, failure["phase"]) + grace_s) < failure["detected_after_s"]:
         message = (
             f"{fault} was noticed after {failure['detected_after_s']:.1f} s, over {limit_s:g} s"

@@ -40,6 +40,8 @@ class Problem:
     hosts: tuple[str, ...] = ()
     # Whether it is its run's first cause, which `shrink` can work on.
     is_the_cause: bool = False
+    # Whether it is a failure that the trial's fault can have caused.
+    injected: bool = False
 
     @classmethod
     def of(cls, signature: Signature, message: str, **more: Any) -> "Problem":

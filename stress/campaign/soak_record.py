@@ -170,6 +170,7 @@ class Record:
             "counts": dict(tally.counts),
             "dispatches": tally.dispatches,
             "findings": findings,
+            "injected": any(finding["injected"] for finding in findings),
             "coverage": coverage,
             "drift": tally.drift(),
             "inconclusive": list(tally.inconclusive),

@@ -26,6 +26,8 @@ class _Finding:
     hosts: set[str] = field(default_factory=set)
     count: int = 0
     after_lethal: int = 0
+    # Whether it has also come where no fault can have caused it.
+    came_by_itself: bool = False
     # The first trial in which it was the first cause.
     shrinkable: str | None = None
 
@@ -143,6 +145,7 @@ class Tally:
                     key: getattr(one.first, key)
                     for key in ("signature", "kind", "phase", "mismatch")
                 },
+                "injected": one.first.injected and not one.came_by_itself,
                 "count": one.count,
                 "first_trial": one.trials[0],
                 "trials": list(one.trials),
@@ -187,6 +190,7 @@ class Tally:
         first = problems[0]
         finding = self._findings.setdefault(first.signature, _Finding(first, dict(entry.cell)))
         finding.count += 1
+        finding.came_by_itself |= not first.injected
         finding.after_lethal += self.follows_lethal
         finding.trials = [*finding.trials, entry.run_id][:_MAX_LISTED]
         finding.hosts.update(host for problem in problems for host in problem.hosts)

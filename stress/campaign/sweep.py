@@ -89,9 +89,11 @@ class _Sweep:
         found = _found(effects)
         verdict, doubt = verdict_of(self._series.trials, cut_short)
         said = _conclusion(found, [trial for _, trial in runs]) if is_final and runs else None
+        injected = sum(trial.injected for _, trial in runs)
+        basis = f"the failure was injected in {counted(injected, 'run')}" if injected else None
         return self._series.save(
             verdict,
-            "; ".join(filter(None, (said, doubt))),
+            "; ".join(filter(None, (said, basis, doubt))),
             finished=cut_short is None,
             repeat=self._rounds,
             confidence=CONFIDENCE,

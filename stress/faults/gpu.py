@@ -75,12 +75,12 @@ class GpuFaults:
             torch.cuda.synchronize()
         elif isinstance(fault, kinds.SmContention):
             self._contend(index, fault, last)
+        elif isinstance(fault, kinds.FillMemory):
+            self._fill(fault.level, note_fired)
         else:
             note_fired()
         if isinstance(fault, kinds.TmaDescriptor):
             self._encode_descriptor(fault.stride)
-        elif isinstance(fault, kinds.FillMemory):
-            self._fill(fault.level)
         elif isinstance(fault, kinds.OverCapacity):
             self._oversend(fault.extra)
 
@@ -104,7 +104,8 @@ class GpuFaults:
         while not self._board.faults[index, FaultEvent.FIRED] and not self._side_stream.query():
             time.sleep(0.0001)
 
-    def _fill(self, level: float) -> None:
+    def _fill(self, level: float, note_fired: Callable[[], None]) -> None:
+        """It does not fire if the card is that full already."""
         # Cached blocks would let the rank go on as if the card were not full.
         torch.cuda.empty_cache()
         size = 2**62
@@ -114,6 +115,7 @@ class GpuFaults:
             try:
                 if size > 0:
                     self._filling.append(torch.empty(size, dtype=torch.uint8, device=self._device))
+                    note_fired()
             except torch.OutOfMemoryError:
                 size //= 2
             self._board.slots[Slot.GPU_BYTES] = torch.cuda.memory_reserved()

@@ -51,6 +51,8 @@ class Result:
         self.reason: str = document["reason"]
         # clean, failed, interrupted or not_started.
         self.outcome: str | None = document.get("outcome")
+        # Whether a fault that can cause its failure had fired. None if an earlier release ran it.
+        self.injected: bool | None = document.get("injected")
         self.steps_completed: int | None = document.get("steps_completed")
         self.stragglers: list[int] = document.get("stragglers", [])
 

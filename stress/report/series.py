@@ -51,7 +51,8 @@ class View:
     def findings(self) -> None:
         for finding in self._document["findings"]:
             expected = ", as expected" if finding["expected"] else ""
-            said = f"{finding['title']} in {counted(finding['count'], 'run')}{expected}"
+            injected = ", injected" if finding.get("injected") else ""
+            said = f"{finding['title']} in {counted(finding['count'], 'run')}{injected}{expected}"
             self.lines("failure", [said, finding["replay"]], "dim" if expected else "red")
 
     def footer(self) -> None:

@@ -29,9 +29,9 @@ def finding_lines(finding: dict[str, Any]) -> list[str]:
     after = f", {finding['after_lethal']:,} of them just after a lethal fault" * bool(
         finding["after_lethal"]
     )
-    message = finding["message"]
+    message, injected = finding["message"], ", injected" * bool(finding.get("injected"))
     lines = [
-        f"{finding['signature']}: in {counted(finding['count'], 'trial')}{after}; "
+        f"{finding['signature']}{injected}: in {counted(finding['count'], 'trial')}{after}; "
         f"first in {finding['first_trial']}",
         message[:_MAX_MESSAGE_CHARACTERS] + "..." * (len(message) > _MAX_MESSAGE_CHARACTERS),
     ]

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stress.analysis.wording import counted, numbered, shape_of
+from stress.analysis.wording import NOTHING_LEARNT, counted, numbered, shape_of
 from stress.scenario.document import printable
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -50,7 +50,9 @@ def _safe(text: str, limit: int = _MAX_CHARACTERS) -> str:
 
 def sections_of(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
     sections = [("ran", [_what_ran(result)])]
-    if result.get("reproduction"):
+    if result.get("injected") and result.get("reproduction") != "injected":
+        sections.append(("basis", [f"injected: {NOTHING_LEARNT}"]))
+    elif result.get("reproduction"):
         sections.append(("basis", [_REPRODUCTIONS[result["reproduction"]]]))
     if result["outcome"] != "not_started":
         sections.append(("checked", [_checks(result)]))

@@ -10,7 +10,7 @@ from stress.markers.board import FaultEvent
 from stress.runner.holders import Holder, LabHolder, holders_for, refuse_faults
 from stress.runner.record import Recorder
 from stress.runner.soft_nic import SoftNic
-from stress.scenario.cluster_faults import PHASES, ClusterFault, Command
+from stress.scenario.cluster_faults import PHASES, ClusterFault, Command, FreezeNode, KillNode
 from stress.scenario.rdma import RdmaFault
 from stress.scenario.schema import Scenario
 
@@ -75,10 +75,8 @@ class Conductor:
         # Faults of one place fire in order, and all before any rank goes on: a node that the
         # first has frozen would never come to the second's gate.
         for cue in due:
-            if may_fire and not cue.started:
-                cue.started = True
-                cue.holder.start()
-                self._listen(cue)
+            if may_fire and not (cue.started or cue.settled):
+                self._start(cue)
             if cue.started and not cue.settled:
                 return
         for cue in due:
@@ -87,7 +85,7 @@ class Conductor:
             self._fleet.call_all("release", cue.index, timeout_s=0)
 
     def count_packets(self) -> None:
-        """Called before any probe, since only the run's own packets show that a fault acted."""
+        """Called before any probe or stop, since only the run's own packets show a fault acting."""
         for cue in self._cues.values():
             if isinstance(cue.holder, LabHolder):
                 cue.holder.count_packets()
@@ -107,6 +105,16 @@ class Conductor:
                 time.sleep(_LOOK_S)
             if not cue.over:
                 self._take(cue, News("stuck", "it was still being undone when the run ended"))
+
+    def _start(self, cue: _Cue) -> None:
+        fault, fired = cue.fault, (self._scenario.faults[index] for index in self._record.fired)
+        dead = {*self._fleet.lost, *(one.node for one in fired if isinstance(one, KillNode))}
+        if isinstance(fault, KillNode | FreezeNode) and fault.node in dead:
+            self._take(cue, News("failed", f"node {fault.node} was already dead"))
+            return
+        cue.started = True
+        cue.holder.start()
+        self._listen(cue)
 
     def _fired_order(self, cue: _Cue) -> tuple[int, int, int, int]:
         return cue.fault.step, cue.fault.layer, PHASES.index(cue.fault.phase), cue.index
@@ -134,7 +142,7 @@ class Conductor:
             self._note(cue, FaultEvent.FIRED)
         elif news.event == "failed":
             self.problems.append(f"{cue.name} did not act: {news.detail}")
-            self._record.fired.discard(cue.index)
+            self._record.retract_firing(cue.index)
         elif news.event == "stuck":
             self.problems.insert(0, f"{cue.name} may still be in force: {news.detail}")
         else:

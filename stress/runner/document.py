@@ -87,6 +87,7 @@ def document(
         "steps_completed": steps,
         "failure": None if failure is None else _failure(failure, culprit, record),
         "culprit": None if culprit is None else _culprit(scenario, culprit, record),
+        "injected": happened.injected,
         "consequences": _consequences(failure, record),
         "wrong_data": happened.wrong_data and _failure(happened.wrong_data, None, record),
         "stragglers": sorted(happened.stragglers),
@@ -134,7 +135,6 @@ def run_row(result: dict[str, Any], about: About) -> RunRow:
 
 
 def _failure(row: FailureRow, culprit: Culprit | None, record: Recorder) -> dict[str, Any]:
-    index = next(at for at, seen in enumerate(record.observations) if seen is row)
     fields = {
         name: str(value) if isinstance(value, str) else value
         for name, value in dataclasses.asdict(row).items()
@@ -142,7 +142,7 @@ def _failure(row: FailureRow, culprit: Culprit | None, record: Recorder) -> dict
     }
     if call := _call_in_warm_up(row, culprit, record):
         fields["call"] = call.value
-    return {**fields, "detected_after_s": round(record.detected_after_s[index], 3)}
+    return {**fields, "detected_after_s": round(record.detection_s(row), 3)}
 
 
 def _call_in_warm_up(row: FailureRow, culprit: Culprit | None, record: Recorder) -> Phase | None:

@@ -177,6 +177,8 @@ class Inquest:
 
     def before_stop(self) -> None:
         """Called however `follow` ended, while the ranks are still there."""
+        if self._followed:
+            self._conductor.count_packets()
         self._before_stop = self._watch.evidence()
         if self._nic is not None:
             counters = self._nic.read(hurried=not self._followed) or Counters()

@@ -33,9 +33,9 @@ class Recorder:
         self.progress_s = [0.0 for _ in ranks]
         self.facts: list[dict[str, Any]] = [{} for _ in ranks]
         self.observations: list[FailureRow] = []
-        # For each observation: how long after its observer's last progress the driver had it.
-        self.detected_after_s: list[float] = []
+        self._detected_after_s: list[float] = []
         self.fired: set[int] = set()
+        self._fault_events: list[FaultRow] = []
         self.traffic = Traffic(scenario, history)
         # Each node's NVLink domain.
         self.domains = [str(domain) for domain in scenario.topology.domains]
@@ -76,15 +76,25 @@ class Recorder:
 
     def observe(self, row: FailureRow, detected_after_s: float) -> None:
         self.observations.append(row)
-        self.detected_after_s.append(max(0.0, detected_after_s))
+        self._detected_after_s.append(max(0.0, detected_after_s))
+
+    def detection_s(self, row: FailureRow) -> float:
+        """How long after its observer's last progress the driver had this observation."""
+        pairs = zip(self.observations, self._detected_after_s, strict=True)
+        return next(seconds for seen, seconds in pairs if seen is row)
 
     def append(self, rows: list[Record]) -> None:
-        self._history.append(rows)
+        self._history.append(row for row in rows if not isinstance(row, FaultRow))
         for row in rows:
             if isinstance(row, PhaseRow):
                 self.speed.add(row)
-            elif isinstance(row, FaultRow) and row.event == "fired":
-                self.fired.add(row.fault)
+        if events := [row for row in rows if isinstance(row, FaultRow)]:
+            self._keep_fault_events([*self._fault_events, *events])
+
+    def retract_firing(self, fault: int) -> None:
+        """A fault that was applied and turns out to have done nothing has not fired."""
+        events = self._fault_events
+        self._keep_fault_events([r for r in events if (r.fault, r.event) != (fault, "fired")])
 
     def keep_last_calls(self) -> None:
         """Write each rank's latest calls in full. Only the first request counts."""
@@ -105,6 +115,11 @@ class Recorder:
         if final or self.now_s() - self._ranks_saved_s >= len(self.statuses) / _RANKS_PER_SECOND:
             self._ranks_saved_s = self.now_s()
             self._history.replace(RankRow, [self._rank_row(status) for status in self.statuses])
+
+    def _keep_fault_events(self, events: list[FaultRow]) -> None:
+        self._fault_events = events
+        self.fired = {row.fault for row in events if row.event == "fired"}
+        self._history.replace(FaultRow, events)
 
     def _update(self, part: RankReport, time_s: float) -> None:
         rank = part.status.rank

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from stress.analysis.injection import is_injected
 from stress.analysis.survival import survival_problem
 from stress.analysis.transport import soft_transport, transport_of
 from stress.analysis.verdict import Happened
@@ -244,6 +245,7 @@ class _Run:
         problem = None
         if inquest.lost is not None:
             problem = survival_problem(scenario, inquest.lost, record.statuses, record.observations)
+        waited_s = 0.0 if inquest.first is None else record.detection_s(inquest.first)
         return Happened(
             outcome=outcome if inquest.first is None else Outcome.FAILED,
             cut_short=cut_short,
@@ -257,6 +259,7 @@ class _Run:
             lost=inquest.lost,
             survival_problem=problem,
             fired=frozenset(record.fired),
+            injected=is_injected(scenario, record.fired, inquest.first, waited_s),
             statuses=tuple(record.statuses),
             rows_checked=record.traffic.rows_checked,
             hosts=hosts,

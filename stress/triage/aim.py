@@ -209,7 +209,7 @@ def _add_fault(draft: _Draft, case: Case, failure: Observation, target: Value[in
         values["expect.failure"] = Value(str(failure.kind))
     values["expect.culprit"] = Value({"rank": target.value})
     draft.remarks.append(
-        "The fault reproduces the symptom, not its cause. To hunt the cause under this load, "
+        "The fault injects the symptom, not its cause. To hunt the cause under this load, "
         "delete `faults` and `expect`."
     )
 

@@ -109,7 +109,8 @@ def test_a_hunt_says_whether_it_reproduced(run):
     assert clean["reason"].startswith("not reproduced in 24 dispatches")
     kill = {"kind": "kill", "rank": 0, "step": 2, "phase": "sync"}
     found = run(**serving(hunt=["process_died"], faults=[kill]))
-    assert (found["verdict"], found["reason"][:16]) == ("fail", "reproduced after")
+    assert (found["verdict"], found["injected"]) == ("fail", True)
+    assert found["reason"].startswith("injected after")
 
 
 def test_incident_004_is_refused_by_the_idle_ranks_alone(cluster, tmp_path):

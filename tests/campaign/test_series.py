@@ -87,6 +87,14 @@ def test_repeat_passes_only_if_every_run_does(stage, second, verdict, trials):
     assert (result["verdict"], result["trials"]) == (verdict, trials)
 
 
+def test_repeat_keeps_injected_failures_out_of_the_rate_of_real_ones(stage):
+    script = in_turn({"failure": STALL, "injected": True}, {"failure": STALL}, {})
+    result = stage.play(script, repeat, scenario(), 3)
+    assert (result["reproduced"], result["injected"]) == (1, False)
+    assert result["reason"].startswith("reproduced 1 of 3")
+    assert result["reason"].endswith("injected in 1 more run")
+
+
 def test_a_signal_keeps_the_runs_so_far(stage):
     def script(of):
         stage.interrupt.reason = "interrupted by SIGINT" if len(stage.ran) == 3 else None
@@ -193,6 +201,21 @@ def test_shrink_keeps_to_its_budget_and_passes_only_with_a_result(
     assert result["verdict"] == verdict and words in result["reason"]
     assert len(stage.ran) <= runs
     assert load_scenario(result["scenario"]).workload.steps == result["after"]["steps"]
+
+
+def test_sweep_and_shrink_say_that_a_failure_was_injected(tmp_path, monkeypatch):
+    def script(of):
+        return {"failure": STALL, "injected": True}
+
+    stage = Stage(tmp_path, monkeypatch)
+    swept = stage.play(script, sweep, arms(stage, "seed=1,2"), 1)
+    assert swept["injected"] and swept["findings"][0]["injected"]
+    assert swept["reason"].endswith("the failure was injected in 2 runs")
+    stage.out = tmp_path / "shrink"
+    failed = Failed.read(str(failed_run(tmp_path / "runs")))
+    shrunk = stage.play(script, shrink, failed, Budget(runs=4))
+    assert shrunk["injected"] and "(injected " in shrunk["reason"]
+    assert "reproduced" not in shrunk["reason"]
 
 
 def test_a_fault_that_never_fired_cannot_stand_in_for_the_failure(tmp_path):

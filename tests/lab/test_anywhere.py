@@ -90,6 +90,41 @@ def test_a_node_that_thaws_in_time_is_clean(run):
     assert result["stragglers"] == []
 
 
+@pytest.mark.parametrize(
+    ("node", "kind", "failure"),
+    [(0, "kill", "process_died"), (1, "corrupt", "wrong_result")],
+)
+def test_a_pause_under_the_deadline_does_not_take_a_ranks_blame(run, node, kind, failure):
+    pause = {"kind": "freeze_node", "node": node, "step": 5, "duration": "3s"}
+    expect = {"failure": failure, "culprit": {"rank": 3}}
+    result = run(faults=[pause, {"kind": kind, "rank": 3, "step": 5}], expect=expect)
+    assert (result["verdict"], result.finding) == ("pass", (failure, [3])), result["reason"]
+
+
+def test_an_agent_that_answers_late_does_not_take_the_blame_for_a_hang(cluster, tmp_path):
+    """Only the agent stops, from well into the stall until well after the deadline."""
+    stopped = []
+
+    def stop_the_agent(progress):
+        if progress.steps >= 2 and not stopped:
+            pid = cluster.fleet.call_all("execute", os.getpid, timeout_s=20)[0]
+            script = f"sleep 1.5; kill -STOP {pid}; sleep 3.2; kill -CONT {pid}"
+            stopped.append(subprocess.Popen(["sh", "-c", script]))
+
+    case = scenario(faults=[{"kind": "hang", "rank": 3, "step": 2}], deadlines={"step": "4s"})
+    options = Options(out=str(tmp_path))
+    result = Result(run_scenario(case, options, cluster, Interrupt(), stop_the_agent))
+    assert stopped[0].wait() == 0
+    assert result.finding == ("stall", [3])
+
+
+def test_a_fault_on_a_node_that_is_already_dead_does_not_fire(run):
+    faults = [{"kind": kind, "node": 1, "step": 2} for kind in ("kill_node", "freeze_node")]
+    result = run(faults=faults, expect={"culprit": {"node": 1}})
+    assert [fault["fired"] for fault in result["faults"]] == [True, False]
+    assert result["verdict"] == "inconclusive" and "already dead" in result["warnings"][0]
+
+
 def test_a_late_rank_is_a_straggler_and_a_hot_one_is_not(run):
     delay = {"kind": "delay", "rank": 3, "step": 2, "until_step": 9, "duration": "100ms"}
     routing = {"kind": "hot_rank", "rank": 0, "share": 0.99}

@@ -88,6 +88,7 @@ def test_a_fault_that_met_no_packet_is_no_pass(results):
     result = results["unmet"]
     assert (result["verdict"], result["faults"][0]["fired"]) == ("inconclusive", False)
     assert "no packet of the run met it" in result["reason"]
+    assert [row["event"] for row in result.rows("faults")] == ["armed", "undone"]
 
 
 def test_a_fault_on_an_interface_that_the_ranks_do_not_use_is_refused(results):

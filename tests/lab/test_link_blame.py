@@ -18,7 +18,7 @@ from stress.markers.status import RankAccount, RankStatus
 from stress.runner.survey import paths_in_use
 
 GOOD, CUT, SLOW = Probe(True, 1e9, 200), Probe(False), Probe(True, 1e6, 200)
-LOSSY = Probe(True, 1e9, 200, 40)
+LOSSY, NO_RATE = Probe(True, 1e9, 200, 40), Probe(True)
 DISPATCH, COMBINE = (
     pack(Stage.STEPS, 3, 0, p) for p in (Point.DISPATCH_ENTER, Point.COMBINE_ENTER)
 )
@@ -85,6 +85,24 @@ def test_bad_paths_make_a_link_a_node_or_nobody(probe, nodes, bad, expected):
 @pytest.mark.parametrize("probes", [(SLOW, GOOD), (LOSSY, GOOD), (Probe(None),), ()])
 def test_one_bad_probe_of_two_or_none_at_all_accuses_nobody(probes):
     assert blamed(4, paths=paths(4, {(1, 2): probes})) is None
+
+
+@pytest.mark.parametrize("mute", [NO_RATE, Probe(None)])
+@pytest.mark.parametrize(
+    ("bad", "unmeasured", "expected"),
+    [
+        ([(1, 2)], [], ("link", [1, 2])),
+        ([(1, 2)], [(1, 0)], ("link", [1, 2])),
+        # All of node 1's links may be bad.
+        ([(1, 2)], [(1, 0), (1, 3)], ("unknown", [])),
+        ([(1, 0), (1, 2), (1, 3)], [(0, 2)], ("node", [1])),
+        # The whole fabric may be.
+        ([(1, 0), (1, 2), (1, 3)], [(0, 2), (0, 3), (2, 3)], ("unknown", [])),
+    ],
+)
+def test_a_probe_with_no_rate_clears_no_link(mute, bad, unmeasured, expected):
+    odd = dict.fromkeys(bad, (SLOW, mute)) | dict.fromkeys(unmeasured, (mute,))
+    assert blamed(4, paths=paths(4, odd)) == expected
 
 
 def test_a_link_that_could_not_have_kept_the_ranks_waiting_is_not_slow():

@@ -56,7 +56,7 @@ def test_a_real_stall_has_every_section_and_its_culprit_on_the_first_screen(show
     freeze = {"kind": "freeze", "rank": 2, "step": 4, "phase": "dispatch"}
     page = show(run(faults=[freeze], deadlines={"step": "2s"})["path"])
     assert page.inner_text("h1") == "Rank 2 on node 1"
-    assert "stall in dispatch of step 4" in page.inner_text(".cause")
+    assert "injected stall in dispatch of step 4" in page.inner_text(".cause")
     assert drawn(page) == [
         "timeline",
         "waits",

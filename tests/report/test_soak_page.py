@@ -2,7 +2,11 @@
 
 import re
 
-from tests.campaign.test_soak_judging import count, open_record
+import pytest
+
+from stress.campaign.soak_judge import problems_of
+from stress.campaign.soak_ledger import Result
+from tests.campaign.test_soak_judging import FROZEN, count, open_record, result
 
 
 def page_of(report, record, tmp_path):
@@ -21,6 +25,16 @@ def test_a_regression_against_the_baseline_is_the_headline(report, tmp_path):
     page = page_of(report, record, tmp_path)
     assert re.search(rf"<h1>Regression against the baseline</h1>\s*<p[^>]*>{said}", page)
     assert "No finding" not in page
+
+
+@pytest.mark.parametrize("trials", [[True, True], [True, False]])
+def test_a_finding_is_called_injected_unless_it_also_came_by_itself(report, tmp_path, trials):
+    record = open_record(tmp_path)
+    for injected in trials:
+        problems = problems_of(FROZEN, result("fail", injected=injected), 10)
+        count(record, word=Result.FAILED, problems=tuple(problems))
+    assert record.document(None)["injected"] is all(trials)
+    assert (">injected in 2 trials" in page_of(report, record, tmp_path)) is all(trials)
 
 
 def test_a_damaged_line_of_the_ledger_costs_only_its_own_trial(report, tmp_path):

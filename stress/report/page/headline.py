@@ -51,6 +51,8 @@ def headline(run: Run) -> Headline:
 
 def _of_failure(run: Run) -> Headline:
     culprit, (cause, message, *_) = run.culprit, failure_lines(run.document)
+    if run.document.get("injected"):
+        cause = f"injected {cause}"
     kind, evidence = culprit["kind"], tuple(culprit["evidence"])
     if not any(message in line for line in evidence):
         evidence = (message, *evidence)
