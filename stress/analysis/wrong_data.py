@@ -1,4 +1,4 @@
-"""Wrong data that a library handed out beside a fault, when it should have raised an error."""
+"""Wrong data that a library handed out beside another failure, instead of raising an error."""
 
 from collections.abc import Sequence
 
@@ -19,13 +19,18 @@ def wrong_data_beside(
     for row in seen if scenario.faults or first.mismatch != MASKED else ():
         if row.mismatch == MASKED:
             return row
-    if first.kind == FailureKind.WRONG_RESULT or not scenario.faults:
+    spoilers = [fault for fault in scenario.faults if isinstance(fault, Corrupt | Skip)]
+    if first.kind == FailureKind.WRONG_RESULT:
+        # Data that was wrong before any fault spoiled it must not pass for that fault's effect.
+        step = -1 if first.step is None else first.step
+        return first if spoilers and all(step < fault.step for fault in spoilers) else None
+    # With no fault and no expectation, the first cause fails the run by itself.
+    if not (scenario.faults or scenario.expect.a_failure):
         return None
     # Shrink mode has its own rule. On one card, a kernel's fault cuts its neighbours' waits short.
-    if scenario.survives or any(
-        isinstance(fault, Corrupt | Skip) or (isinstance(fault, KernelFault) and shared_gpus)
-        for fault in scenario.faults
-    ):
+    is_a_loss = first.kind in (FailureKind.PROCESS_DIED, FailureKind.STALL)
+    kernel_failed = any(isinstance(fault, KernelFault) for fault in scenario.faults)
+    if spoilers or (scenario.survives and is_a_loss) or (kernel_failed and shared_gpus):
         return None
     return min(
         (row for row in seen if row.kind == FailureKind.WRONG_RESULT),

@@ -47,6 +47,31 @@ def test_a_death_outranks_the_echoes_that_were_heard_before_it():
     assert found(said(0, "network_error"), said(3, "process_died")) == ("process_died", [3])
 
 
+def silent(node, seconds):
+    return {"silent_nodes": frozenset({node}), "silence_s": {node: seconds}, "deadline_s": 3.0}
+
+
+@pytest.mark.parametrize("seconds", [2.5, 60])
+def test_what_an_agent_saw_outranks_another_agents_silence(seconds):
+    quiet = silent(0, seconds)
+    assert found(said(3, "process_died"), **quiet) == ("process_died", [3])
+    assert found(STALL, ranks={3: {"position": BEFORE}}, **quiet) == ("stall", [3])
+    assert found(STALL, ranks={3: {"process_state": "T"}}, **quiet) == ("stall", [3])
+
+
+def test_silence_accuses_once_it_has_lasted_as_long_as_the_job_would_wait():
+    assert found(STALL, **silent(0, 2.5)) == ("stall", {0, 1, 2, 3})
+    assert found(STALL, ranks={0: {"position": BEFORE}}, **silent(0, 3.5)) == ("stall", [0, 1])
+    timeout = said(2, "collective_timeout")
+    assert found(timeout, everyone={"idle_s": 2.2}, **silent(0, 2.5))[1] == [0, 1]
+
+
+def test_a_rank_that_dies_just_before_its_agent_is_part_of_its_nodes_death():
+    agent = FailureRow(node=1, kind="process_died", message="", source="heartbeat")
+    seen = said(3, "process_died"), agent
+    assert found(*seen, silent_nodes=frozenset({1})) == ("process_died", [2, 3])
+
+
 def test_a_rank_that_dies_after_its_own_timeout_is_a_victim():
     seen = (said(0, "ep_timeout"), said(0, "launch_failure"), said(0, "process_died"))
     assert found(*seen, ranks={2: {"position": BEFORE}}) == ("ep_timeout", [2])
