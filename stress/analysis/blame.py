@@ -10,6 +10,7 @@ from stress.analysis.evidence import Culprit, Evidence
 from stress.analysis.first_cause import has_rechecked as has_rechecked
 from stress.analysis.links import blame_links, name_links
 from stress.analysis.load import in_attention, may_be_attending
+from stress.analysis.masks import MASKED
 from stress.analysis.silence import lost_nodes
 from stress.analysis.software import failed_in_the_library, software
 from stress.analysis.wording import numbered
@@ -171,6 +172,8 @@ def _wrong_data(evidence: Evidence, first: FailureRow) -> Culprit:
     observers = {row.rank for row in seen}
     senders = {sender for row in seen for sender in row.senders}
     said = f"rank {first.rank} saw that {first.message}"
+    if first.mismatch == MASKED:
+        return _unknown(observers, said, "no agent had seen that peer die or stall")
     if first.buffer is None or not _have_rechecked(evidence, senders, first):
         return _unknown(observers | senders, said, "not every sender has rechecked its buffer")
     # With no sender, the sum itself has one wrong bit that no addend could have caused.

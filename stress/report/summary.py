@@ -51,7 +51,9 @@ def _safe(text: str, limit: int = _MAX_CHARACTERS) -> str:
 def sections_of(result: dict[str, Any]) -> list[tuple[str, list[str]]]:
     sections = [("ran", [_what_ran(result)])]
     if result.get("injected") and result.get("reproduction") != "injected":
-        sections.append(("basis", [f"injected: {NOTHING_LEARNT}"]))
+        went_badly = result.get("wrong_data") or (result["survival"] or {}).get("problem")
+        said = "a fault caused the failure, but not what followed" if went_badly else NOTHING_LEARNT
+        sections.append(("basis", [f"injected: {said}"]))
     elif result.get("reproduction"):
         sections.append(("basis", [_REPRODUCTIONS[result["reproduction"]]]))
     if result["outcome"] != "not_started":
