@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -30,6 +31,10 @@ def in_describe_nodes():
         ]
 
     ray.init()
+    # The lab may still be bringing back a node that an earlier test killed.
+    end_s = time.monotonic() + 90
+    while sum(node["Alive"] for node in ray.nodes()) < 4 and time.monotonic() < end_s:
+        time.sleep(0.1)
     places = [{f"node:{n['NodeManagerAddress']}": 0.01} for n in ray.nodes() if n["Alive"]]
     return sorted(ray.get([describe.options(resources=place).remote() for place in places]))
 
