@@ -92,16 +92,16 @@ class Agents:
         reading = monitor.Reading([NicSample(nic, "rdma", counters, {}) for nic in NICS], [])
         return (monitor.Site(None, {}, None, ()), reading) if function is monitor.begin else reading
 
-    async def prepare(self, node, launch):
+    async def prepare(self, node, kind, launch):
         pass
 
-    async def listen(self, node, address):
+    async def ask(self, node, method, address):
         return 0
 
     async def clock_ns(self, node):
         return time.monotonic_ns()
 
-    async def start(self, node, job, origin_ns):
+    async def start(self, node, _, job, origin_ns):
         topology = job.scenario.topology
         self.ranks[node] = [Rank(rank, topology.ranks) for rank in topology.ranks_of(node)]
         self.origin_s, self.began_s = origin_ns / 1e9, time.monotonic()

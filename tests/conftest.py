@@ -5,6 +5,7 @@ import pytest
 
 from stress.launch.cluster import Cluster
 from stress.launch.embedded import NO_REPORTS
+from tests.reblaming import assert_blame_follows_from_stored_evidence
 from tests.running import Runner
 
 # Tests make their own clusters, and no client may ask a metadata address who it is.
@@ -22,6 +23,13 @@ def cluster():
 @pytest.fixture
 def run(cluster, tmp_path):
     return Runner(cluster, tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def blame_each_stored_failure_again(tmp_path_factory):
+    """For every run that failed in any test, its folder must give the run's own answer."""
+    yield
+    assert_blame_follows_from_stored_evidence(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import yaml
 
+from stress.analysis.stored_evidence import EVIDENCE_NAME
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options, run_scenario
 from stress.scenario.loading import parse_scenario
@@ -70,6 +71,7 @@ class Runner:
     def __call__(self, **changes):
         result = run_scenario(scenario(**changes), self._options, self._cluster, Interrupt())
         assert result == json.loads((Path(result["path"]) / "verdict.json").read_text())
+        assert Path(result["path"], EVIDENCE_NAME).exists() or not result["failure"]
         return Result(result)
 
 

@@ -1,14 +1,13 @@
 """Names the culprit from evidence alone, and says `unknown` rather than guess."""
 
-import dataclasses
 import statistics
 from collections.abc import Iterable, Sequence
 
 from stress.analysis import fabric
 from stress.analysis import first_cause as causes
 from stress.analysis.evidence import Culprit, Evidence
-from stress.analysis.first_cause import has_rechecked as has_rechecked
-from stress.analysis.links import blame_links, name_links
+from stress.analysis.first_cause import has_rechecked
+from stress.analysis.links import name_links
 from stress.analysis.load import in_attention, may_be_attending
 from stress.analysis.masks import MASKED
 from stress.analysis.silence import lost_nodes
@@ -19,7 +18,6 @@ from stress.kinds import CulpritKind, FailureKind
 from stress.markers import position as at
 from stress.markers.position import Point, Stage
 from stress.markers.status import RankStatus
-from stress.softnic.counters import Counters
 
 # A rank whose experts have this many times the median load may simply be busy.
 HEAVY_LOAD = 2.0
@@ -44,18 +42,6 @@ def blame(evidence: Evidence, first: FailureRow) -> Culprit:
         link = name_links(evidence, damage, measured=True)
         return _unknown((*culprit.ranks, *link.ranks), *culprit.evidence, *link.evidence[:1])
     return culprit
-
-
-def blame_without_queues(
-    evidence: Evidence, first: FailureRow, later: tuple[FailureRow, ...]
-) -> Culprit:
-    """By what a real cluster offers. `later` has the library's timeout lines, if they have come."""
-    assert evidence.nic is not None
-    evidence = dataclasses.replace(evidence, nic=Counters(ports=evidence.nic.ports))
-    culprit = blame(evidence, first)
-    if culprit.kind is not CulpritKind.UNKNOWN or lost_nodes(evidence, first):
-        return culprit
-    return blame_links(dataclasses.replace(evidence, observations=later), first, {}) or culprit
 
 
 def _by_the_ranks(evidence: Evidence, first: FailureRow) -> Culprit:

@@ -7,7 +7,7 @@ from stress.history.records import FailureRow
 from stress.kinds import CulpritKind
 from stress.machine.probe import Probe
 from stress.markers.position import Schedule
-from stress.markers.status import RankAccount, RankStatus
+from stress.markers.status import RankStatus
 from stress.softnic.counters import Counters
 
 
@@ -24,7 +24,22 @@ class Path:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CountedWait:
+    """A rank awaits a peer, on a route that counts their messages."""
+
+    rank: int
+    peer: int
+    # The peer's count of what it has sent this rank, and this rank's count of what arrived.
+    sent: int
+    received: int
+    # For how long the rank had stood still when it was counted.
+    idle_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Evidence:
+    """It is stored with a failed run, so no field is renamed, and a new one has a default."""
+
     schedule: Schedule
     ranks_per_node: int
     # In the order in which they were made.
@@ -44,9 +59,13 @@ class Evidence:
     token_s: float = 0.0
     # Each rank's GPU.
     gpus: Mapping[int, str] = field(default_factory=dict)
-    # Gathered only when no rank is to blame: each rank's counters, and the probed paths.
-    accounts: Mapping[int, RankAccount] = field(default_factory=dict)
+    # These three are gathered only when no rank is to blame. The rate is that which a link needed
+    # for the failed call to end in time. The waits are None if the route counts no messages.
+    needed_bytes_per_s: float | None = None
+    counted_waits: tuple[CountedWait, ...] | None = None
     paths: tuple[Path, ...] = ()
+    # What was observed after all the rest was gathered, such as the library's own timeouts.
+    later_observations: tuple[FailureRow, ...] = ()
     # With a soft NIC, its counters. They are empty if it did not answer.
     nic: Counters | None = None
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from stress.analysis.evidence import Culprit, Evidence, Path
 from stress.analysis.first_cause import TIMEOUTS
 from stress.analysis.wording import counted, numbered
@@ -162,18 +160,15 @@ def _common_node(evidence: Evidence, findings: Sequence[Finding], measured: bool
 
 def _lost_messages(evidence: Evidence) -> Iterator[Finding]:
     """The wait edges whose far end had done its part. The other waits follow from these."""
-    accounts = evidence.accounts
-    if not any(account.peers["sent"].any() for account in accounts.values()):
+    if evidence.counted_waits is None:
         yield from _overtaken_waits(evidence)
         return
-    for rank, account in accounts.items():
-        for peer in np.flatnonzero(account.peers["awaited"]).tolist():
-            received = account.peers["received"][peer]
-            sent = accounts[peer].peers["sent"][rank] if peer in accounts else received
-            # Ranks that are moving again are counted at different moments.
-            if sent > received and account.idle_s >= evidence.first_statuses[rank].idle_s > 0.2:
-                said = f"has sent it {counted(int(sent), 'message')}, and {received:,} arrived"
-                yield _edge(evidence, peer, rank, said)
+    for wait in evidence.counted_waits:
+        # Ranks that are moving again are counted at different moments.
+        stands_still = wait.idle_s >= evidence.first_statuses[wait.rank].idle_s > 0.2
+        if wait.sent > wait.received and stands_still:
+            said = f"has sent it {counted(wait.sent, 'message')}, and {wait.received:,} arrived"
+            yield _edge(evidence, wait.peer, wait.rank, said)
 
 
 def _overtaken_waits(evidence: Evidence) -> Iterator[Finding]:

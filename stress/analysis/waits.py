@@ -1,11 +1,12 @@
-"""What the ranks' loads and waits say of the links in a run that did not fail."""
+"""What the ranks' counters of rows, messages and waits say of the links."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stress.analysis.evidence import CountedWait
 from stress.analysis.links import Finding, Pair
 from stress.markers.status import RankAccount
 
@@ -14,6 +15,24 @@ FACTOR = 4.0
 # About a millisecond of a GPU's clock, for each pair of ranks and each step.
 MARGIN_CYCLES = 2e6
 _LAST_BINS = 5
+
+
+def counted_waits(accounts: Mapping[int, RankAccount]) -> tuple[CountedWait, ...] | None:
+    """Whom each rank awaits. None if the route counts no messages."""
+    if not any(account.peers["sent"].any() for account in accounts.values()):
+        return None
+    return tuple(
+        CountedWait(
+            rank=rank,
+            peer=peer,
+            sent=int(accounts[peer].peers["sent"][rank]),
+            received=int(account.peers["received"][peer]),
+            idle_s=account.idle_s,
+        )
+        for rank, account in accounts.items()
+        for peer in np.flatnonzero(account.peers["awaited"]).tolist()
+        if peer in accounts
+    )
 
 
 def by_node(accounts: Sequence[RankAccount], counter: str, nodes: int) -> NDArray[np.float64]:

@@ -70,9 +70,10 @@ class HistoryWriter:
         with self._lock:
             self._replaced[table] = rows
 
-    def put(self, name: str, text: str) -> None:
+    def put(self, name: str, content: str | bytes) -> None:
+        data = content.encode(errors="replace") if isinstance(content, str) else content
         with self._lock:
-            self._files[name] = text.encode(errors="replace")
+            self._files[name] = data
 
     def put_verdict(self, verdict: dict[str, Any]) -> None:
         self._passes = verdict.get("verdict") == Verdict.PASS

@@ -18,6 +18,7 @@ from stress.launch.reports import Launch, NodeInfo, NodeReport, interface_defaul
 from stress.rank.job import Job
 from stress.scenario.schema import Scenario
 from stress.softnic.process import Question
+from stress.targets.synthetic.target import SyntheticRanks
 
 _SLICE_S = 0.1
 _PARTS = 8
@@ -84,7 +85,9 @@ class Fleet:
 
     def ask_nic(self, question: Question) -> dict[Any, int]:
         """What `collect` takes, to give the soft NIC's `Status`."""
-        return {} if 0 in self.lost else {self._placement.agents[0].ask_nic.remote(question): 0}
+        return (
+            {} if 0 in self.lost else {self._placement.agents[0].ask.remote("ask_nic", question): 0}
+        )
 
     def collect(self, pending: dict[Any, int], wait: bool = False) -> dict[int, Any]:
         """Take the calls that have ended out of `pending`. It can `wait` a moment for one."""
@@ -109,13 +112,15 @@ class Fleet:
     def start(self, scenario: Scenario, origin_ns: int, check: Callable[[], None]) -> None:
         """Fork every rank. `origin_ns` is when the run began."""
         everywhere = partial(self._everywhere, scenario, check)
-        everywhere("prepare", ([self._launch(scenario, node)] for node in self.nodes))
-        (port,) = everywhere("listen", [[self.infos[0].address]])
+        everywhere(
+            "prepare", ([SyntheticRanks, self._launch(scenario, node)] for node in self.nodes)
+        )
+        (port,) = everywhere("ask", [["listen", self.infos[0].address]])
         self._measure_clocks(lambda node: self.call("clock_ns", {node: ()}, 5, check).get(node))
         nic = f"epstress-nic-{secrets.token_hex(8)}" if scenario.topology.has_soft_nic else None
         jobs = (self._job(scenario, node, port, nic) for node in self.nodes)
         origins = (origin_ns + offset for offset, _ in self.offsets_ns)
-        everywhere("start", zip(jobs, origins, strict=True))
+        everywhere("start", zip(self.nodes, jobs, origins, strict=True))
         self.silence_s = dict.fromkeys(self.nodes, 0.0)
         self._polled_s = time.monotonic()
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -57,8 +56,8 @@ def place(scenario: Scenario, embedded: bool, check: Callable[[], None]) -> Plac
         while not placement.group.wait(_LOOK_S):
             check()
             if time.monotonic() > end_s:
-                free = available_resources_per_node()
-                raise CannotStart(what_is_missing(scenario, bundles, pinned or live_hosts(), free))
+                hosts = pinned or live_hosts()
+                raise CannotStart(what_is_missing(scenario, bundles, hosts, _free_resources()))
         order = range(len(bundles)) if pinned else _by_name(placement.group)
         for node in range(topology.nodes):
             index = order[node % len(order)]
@@ -108,6 +107,13 @@ def what_is_missing(
         f"{len(by_state.get('free', ()))} of the {len(bundles)} hosts needed, each with {each} "
         f"({states}).{' topology.colocate: true puts all nodes on one host.' * too_few}"
     )
+
+
+def _free_resources() -> dict[str, dict[str, float]]:
+    """By node. Ray has no public call for this, so only a message depends on it."""
+    from ray._private.state import available_resources_per_node
+
+    return dict(available_resources_per_node())
 
 
 def _await_named_hosts(scenario: Scenario, end_s: float, check: Callable[[], None]) -> list[Host]:

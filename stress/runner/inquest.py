@@ -5,13 +5,12 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from stress.analysis.blame import blame, blame_without_queues
+from stress.analysis.conclusion import conclude, links_may_tell
 from stress.analysis.evidence import Culprit, Evidence
-from stress.analysis.first_cause import first_cause
-from stress.analysis.links import NETWORK_KINDS, bad_paths, blame_links
+from stress.analysis.links import NETWORK_KINDS, bad_paths
 from stress.analysis.load import find_loaded
 from stress.analysis.stragglers import STRETCH, find_stragglers
-from stress.analysis.waits import rates_in_use, slow_in_wait_matrix
+from stress.analysis.waits import counted_waits, rates_in_use, slow_in_wait_matrix
 from stress.errors import CannotStart
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind, FailureKind
@@ -91,7 +90,8 @@ class Inquest:
             self._conductor.end()
             raise
         except NicFailed:
-            self._nic_failed, self.first, self.culprit = True, None, None
+            self._nic_failed = True
+            self.first = self.culprit = self.culprit_without_queues = None
             raise
         self._followed = True
 
@@ -105,12 +105,9 @@ class Inquest:
         first, culprit = self._conclude(evidence)
         if self._nic is not None:
             self._nic.rule_out(evidence, first, culprit)
-        # The soft NIC's queue counters leave nothing for probes and wait edges to add.
-        is_open = culprit.kind is CulpritKind.UNKNOWN and not (
-            evidence.silent_nodes or evidence.nic
-        )
-        if is_open and first.kind in NETWORK_KINDS:
-            evidence = self._examine_links(evidence, first)
+        if links_may_tell(evidence, culprit) and first.kind in NETWORK_KINDS:
+            evidence = self._examine_links(evidence)
+            self._conclude(evidence)
         is_a_loss = first.kind in (FailureKind.PROCESS_DIED, FailureKind.STALL)
         if self._scenario.survives and is_a_loss and culprit.ranks:
             self.activity = f"{first.kind}: waiting for the others to go on"
@@ -120,17 +117,10 @@ class Inquest:
             self.activity = f"{first.kind}: up to {seconds:g} s for the library's own timeout"
             # The ranks at a link's ends are alive, and have the most to say.
             watch.linger(seconds, () if culprit.kind is CulpritKind.LINK else culprit.ranks)
-            if is_open and self.culprit is not None and self.culprit.kind is CulpritKind.UNKNOWN:
-                # Only now has the library said whom each rank awaited.
-                said = tuple(self._record.observations)
-                late = blame_links(dataclasses.replace(evidence, observations=said), first, {})
-                self.culprit = late or self.culprit
-        if evidence.nic is not None:
-            self.culprit_without_queues = blame_without_queues(
-                evidence, first, tuple(self._record.observations)
-            )
+        if later := tuple(self._record.observations[len(evidence.observations) :]):
+            self._conclude(dataclasses.replace(evidence, later_observations=later))
 
-    def _examine_links(self, evidence: Evidence, first: FailureRow) -> Evidence:
+    def _examine_links(self, evidence: Evidence) -> Evidence:
         """The faults are still in force, and the ranks still wait."""
         scenario = self._scenario
         self.activity = "probing the links"
@@ -138,17 +128,18 @@ class Inquest:
         # The most that one call can send from node to node, over the time that it was given.
         rows = max(scenario.tokens) * scenario.topology.ranks_per_node**2
         waited_s = max(1.0, *(status.idle_s for status in evidence.first_statuses))
-        links = itertools.permutations(range(evidence.nodes), 2)
-        needed = dict.fromkeys(links, rows * max(scenario.row_bytes) / waited_s)
+        bytes_per_s = rows * max(scenario.row_bytes) / waited_s
+        needed = dict.fromkeys(itertools.permutations(range(evidence.nodes), 2), bytes_per_s)
         accounts, paths = self._survey.accounts(), self._survey.paths(needed)
         if self._survey.missed_an_agent:
             self._watch.hear_every_agent()
             if not self._watch.evidence().silent_nodes:
                 self._survey.missed_an_agent = False
                 accounts, paths = self._survey.accounts(), self._survey.paths(needed)
-        evidence = dataclasses.replace(evidence, accounts=accounts, paths=paths)
-        self.culprit = blame_links(evidence, first, needed) or self.culprit
-        return evidence
+        waits = counted_waits(accounts)
+        return dataclasses.replace(
+            evidence, needed_bytes_per_s=bytes_per_s, counted_waits=waits, paths=paths
+        )
 
     def _look_for_slowness(self) -> None:
         scenario = self._scenario
@@ -206,19 +197,13 @@ class Inquest:
         self._fleet.reusable = len(reports) == len(self._fleet.nodes)
 
     def _conclude(self, evidence: Evidence) -> tuple[FailureRow, Culprit]:
-        first = first_cause(evidence)
-        culprit = blame(evidence, first)
-        if first.source == "watchdog" and culprit.kind is CulpritKind.RANK:
-            # The victims may be a call ahead or behind. The stall is where the culprit is.
-            position = min(evidence.statuses[rank].position for rank in culprit.ranks)
-            place = evidence.schedule.place(position)
-            index = self._record.observations.index(first)
-            first = dataclasses.replace(
-                first, phase=place.phase, step=place.step, layer=place.layer
-            )
-            self._record.observations[index] = first
-        self.first, self.culprit = first, culprit
-        return first, culprit
+        """Each call replaces the last one's answer, and the evidence that is stored with it."""
+        conclusion = conclude(evidence)
+        self._record.keep_evidence(evidence)
+        self._record.observations[conclusion.index] = self.first = conclusion.first
+        self.culprit = conclusion.culprit
+        self.culprit_without_queues = conclusion.culprit_without_queues
+        return conclusion.first, conclusion.culprit
 
     def _linger_s(self, first: FailureRow) -> float:
         """If nobody asked for the stall, the library's own timeout lines are the evidence."""

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stress.analysis.evidence import Evidence
 from stress.analysis.speed import Speed
+from stress.analysis.stored_evidence import EVIDENCE_NAME, dump_evidence
 from stress.history.records import FailureRow, FaultRow, PhaseRow, RankRow, Record
 from stress.history.writer import HistoryWriter
 from stress.launch.logs import Log
@@ -95,6 +97,9 @@ class Recorder:
         """A fault that was applied and turns out to have done nothing has not fired."""
         events = self._fault_events
         self._keep_fault_events([r for r in events if (r.fault, r.event) != (fault, "fired")])
+
+    def keep_evidence(self, evidence: Evidence) -> None:
+        self._history.put(EVIDENCE_NAME, dump_evidence(evidence))
 
     def keep_last_calls(self) -> None:
         """Write each rank's latest calls in full. Only the first request counts."""

@@ -35,7 +35,7 @@ class Survey:
         self.missed_an_agent = False
 
     def accounts(self) -> dict[int, RankAccount]:
-        answers = self._call("accounts", dict.fromkeys(self._fleet.nodes, ()))
+        answers = self._call("evidence", dict.fromkeys(self._fleet.nodes, ()))
         return {rank: account for answer in answers.values() for rank, account in answer.items()}
 
     def paths(self, needed: Mapping[Pair, float]) -> tuple[Path, ...]:

@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
-from stress.analysis.blame import has_rechecked
 from stress.analysis.evidence import Evidence
-from stress.analysis.first_cause import first_cause, own_errors
+from stress.analysis.first_cause import first_cause, has_rechecked, own_errors
 from stress.analysis.masks import unjustified_masks
 from stress.analysis.silence import lost_nodes
 from stress.errors import CannotStart
@@ -293,10 +292,11 @@ class Watch:
         elif record.now_s() - self._steps_began_s >= (self._scenario.workload.duration or 0):
             # A node whose ranks are all lost may be frozen, and never answer.
             nodes = {self._scenario.topology.node_of(status.rank) for status in self._others()}
-            started = fleet.call("hold", dict.fromkeys(nodes, ()), _CALL_S)
+            started = fleet.call("ask", dict.fromkeys(nodes, ("hold",)), _CALL_S)
             if started and nodes <= {*started, *fleet.lost}:
                 # A rank may have passed the gate just as it closed.
-                fleet.call("end_at", dict.fromkeys(nodes, (max(started.values()) + 1,)), _CALL_S)
+                last = max(started.values()) + 1
+                fleet.call("ask", dict.fromkeys(nodes, ("end_at", last)), _CALL_S)
                 self._end_is_set = True
 
 

@@ -8,7 +8,7 @@ import pytest
 from stress.analysis.evidence import Evidence, Path
 from stress.analysis.links import bad_paths, blame_links
 from stress.analysis.stragglers import find_stragglers
-from stress.analysis.waits import slow_in_wait_matrix
+from stress.analysis.waits import counted_waits, slow_in_wait_matrix
 from stress.history.records import FailureRow
 from stress.machine.probe import Probe
 from stress.markers.board import PEER_COUNTERS
@@ -131,7 +131,7 @@ def test_only_a_wait_for_a_message_that_was_sent_counts(lost, expected):
     # Rank 5 has not come to the hop in which this one is.
     sent[1, 5], awaited[5, 1] = 8, 0
     counted = accounts(6, sent=sent, received=received, awaited=awaited)
-    assert blamed(3, accounts=dict(enumerate(counted))) == expected
+    assert blamed(3, counted_waits=counted_waits(dict(enumerate(counted)))) == expected
 
 
 @pytest.mark.parametrize(("ahead", "expected"), [((12, 15), ("link", [0, 1])), ((), None)])

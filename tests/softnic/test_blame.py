@@ -1,8 +1,11 @@
 """What blame makes of the soft NIC's counters, and when it blames the library itself."""
 
+from dataclasses import replace
+
 import pytest
 
-from stress.analysis.blame import blame, blame_without_queues
+from stress.analysis.blame import blame
+from stress.analysis.conclusion import conclude
 from stress.analysis.evidence import Evidence
 from stress.analysis.fabric import nic_had_paused
 from stress.analysis.first_cause import first_cause
@@ -112,7 +115,7 @@ def test_a_rank_is_not_blamed_for_what_it_does_with_an_altered_request():
 def test_a_real_clusters_evidence_names_a_link_only_by_ports_or_wait_edges():
     def without_queues(counters, *later, **changes):
         evidence = evidence_of(STALL, counters, **changes)
-        culprit = blame_without_queues(evidence, STALL, later)
+        culprit = conclude(replace(evidence, later_observations=later)).culprit_without_queues
         return culprit.kind, list(culprit.ranks)
 
     lost, waits = nic(queue(received=8)), said(1, "ep_timeout", awaited=[3])
@@ -121,6 +124,7 @@ def test_a_real_clusters_evidence_names_a_link_only_by_ports_or_wait_edges():
     assert without_queues(lost, waits, ranks={3: {"position": LEFT}}) == ("link", [1, 3])
     port = PortCounters(rank=3, sent_bytes=1, received_bytes=1, unanswered=THROUGHOUT)
     assert without_queues(nic(ports=(port,))) == ("link", [0, 1, 2, 3])
+    assert without_queues(nic(ports=(replace(port, unanswered=AFTERWARDS),))) == ("unknown", [])
 
 
 @pytest.mark.parametrize(

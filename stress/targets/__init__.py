@@ -1,0 +1,1 @@
+"""What is under test on a node. Its agent drives it through `Target`."""

@@ -1,0 +1,1 @@
+"""Ranks of our own, which call a dispatch and combine library and check every row."""

@@ -1,0 +1,248 @@
+"""The synthetic ranks of one node: forks them, watches them and ends them."""
+
+import selectors
+import signal
+import socket
+import threading
+import time
+
+from stress.launch.forks import ForkServer
+from stress.launch.nic_process import NicProcess
+from stress.launch.reports import Launch, RankReport
+from stress.launch.witness import Witness
+from stress.machine.processes import Process, is_running, look_up
+from stress.machine.usage import NodeUsage, node_usage
+from stress.markers.board import FaultEvent, Slot
+from stress.markers.status import RankAccount
+from stress.rank.job import DUMP_STACKS, Job
+from stress.softnic.process import Question, Status
+from stress.targets.target import Target
+
+_LOOK_S = 0.5
+_DUMP_S = 0.15
+
+
+class SyntheticRanks(Target):
+    def __init__(self, changed: threading.Condition, selector: selectors.BaseSelector) -> None:
+        super().__init__(changed, selector)
+        self._server: ForkServer | None = None
+        self._nic: NicProcess | None = None
+        self._listener: socket.socket | None = None
+        self._witnesses: dict[int, Witness] = {}
+        self._unforked: list[Witness] = []
+        # Ranks that outlived their SIGKILL, as one that is stuck in a driver does.
+        self._unkillable: list[Process] = []
+        self._node = 0
+        self._looked_s = 0.0
+        self._forking = self._told_done = False
+        self._cannot_start: str | None = None
+
+    def prepare(self, launch: Launch) -> None:
+        """Start a fork server, unless the one that is there will do."""
+        if self._server is not None and (self._server.gone or self._server.launch != launch):
+            self._drop_server()
+        if self._server is None:
+            self._server = server = ForkServer(launch)
+            self._selector.register(server.channel, selectors.EVENT_READ, self._hear_server)
+            self._selector.register(server.output.fd, selectors.EVENT_READ, server.listen)
+
+    def start(self, job: Job, origin_ns: int) -> None:
+        assert self._server is not None and not self._witnesses
+        self._node, self._told_done, self._cannot_start = job.node, False, None
+        if job.nic_socket is not None and job.node == 0:
+            self._nic = NicProcess(job.scenario, job.nic_socket, self._server.launch)
+        for rank in job.scenario.topology.ranks_of(job.node):
+            witness = self._witnesses[rank] = Witness(job.scenario, rank, origin_ns)
+            for pipe in (witness.output, witness.events):
+                self._selector.register(pipe.fd, selectors.EVENT_READ, witness.look)
+        self._unforked = list(self._witnesses.values())
+        self._server.load(job)
+        if self._server.gone:
+            self._lose_server()
+        elif self._server.ready:
+            self._fork_next()
+
+    def status(self, final: bool = False) -> list[RankReport]:
+        ranks = [witness.report(final) for witness in self._witnesses.values()]
+        self._looked_s = time.monotonic()
+        self._told_done = all(part.status.done for part in ranks)
+        return ranks
+
+    def inject(self, fault: int) -> None:
+        """The ranks have been waiting for it, and go on."""
+        for witness in self._witnesses.values():
+            witness.board.faults[fault, FaultEvent.RELEASED] = 1
+
+    def evidence(self) -> dict[int, RankAccount]:
+        return {rank: witness.account() for rank, witness in self._witnesses.items()}
+
+    def stop(self, dump_stacks: bool, timeout_s: float) -> list[RankReport]:
+        """Waits until the ranks have let go of their memory."""
+        self._unforked = []
+        if dump_stacks:
+            self._dump_stacks()
+        self._kill_ranks()
+        self._changed.wait_for(self._all_gone, timeout_s)
+        self._end_nic()
+        ranks = self.status(final=True)
+        self._cannot_start = self.cannot_start
+        if not self._all_gone():
+            self._unkillable += filter(None, map(look_up, self.pids.values()))
+            # What it would still say of these ranks must not be taken for the next run's.
+            self._drop_server()
+        for witness in self._witnesses.values():
+            for pipe in (witness.output, witness.events):
+                self._selector.unregister(pipe.fd)
+            witness.close()
+        self._witnesses = {}
+        self._close_listener()
+        return ranks
+
+    def kill(self) -> None:
+        self._kill_ranks()
+        self._end_nic()
+
+    def close(self) -> None:
+        self._end_nic()
+        self._drop_server()
+
+    def tick(self) -> None:
+        for witness in self._witnesses.values():
+            witness.note_starvation()
+            if witness.faults.thaw_is_due(witness.now_ns()):
+                self._signal(witness, signal.SIGCONT)
+        if time.monotonic() - self._looked_s > _LOOK_S:
+            self._looked_s = time.monotonic()
+            for witness in self._witnesses.values():
+                witness.look()
+
+    def usage(self) -> NodeUsage:
+        with self._changed:
+            server = self._server.pid if self._server and not self._server.gone else None
+            ranks, unkillable = self.pids, list(self._unkillable)
+        left = [one.pid for one in unkillable if is_running(one.pid, one.start_ticks)]
+        return node_usage(server, ranks, left)
+
+    @property
+    def pids(self) -> dict[int, int]:
+        return {rank: w.pid for rank, w in self._witnesses.items() if w.pid and not w.gone}
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._witnesses)
+
+    @property
+    def has_news(self) -> bool:
+        witnesses = self._witnesses.values()
+        just_done = not self._told_done and all(witness.done for witness in witnesses)
+        return just_done or any(witness.urgent for witness in witnesses)
+
+    @property
+    def needs_fast_ticks(self) -> bool:
+        return any(witness.needs_ticks for witness in self._witnesses.values())
+
+    @property
+    def cannot_start(self) -> str | None:
+        lacks = [self._cannot_start, *(w.cannot_start for w in self._witnesses.values())]
+        return next(filter(None, lacks), None)
+
+    # The driver calls the next four through `Agent.ask`, which does not hold `changed`.
+
+    def listen(self, address: str) -> int:
+        """Take a port for rank 0's rendezvous. Holding it leaves no race for it."""
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        return int(self._listener.getsockname()[1])
+
+    def hold(self) -> int:
+        """Let no rank start another step. Returns the most steps that one has started."""
+        with self._changed:
+            for witness in self._witnesses.values():
+                witness.board.slots[Slot.LIMIT] = 0
+            return max(w.board.slots[Slot.STARTED_STEPS] for w in self._witnesses.values())
+
+    def end_at(self, step: int) -> None:
+        with self._changed:
+            for witness in self._witnesses.values():
+                witness.end_at(step)
+
+    def ask_nic(self, question: Question) -> Status | None:
+        nic = self._nic
+        return None if nic is None else nic.ask(question)
+
+    def _all_gone(self) -> bool:
+        return not self._forking and all(w.gone or not w.pid for w in self._witnesses.values())
+
+    def _hear_server(self) -> None:
+        assert self._server is not None
+        kind, *details = self._server.receive() or ["gone"]
+        if kind == "gone":
+            self._selector.unregister(self._server.channel)
+            self._lose_server()
+        elif kind == "exited":
+            rank, code = details
+            if rank in self._witnesses:
+                self._witnesses[rank].exited(code)
+        else:
+            if kind == "forked":
+                self._forking = False
+                self._witnesses[details[0]].forked(details[1])
+            self._fork_next()
+
+    def _fork_next(self) -> None:
+        """One at a time, so that neither end of the channel can fill up."""
+        if self._server is None or not self._unforked:
+            return
+        witness, self._forking = self._unforked.pop(0), True
+        fds = [witness.board.fd, witness.output.child_fd, witness.events.child_fd]
+        listener = [self._listener.fileno()] if self._listener and witness.rank == 0 else []
+        self._server.send(["fork", witness.rank], fds + listener)
+        self._close_listener()
+
+    def _lose_server(self) -> None:
+        assert self._server is not None
+        self._server.listen()
+        self._forking = False
+        if self._unforked or any(not w.pid for w in self._witnesses.values()):
+            said = next(filter(None, reversed(self._server.last_words)), "it printed nothing")
+            self._cannot_start = f"the ranks of node {self._node} cannot be started: {said}"
+        for witness in self._witnesses.values():
+            if witness.pid and not witness.gone:
+                # A rank asks the kernel for SIGKILL when its server dies.
+                witness.exited(-signal.SIGKILL)
+
+    def _dump_stacks(self) -> None:
+        """Into each rank's log. A rank that is still being forked would die of the signal."""
+        running = [w for w in self._witnesses.values() if w.has_marked and not w.done]
+        for witness in running:
+            self._signal(witness, DUMP_STACKS)
+        self._changed.wait_for(lambda: not running, _DUMP_S)
+
+    def _kill_ranks(self) -> None:
+        self._unforked = []
+        for witness in self._witnesses.values():
+            witness.dismiss()
+        for witness in self._witnesses.values():
+            self._signal(witness, signal.SIGKILL)
+
+    def _signal(self, witness: Witness, number: int) -> None:
+        if self._server is not None:
+            self._server.send(["signal", witness.rank, number])
+
+    def _end_nic(self) -> None:
+        if self._nic is not None:
+            self._nic.close()
+            self._nic = None
+
+    def _close_listener(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+            self._listener = None
+
+    def _drop_server(self) -> None:
+        if self._server is not None:
+            if not self._server.gone:
+                self._selector.unregister(self._server.channel)
+            self._selector.unregister(self._server.output.fd)
+            self._server.close()
+            self._server, self._forking = None, False
