@@ -10,8 +10,8 @@ import random
 import sys
 import time
 
+from stress.triage.decode.matching import SIGNATURES
 from stress.triage.diagnosis import triage
-from stress.triage.signatures import SIGNATURES
 
 GROWTH = 8
 MAX_SLOWDOWN = 2 * GROWTH

@@ -8,14 +8,14 @@ import click
 
 from stress.cli.output import json_option, print_json
 from stress.errors import BadInput
-from stress.triage.diagnosis import Case, examine
-from stress.triage.lines import printable
-from stress.triage.render import render
+from stress.triage.diagnosis import TriageCase, examine
+from stress.triage.read.lines import printable
+from stress.triage.terminal import render
 
 
 @click.command("triage")
 @click.argument("logs", nargs=-1, required=True, metavar="LOG...")
-@click.option("--scenario", metavar="FILE", help="Write a scenario aimed at the failure.")
+@click.option("--scenario", metavar="FILE", help="Write a scenario that tries to reproduce it.")
 @click.option("--out", metavar="DIR", help="Write the `failures` table under DIR/<run id>/.")
 @click.option("--run-id", metavar="ID", help="The folder's name under --out.")
 @json_option
@@ -32,7 +32,7 @@ def command(
     if run_id is not None and not re.fullmatch(r"\w[\w.-]{0,99}", run_id):
         raise BadInput("--run-id takes up to 100 letters, digits, dots, dashes and underscores")
     if scenario is not None:
-        _refuse_to_lose(scenario, logs)
+        _refuse_to_overwrite(scenario, logs)
     case = examine(*logs)
     written: dict[str, str | None] = {"scenario": None, "path": None}
     if not as_json:
@@ -49,7 +49,7 @@ def command(
         print_json(case.diagnosis.to_json() | written)
 
 
-def _refuse_to_lose(name: str, logs: tuple[str, ...]) -> None:
+def _refuse_to_overwrite(name: str, logs: tuple[str, ...]) -> None:
     """`triage --scenario *.log` would otherwise write over the first log."""
     if not os.path.isfile(name):  # noqa: PTH113
         return
@@ -60,11 +60,11 @@ def _refuse_to_lose(name: str, logs: tuple[str, ...]) -> None:
         raise BadInput(f"--scenario {printable(name)}: it is {what}. Name another file.")
 
 
-def _write_scenario(case: Case, name: str) -> str | None:
-    from stress.triage.aim import scenario_text
+def _write_scenario(case: TriageCase, name: str) -> str | None:
+    from stress.triage.reproduce.scenario import scenario_text
 
     if case.diagnosis.failure is None:
-        click.echo("No scenario was written: there is no failure to aim at.", err=True)
+        click.echo("No scenario was written: the logs show no failure.", err=True)
         return None
     text = scenario_text(case, case.diagnosis.failure)
     try:

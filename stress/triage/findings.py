@@ -1,4 +1,4 @@
-"""What triage answers. The field names are those of `--json`."""
+"""The result of triage. The field names are those of `--json`."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Observation:
-    """A line of the log, standing for `count` like it from the same process."""
+    """A line of the log. The same process printed `count` lines like it."""
 
     kind: FailureKind
     phase: Phase
@@ -27,7 +27,7 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Edge:
+class WaitEdge:
     """`rank` waited for `awaited`. With `node_local`, both count from their node's first rank."""
 
     rank: int
@@ -66,7 +66,7 @@ class Diagnosis:
     consequences: list[FailureKind]
     reporters: list[int]
     awaited: list[int]
-    waits: list[Edge]
+    waits: list[WaitEdge]
     suspects: list[Suspect]  # likeliest first
     notes: list[str]  # what could be decoded
     causes: list[Cause]  # what could lie behind the first cause

@@ -1,10 +1,11 @@
-"""The signatures as a live run uses them, on the output of a rank whose number is known."""
+"""Classifies a rank's output during a run, with the same table of messages that triage uses."""
 
 from stress.kinds import FailureKind
-from stress.triage import deepep
-from stress.triage.exceptions import is_of_deepep
+from stress.triage.decode import deepep
+from stress.triage.decode.exceptions import is_deepep_code
+from stress.triage.decode.matching import match
+from stress.triage.decode.signatures.model import MessageRole as Role
 from stress.triage.origin import Origin
-from stress.triage.signatures import Role, match
 
 _NO_PROOF = (Role.WARNING, Role.HINT)
 _SURER = (Role.HARDWARE, Role.FAULT, Role.RELAY, Role.LINK, Role.WAIT)
@@ -30,7 +31,7 @@ def classify_text(text: str) -> FailureKind | None:
 
 def is_deepep_assertion(summary: str, origin: Origin) -> bool:
     """Whether an exception is a failed Python `assert` of DeepEP, which may have no words."""
-    return summary.startswith("AssertionError") and is_of_deepep(origin.path, origin.statement)
+    return summary.startswith("AssertionError") and is_deepep_code(origin.path, origin.statement)
 
 
 def awaited_ranks(
@@ -47,7 +48,9 @@ def awaited_ranks(
     with `num_ranks` and `num_experts`.
     """
     first_of_node = printer - printer % ranks_per_node
-    layout = deepep.Layout(ranks_per_node, num_ranks, num_experts, first_of_node + ranks_per_node)
+    layout = deepep.GroupLayout(
+        ranks_per_node, num_ranks, num_experts, first_of_node + ranks_per_node
+    )
     awaited = set()
     for timeout in deepep.parse(line):
         wait = timeout.decode(layout)

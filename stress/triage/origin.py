@@ -8,7 +8,7 @@ between builds.
 import re
 from dataclasses import dataclass
 
-from stress.triage.frames import FRAME
+from stress.triage.decode.tracebacks import FRAME
 
 _MAX_STATEMENT_CHARACTERS = 200
 # An error in one of these says more about the code that called it.
@@ -33,7 +33,7 @@ class Origin:
 
 
 def origin_in(traceback: str) -> Origin | None:
-    """Of the exception that began the chain, which Python prints first."""
+    """Where the first exception of a chain was raised. Python prints that one first."""
     frames: list[Origin] = []
     for line in traceback.splitlines():
         if frame := FRAME.search(line):

@@ -1,7 +1,8 @@
-"""A block of a log as lines, with enough of its neighbours to read a message in context.
+"""Splits a log into windows: a block of lines, and enough around it to read a message in context.
 
-Most of a log says nothing, so a block is first searched as bytes, in one pass of a DFA. Only a
-block with a cue in it is split, and only the lines around a cue are decoded.
+A cue is a literal that a known message contains. Most of a log has none, so each block is first
+searched as bytes, in one pass. Only a block with a cue is split into lines, and only the lines
+around a cue are parsed.
 """
 
 import json
@@ -13,7 +14,7 @@ from itertools import accumulate
 
 import re2
 
-from stress.triage.lines import Line, parse_line
+from stress.triage.read.lines import LogLine, parse_line
 
 CONTEXT_BYTES = 1 << 16  # before a block; a quarter of it after
 MAX_LINE_BYTES = 4096  # a longer line is read in pieces, which bounds the work for each cue
@@ -56,11 +57,13 @@ _NUMBER_GOES_ON = re.compile(rb"\d{1,20}[,)/]")
 
 
 def fold(data: bytes) -> bytes:
-    """The form in which cues and logs are compared. Line ends stay."""
+    """Lower-cases and drops white space except line ends. Cues and logs are compared this way."""
     return data.translate(_LOWER, _IGNORED)
 
 
 class Cues:
+    """Searches for many literals at once."""
+
     def __init__(self, cues: Iterable[str]) -> None:
         options = re2.Options()
         options.encoding = re2.Options.Encoding.LATIN1
@@ -74,14 +77,14 @@ class Cues:
         return self._search(data.translate(_LOWER, _IGNORED + b"\n")) is not None
 
 
-class Page:
-    """The lines of `block`, which starts at line `number`, between those of its neighbours."""
+class LogWindow:
+    """The lines of `block`, which starts at line `number`, with the text before and after it."""
 
     def __init__(self, before: bytes, block: bytes, after: bytes, number: int) -> None:
         self.raw: list[bytes] = []
         self.numbers: list[int] = []
-        self._lines: dict[int, Line] = {}
-        self._pieces: set[int] = set()  # of a long line, all but the first
+        self._lines: dict[int, LogLine] = {}
+        self.pieces: set[int] = set()  # indices that continue a line over MAX_LINE_BYTES
         self._add(before, number - before.count(b"\n"))
         self._start = len(self.raw)
         self._add(block, number)
@@ -91,13 +94,13 @@ class Page:
     def __len__(self) -> int:
         return len(self.raw)
 
-    def __getitem__(self, index: int) -> Line:
+    def __getitem__(self, index: int) -> LogLine:
         if index not in self._lines:
             self._lines[index] = parse_line(self.raw[index].decode(errors="replace"))
         return self._lines[index]
 
     def hits(self, cues: Cues) -> Iterator[tuple[int, int]]:
-        """Each of the block's lines in which a cue starts, and the line where that cue ends."""
+        """For each cue in the block, the indices of the lines in which it starts and ends."""
         folded = fold(b"\n".join(self.raw)).split(b"\n")
         starts = [0, *accumulate(map(len, folded))]
         text, done = b"".join(folded), -1
@@ -114,20 +117,20 @@ class Page:
         near = range(max(first - MAX_WRAPS, 0), min(last + MAX_WRAPS, len(self)))
         width = max(map(_width, self.raw[near.start : near.stop]))
         reach = 1 if width >= MAX_LINE_BYTES // 2 else MAX_WRAPS
-        # Long lines nearby, such as a report's prose, hide the width. A message cut short shows it.
+        # Long lines nearby hide the wrap width, but a message that stops early gives it away.
         if _CUT_SHORT.search(b"\n".join(self.raw[first : first + 2])):
             width = _width(self.raw[first])
         start, stop = first, last
         # In an unwrapped log the longest line only seems to fill the width.
         full = [at for at in near[:-1] if _width(self.raw[at]) == width]
         evident = len(full) > 1 and sum(self._continues(at + 1, width) for at in full) > 1
-        evident = evident or first in self._pieces
+        evident = evident or first in self.pieces
         head = self.raw[first]
         begun = evident or not head[:1].isupper() or head.startswith(b"NCCL WARN")
         while begun and start > max(first - reach, 0) and self._continues(start, width):
             start -= 1
         while stop < min(last + reach, len(self) - 1) and self._continues(stop + 1, width):
-            # Digits that are not its own would turn one rank into another.
+            # Joining digits from an unrelated line would turn one rank number into another.
             end, rest = self.raw[stop][-1:], self.raw[stop + 1]
             usual = evident or width % 10 == 0 or _NUMBER_GOES_ON.match(rest)
             names_ranks = b"DeepEP" in self.raw[first]
@@ -136,20 +139,17 @@ class Page:
             stop += 1
         return start, stop
 
-    def joined(self, start: int, stop: int) -> Line:
+    def joined(self, start: int, stop: int) -> LogLine:
         if start == stop:
             return self[start]
         parts = self.raw[start : stop + 1]
-        # Lines of one length were cut anywhere. Ragged ones were cut at spaces, now lost.
+        # A full line was cut in mid-word. A shorter one was cut at a space, which was dropped.
         width = max(map(_width, parts))
         text = b"".join(part if _width(part) == width else part + b" " for part in parts)
         return parse_line(text.decode(errors="replace"))
 
-    def is_piece(self, index: int) -> bool:
-        return index in self._pieces
-
     def _continues(self, index: int, width: int) -> bool:
-        if index in self._pieces:
+        if index in self.pieces:
             return True
         words = self.raw[index].split(maxsplit=1)
         filled = _width(self.raw[index - 1])
@@ -179,20 +179,20 @@ class Page:
             for part in _from_json(line).replace(b"^M", b"\r").splitlines() or [b""]:
                 for offset in range(0, len(part) or 1, MAX_LINE_BYTES):
                     if offset:
-                        self._pieces.add(len(self.raw))
+                        self.pieces.add(len(self.raw))
                     self.raw.append(part[offset : offset + MAX_LINE_BYTES])
                     self.numbers.append(at)
 
 
-def pages(blocks: Iterable[bytes], cues: Cues) -> Iterator[Page]:
-    """A page for each block that holds a cue."""
+def line_windows(blocks: Iterable[bytes], cues: Cues) -> Iterator[LogWindow]:
+    """Yields a window for each block that contains a cue."""
     cleaned = map(_without_decoration, blocks)
     before, block, number = b"", next(cleaned, None), 1
     while block is not None:
         following = next(cleaned, None)
         after = (following or b"")[: CONTEXT_BYTES // 4]
         if cues.occur_in(block + after[:256]):
-            yield Page(before, block, after, number)
+            yield LogWindow(before, block, after, number)
         number += block.count(b"\n")
         before, block = block[-CONTEXT_BYTES:], following
 
@@ -223,7 +223,7 @@ def _holds(data: bytes, *marks: bytes) -> bool:
 
 
 def _from_json(line: bytes) -> bytes:
-    """The text that a container runtime or a log shipper wrapped, each line behind its time."""
+    """Unwraps the JSON record of a container runtime or log shipper, keeping its time and pod."""
     start = _JSON_START.search(line, 0, 200)
     if start is None:
         return line

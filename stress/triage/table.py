@@ -1,4 +1,4 @@
-"""A diagnosis as the `failures` table of a run."""
+"""Writes a diagnosis as a `failures` table, like the one that a run stores."""
 
 import secrets
 from collections import defaultdict

@@ -1,0 +1,1 @@
+"""Launch commands and engine flags, read as the values of a scenario."""

@@ -1,0 +1,158 @@
+"""Reads a job's settings from vLLM and SGLang commands, and from what the engines print."""
+
+import re
+from dataclasses import dataclass, field
+
+_SGLANG = ("launch_server", "sglang serve", "sglang.bench_", "server_args=ServerArgs")
+_VLLM_LAUNCH = ("vllm serve", "vllm.entrypoints.openai.api_server", "non-default args")
+_VLLM = (*_VLLM_LAUNCH, "LLM engine (v")
+_OTHER = (
+    *("vllm bench", "benchmark_serving", "VLLM_ALL2ALL_BACKEND", "Chunked prefill is enabled"),
+    *("DISPATCH_TOKENS_PER_RANK", "in world size", "[config] num_tokens", "- Init COMPLETE"),
+)
+# A manifest spells a command as a list.
+_LISTED = tuple(
+    f"{engine}{between}serve"
+    for engine in ("vllm", "sglang")
+    for between in ('", "', "', '", " - ")
+)
+CUES = (*_SGLANG, *_VLLM, *_OTHER, *_LISTED)
+_BETWEEN_ITEMS = re.compile(r"""(vllm|sglang)(?:["'], ?["']|\s{0,200}- )serve""")
+
+_SPELLINGS = {
+    "model": "model model_path",
+    "tp": "tp tp_size tensor_parallel_size tensor_parallel",
+    "dp": "dp dp_size data_parallel_size data_parallel",
+    "pp": "pp pp_size pipeline_parallel_size",
+    "local_dp": "dpl data_parallel_size_local",
+    "nodes": "nnodes",
+    "world": "nranks size",
+    "chunk": "chunked_prefill_size max_num_batched_tokens num_tokens",
+    "requests": "max_num_seqs max_running_requests",
+    "graph_batch": "cuda_graph_max_bs",
+    "capacity": "sglang_deepep_num_max_dispatch_tokens_per_rank",
+    "input_length": "random_input_len random_input input_len",
+    "redundant_experts": "ep_num_redundant_experts num_redundant_experts",
+    "hidden": "hidden",
+    "exchange": "moe_a2a_backend all2all_backend vllm_all2all_backend",
+    "deepep_mode": "deepep_mode",
+    "dp_attention": "enable_dp_attention",
+    "deepep": "enable_deepep_moe",
+    "two_batch": "enable_two_batch_overlap enable_dbo",
+}
+_KEYS = {spelling: key for key, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_SWITCHES = ("dp_attention", "deepep", "two_batch")
+_WORDS = ("model", "exchange", "deepep_mode")
+_WORD = re.compile(r"[\w./-]{1,300}|[$]")
+_NUMBER = re.compile(r"(\d{1,9})([kK]?)")
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: str
+    origin: str  # file:line
+    per_rank: bool = False  # SGLang prints its prefill chunk after dividing it among DP ranks
+
+
+@dataclass
+class JobSettings:
+    """The first value that the logs give for each setting."""
+
+    settings: dict[str, Setting] = field(default_factory=dict)
+    # Whether sizes are given twice and differ, as they do for a prefill and a decode server.
+    ambiguous: bool = False
+    # By file, the one DP replica that each vLLM command starts. None if it does not show one.
+    replicas: dict[str, set[int | None]] = field(default_factory=dict)
+
+    def read(self, line: str, command: str, file: str, number: int) -> None:
+        """Take the settings of `command`, which starts with `line`, line `number` of `file`."""
+        text, origin = _BETWEEN_ITEMS.sub(r"\1 serve", line), f"{file}:{number}"
+        for engine, cues in (("sglang", _SGLANG), ("vllm", _VLLM)):
+            if any(cue in text for cue in cues):
+                self.settings.setdefault("engine", Setting(engine, origin))
+        words = [w for w in _WORD.findall(command) if w not in ("-", "args")]
+        if any(cue in text for cue in _VLLM_LAUNCH):
+            self.replicas.setdefault(file, set()).add(_only_replica(words))
+        for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
+            if before in ("vllm", "sglang") and word == "serve" and after and after[0] not in "-$":
+                # In a sentence, the word after `vllm serve` is not a model.
+                if re.search(r"[/\d]", after):
+                    self.settings.setdefault("model", Setting(after, origin))
+            elif key := _KEYS.get(word.lstrip("-").replace("-", "_").lower().rpartition(".")[2]):
+                is_a_word = word.isalpha() and key != "world" and f"{word}=" not in text
+                if not (is_a_word and f"'{word}':" not in text) and (
+                    word != "size" or before == "world"
+                ):
+                    self._set(key, after, origin, per_rank="ServerArgs" in text)
+
+    def text(self, key: str) -> str:
+        return self.settings[key].value if key in self.settings else ""
+
+    def number(self, key: str) -> int | None:
+        return int(self.text(key)) if key in self.settings else None
+
+    @property
+    def ranks(self) -> int | None:
+        """The number of ranks in the expert-parallel group."""
+        tp, dp = self.number("tp"), self.number("dp")
+        if self.text("engine") == "sglang" and tp:
+            return tp
+        if dp and (tp or self.text("engine") == "vllm"):
+            return (tp or 1) * dp
+        return max(tp or 0, (self.number("world") or 0) // (self.number("pp") or 1)) or None
+
+    @property
+    def certain_ranks(self) -> int | None:
+        """`ranks`, or None if it is too unsure for blame, as when vLLM's DP size is missing."""
+        size = "tp" if self.text("engine") == "sglang" else "dp"
+        whole = size in self.settings and (self.number("pp") or 1) == 1
+        return self.ranks if whole and not self.ambiguous else None
+
+    @property
+    def ranks_per_node(self) -> int | None:
+        if local := self.number("local_dp"):
+            size = local * (self.number("tp") or 1)
+            if size != self.ranks or size <= 8:  # vLLM prints the DP size here by default
+                return size
+        nodes, ranks = self.number("nodes"), self.ranks
+        if nodes and ranks and (total := ranks * (self.number("pp") or 1)) % nodes == 0:
+            return min(total // nodes, ranks) if total // nodes <= 16 else None
+        return None
+
+    @property
+    def attention_dp(self) -> int:
+        """The DP size of SGLang's DP attention, or 1. SGLang divides its batch flags by it."""
+        return (self.number("dp") or 1) if self.text("dp_attention") else 1
+
+    def _set(self, key: str, value: str, origin: str, per_rank: bool) -> None:
+        if key in _SWITCHES:
+            if value.lower() == "false":
+                return
+            value = "true"
+        elif key in _WORDS:
+            if value.lower() in ("", "none", "$") or value.startswith("-"):
+                return
+        elif (number := _NUMBER.fullmatch(value.rstrip("."))) and int(number[1]):
+            value = str(int(number[1]) * {"": 1, "k": 1000, "K": 1024}[number[2]])
+        else:
+            return
+        self.ambiguous |= key in ("tp", "dp") and self.text(key) not in ("", value)
+        # A process has communicators of several sizes, and the largest is the world.
+        if key not in self.settings or (key == "world" and int(value) > int(self.text(key))):
+            self.settings[key] = Setting(value, origin, per_rank)
+
+
+def gives_settings(line: str) -> bool:
+    """Whether the line starts a launch command, or is one in which an engine prints settings."""
+    text = _BETWEEN_ITEMS.sub(r"\1 serve", line)
+    return any(cue in text for cue in CUES)
+
+
+def _only_replica(words: list[str]) -> int | None:
+    """The DP replica that a vLLM command starts, if it names exactly one."""
+    names = (word.lstrip("-").replace("-", "_") for word in words)
+    values = dict(zip(names, words[1:], strict=False))
+    replica = values.get("data_parallel_rank", values.get("dpn", ""))
+    if not replica and values.get("data_parallel_size_local", values.get("dpl")) == "1":
+        replica = values.get("data_parallel_start_rank", values.get("dpr", ""))
+    return int(replica) if re.fullmatch(r"\d{1,4}", replica) else None

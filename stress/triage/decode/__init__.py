@@ -1,0 +1,1 @@
+"""Lines to messages: what each line reports, and which rank printed it."""

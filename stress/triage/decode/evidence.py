@@ -1,0 +1,106 @@
+"""What a scan keeps of the logs. Its size is bounded, however long they are."""
+
+from dataclasses import dataclass, field
+
+from stress.deployment.settings import JobSettings
+from stress.kinds import FailureKind, Phase
+from stress.triage.decode.deepep import DeepEPTimeout
+from stress.triage.decode.signatures.model import LogSignature
+from stress.triage.decode.signatures.model import MessageRole as Role
+from stress.triage.read.lines import Timestamp, VllmWorker
+
+MAX_EVENTS = 20_000
+MAX_TIMEOUTS = 50_000
+MAX_MESSAGE_CHARS = 600
+
+
+@dataclass
+class LogEvent:
+    """The first line in which one process printed a message, and how often it printed it."""
+
+    signature: LogSignature
+    file: str
+    line: int
+    message: str
+    phase: Phase = Phase.UNKNOWN
+    rank: int | None = None
+    engine: int | None = None
+    writer: str = ""
+    place: str = ""
+    stamp: Timestamp | None = None
+    mentioned: bool = False  # in prose or source code, rather than printed
+    bare: bool = False  # with no prefix and no traceback, as a report's title quotes it
+    quiet: bool = False  # logged below the level of an error
+    count: int = 1
+    dump: tuple[str, ...] = ()  # the lines around it, for the messages that come with a dump
+    worker: VllmWorker | None = None
+
+    @property
+    def kind(self) -> FailureKind:
+        return self.signature.kind
+
+    @property
+    def role(self) -> Role:
+        return self.signature.role
+
+
+@dataclass(frozen=True)
+class PrintTime:
+    """When a line without a timestamp was printed, as far as the lines around it show."""
+
+    starts: int  # how many server starts lie between the file's first timeout and this one
+    before: Timestamp | None
+    after: Timestamp | None
+
+
+@dataclass(frozen=True)
+class TimeoutLine:
+    """A DeepEP timeout line, with the rank and host that its prefix gives."""
+
+    timeout: DeepEPTimeout
+    file: str
+    line: int
+    place: str
+    rank: int | None
+    worker: VllmWorker | None = None
+    moment: PrintTime | None = None
+
+
+@dataclass(frozen=True)
+class WatchdogLine:
+    """One rank's position in one process group, as PyTorch's NCCL watchdog reports it."""
+
+    rank: int
+    group_rank: int
+    group: str | None
+    file: str
+    line: int
+    # The collective that timed out. None in a line that gives only the counters.
+    sequence: int | None = None
+    operation: str = ""
+    sizes: tuple[int, int] | None = None
+    enqueued: int | None = None
+    is_global: bool = True  # False if `rank` only counts within a part of the job
+    unique_group: bool = False  # `group` is the same name on all of its ranks, and on no others
+    worker: VllmWorker | None = None
+
+
+@dataclass
+class LogEvidence:
+    events: dict[tuple[object, ...], LogEvent] = field(default_factory=dict)
+    timeouts: dict[tuple[object, ...], TimeoutLine] = field(default_factory=dict)
+    collectives: dict[tuple[object, ...], WatchdogLine] = field(default_factory=dict)
+    signatures: set[tuple[str, bool]] = field(default_factory=set)  # of `events`: name, mentioned
+    job: JobSettings = field(default_factory=JobSettings)
+    files: list[str] = field(default_factory=list)
+    ranks_with_own_file: set[int] = field(default_factory=set)
+    unread: list[str] = field(default_factory=list)
+    size_bytes: int = 0
+    folded_by_ray: bool = False
+    overflowed: bool = False
+    unplaced_workers: bool = False  # the logs do not show some vLLM workers' DP replica
+
+    @property
+    def complete(self) -> bool:
+        """Whether no lines were lost, so that a rank with no line really printed none."""
+        return not (self.folded_by_ray or self.overflowed)

@@ -1,0 +1,82 @@
+"""Tells a message that a program printed from one that a person or source code mentions."""
+
+import re
+from enum import Enum, auto
+
+from stress.triage.read.lines import LogLine
+
+
+class Occurrence(Enum):
+    PRINTED = auto()
+    MENTIONED = auto()  # in a title, a sentence or source code: it counts if nothing was printed
+    IRRELEVANT = auto()  # denied, caught, searched for, or part of a request
+
+
+_REQUEST = re.compile(
+    r"Received request|Receive: obj=|Finish: obj=|Generated response|\bprompt(?:: |=)['\"]"
+    r"|['\"]role['\"]: ?['\"](?:user|assistant)|server_args=|non-default args"
+    r"|Generated text:|\"choices\": ?\[|\.py::test_\w{1,100}\[[^\]]{0,200}$"
+)
+_CODE = re.compile(
+    r"(?:except|if|elif|class|def|with) .{1,300}:$|(?:from \S{1,80} )?import \w|catch ?\(|//"
+    r"|(?:[$+] )?(?:sudo )?(?:e?grep|dmesg .{0,20}\||export) |.{0,120}\| ?e?grep "
+)
+_RAISES = re.compile(r"(?:raise|assert|throw|return) |(?:printf?|logger\.\w{1,10})\(|f?\"")
+_TITLE = re.compile(
+    r"\[(?:bug|usage|feature|question|help|misc|perf|install|rfc|doc|ci|issue|fix)[\w ]{0,12}\]"
+    r"|#{1,6} |[-*\u2022] |\d\d?\. |title:|re: ",
+    re.IGNORECASE,
+)
+_PRINTED = re.compile(
+    r"`{0,3}(?:E {3,40})?(?:[\w.]{0,80}(?:Error|Exception)\b|what\(\)|DeepEP|Warning:|NVRM|Fatal"
+    r"|Failed:|Assertion|\[?/)"
+)
+_SOURCE_LOCATION = re.compile(r"\.(?:cu|cuh|cc|cpp|c|h|hpp)[:(]\d|NCCL WARN|UCX ")
+_PERSONAL = re.compile(r"\b(?:I|[Ww]e|[Mm]y|[Oo]ur|[Aa]nyone)\b(?![/:=])|[\u4e00-\u9fff]")
+_NARRATIVE = re.compile(
+    r"\b(?:gets?|got|getting|sees?|saw|seen|hits?|crash(?:es|ing)|fails|throws?|raises|causes?"
+    r"|causing|leads?|results|runs?|ran|running|but|because|if|when|after|like|similar|about|this"
+    r"|it|there|also|same|sometimes|previously|earlier|maybe|might|would|should|avoid|fix(?:es|ed)?"
+    r"|no|not|never|without)\b",
+    re.IGNORECASE,
+)
+_DENIAL = re.compile(
+    r"(?:\b(?:no|not|never|without|nor|neither|avoids?|prevents?|ruled? out)|n't)\b"
+    r"(?! (?:work|sure|know|understand|start|run))[^.,;:!?]{0,40}$",
+    re.IGNORECASE,
+)
+_ADVICE = re.compile(
+    r"\b(?:if you|in case of|avoid|prevent|risk of|(?:may|might|can|could) (?:cause|lead|result))"
+    r"[^.:]{0,60}$",
+    re.IGNORECASE,
+)
+_PLAN = re.compile(r"\b(?:will|would|setting|watching for)\b[^.:]{0,40}$", re.IGNORECASE)
+
+
+def occurrence(line: LogLine, cue_at: int) -> Occurrence:
+    """Whether the cue at offset `cue_at` of the line was printed, mentioned, or is irrelevant."""
+    before = line.text[max(cue_at - 300, 0) : cue_at]
+    if _REQUEST.search(line.text, 0, cue_at) and not line.text.startswith("DeepEP", cue_at):
+        return Occurrence.IRRELEVANT
+    if _CODE.match(line.body) and not _PERSONAL.search(line.body):
+        return Occurrence.IRRELEVANT
+    if _RAISES.match(line.body) or "UserWarning:" in before:
+        return Occurrence.MENTIONED
+    if _ADVICE.search(before) and (line.logged or not _PERSONAL.search(line.body)):
+        return Occurrence.IRRELEVANT
+    if line.quiet and _PLAN.search(before):
+        return Occurrence.IRRELEVANT
+    if line.logged:
+        return Occurrence.PRINTED
+    if not _TITLE.match(line.text):
+        if _PRINTED.match(line.body) or _SOURCE_LOCATION.search(before):
+            return Occurrence.PRINTED
+        in_a_sentence = before in ("A ", "An ") or _NARRATIVE.search(before) or "`" in before
+        if not (_PERSONAL.search(line.body) or in_a_sentence):
+            return Occurrence.PRINTED
+    # A "not" inside the quoted error denies nothing.
+    return (
+        Occurrence.IRRELEVANT
+        if _DENIAL.search(before.partition("Error: ")[0])
+        else Occurrence.MENTIONED
+    )

@@ -1,0 +1,1 @@
+"""Messages to a cause: what failed first, who waited for whom, and whom to suspect."""

@@ -1,0 +1,1 @@
+"""Text to lines: files, compression, encodings, wrappers and prefixes."""

@@ -1,0 +1,1 @@
+"""A cause to a scenario that `epstress run` can run."""
