@@ -65,7 +65,7 @@ def one_try(bound, cluster, out, stretch, runs):
 
 
 def changes_of(result):
-    return {change["metric"]: change["change"] for change in result["speed"]}
+    return {change.metric: change.change for change in result.speed}
 
 
 def mean_changes(tries):
@@ -95,8 +95,8 @@ def main(bound, tries, runs, out):
             gain = max(mean_changes(slowed).values()) / statistics.mean(stretches)
             stretch = SLOWDOWN / max(gain, 0.5)
             if number:
-                verdicts.update((*key, result["verdict"]) for key, result in results.items())
-            said = [f"{side} {r['verdict']}" for (side, n), r in results.items() if n == runs]
+                verdicts.update((*key, result.verdict.value) for key, result in results.items())
+            said = [f"{side} {r.verdict}" for (side, n), r in results.items() if n == runs]
             print(f"try {number}: {max(slowed[-1].values()):+.0%}, {', '.join(said)}", flush=True)
     measured = mean_changes(slowed[1:])
     print("slowed by", ", ".join(f"{metric} {change:+.1%}" for metric, change in measured.items()))

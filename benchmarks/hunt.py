@@ -71,9 +71,9 @@ def shrinks(run, session):
     failed = Failed.read(run)
     result = shrink(failed, Budget(duration_s=300), session)
     print_shrink(result, Console())
-    print(f"from {result['before']} in {result['trials']} runs, {result['duration_s']:.0f} s\n")
-    is_small = all(result["after"][key] <= most for key, most in MOST.items())
-    return result["verdict"] == "pass" and is_small
+    print(f"from {result.before} in {result.trials} runs, {result.duration_s:.0f} s\n")
+    is_small = all(getattr(result.after, key) <= most for key, most in MOST.items())
+    return result.verdict == "pass" and is_small
 
 
 def shrinks_large(name, session):
@@ -89,7 +89,7 @@ def finds_the_switch(session):
     path.write_text(SWITCHED)
     result = sweep(arms_of(str(path), [], VARIED), 6, session)
     print_sweep(result, Console())
-    return result["causes"] == [SWITCH]
+    return result.causes == [SWITCH]
 
 
 @click.command(help=__doc__)

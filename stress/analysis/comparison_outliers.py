@@ -6,13 +6,13 @@ One run has no noise of its own to go by, so the other scenarios' ratios stand i
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from stress.analysis.comparison_speed import MIN_RUNS, Pairing
 from stress.analysis.statistics import t_quantile
 from stress.analysis.trials import TIMES
+from stress.history.results.compare import SlowScenario
 
 # One scenario counts from this many times the threshold.
 _THRESHOLD_FACTOR = 2
@@ -26,19 +26,19 @@ _MEDIAN_DEVIATION = 0.6745
 
 def slow_scenarios(
     pairings: Sequence[Pairing], threshold: float, confidence: float
-) -> list[dict[str, Any]]:
+) -> list[SlowScenario]:
     """One entry for each such scenario, with the time that slowed most. The worst comes first."""
     tail = (1 - confidence) / max(1, len(pairings) * len(TIMES))
     found = (one for metric in TIMES for one in _outliers(pairings, metric, threshold, tail))
-    worst: dict[str, dict[str, Any]] = {}
-    for one in sorted(found, key=lambda one: -one["change"]):
-        worst.setdefault(one["path"], one)
+    worst: dict[str, SlowScenario] = {}
+    for one in sorted(found, key=lambda one: -one.change):
+        worst.setdefault(one.path, one)
     return list(worst.values())
 
 
 def _outliers(
     pairings: Sequence[Pairing], metric: str, threshold: float, tail: float
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[SlowScenario]:
     timed = [
         (pairing.name, base, new)
         for pairing in pairings
@@ -61,11 +61,11 @@ def _outliers(
         ratio, is_judged_alone = after / before, min(len(base), len(new)) >= MIN_RUNS
         stands_out = math.log(ratio) - usual > scale * min(margin, math.log(_ALWAYS_RATIO))
         if stands_out and ratio > 1 + _THRESHOLD_FACTOR * threshold and not is_judged_alone:
-            yield {
-                "scenario": name,
-                "metric": metric,
-                "base": before,
-                "new": after,
-                "change": ratio - 1,
-                "path": new[0].path,
-            }
+            yield SlowScenario(
+                scenario=name,
+                metric=metric,
+                base=before,
+                new=after,
+                change=ratio - 1,
+                path=new[0].path,
+            )

@@ -4,10 +4,10 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from stress.analysis.statistics import Estimate
 from stress.analysis.trials import HOST_TAIL, TAILS, TIMES, Trial
+from stress.history.results.compare import BothCounts, BothMeans, JudgedTime, ScenarioChange
 
 MIN_RUNS = 5
 # A pass must rule out a slowdown of this many times the threshold, with this chance of error.
@@ -16,7 +16,7 @@ UNSEEN_FACTOR, _UNSEEN_TAIL = 3, 0.05
 TAIL_FACTOR = 3
 # A busy host holds up a call, which waits for its peers, this many times as much as the experts.
 _HOST_DELAY_FACTOR = 4
-# Of the runs, for the builds to have taken turns. The rest have lost their partner.
+# The builds took turns if this share of the runs have a partner from the other side.
 _SHARE_IN_TWOS = 0.9
 
 
@@ -35,7 +35,7 @@ class Pairing:
 
 @dataclass(frozen=True)
 class _Sample:
-    """One time, of one scenario or of many. Each entry is a scenario's runs, base and new."""
+    """One metric, over the runs of one scenario or of a pool of scenarios."""
 
     name: str
     metric: str
@@ -46,7 +46,7 @@ class _Sample:
         return [(base, new) for base, new in sides if base and new]
 
     def turns(self) -> list[float]:
-        """If one scenario's runs came in twos, one of each side: new over base in each two."""
+        """If the two builds took turns at one scenario, the ratio of new to base in each turn."""
         if len(self.pairings) > 1:
             return []
         runs = sorted(
@@ -74,24 +74,24 @@ class _Sample:
         mean = statistics.geometric_mean
         return Estimate.of([mean(new) / mean(base) for base, new in values])
 
-    def means(self, key: str) -> dict[str, float] | None:
+    def means(self, key: str) -> BothMeans | None:
         values, mean = self.values(key), statistics.geometric_mean
         if not values:
             return None
         base, new = (mean(mean(pair[side]) for pair in values) for side in (0, 1))
-        return {"base": base, "new": new}
+        return BothMeans(base=base, new=new)
 
 
 def speed_changes(
     pairings: Sequence[Pairing], threshold: float, confidence: float
-) -> list[dict[str, Any]]:
+) -> list[JudgedTime]:
     """One entry for each time that has enough runs. `confidence` holds for all of them at once."""
     return _changes(pairings, TIMES, threshold, confidence, _judge_time)
 
 
 def tail_changes(
     pairings: Sequence[Pairing], threshold: float, confidence: float
-) -> list[dict[str, Any]]:
+) -> list[JudgedTime]:
     """The same for the 99th percentiles, of the runs that have them."""
     return _changes(pairings, TAILS, threshold, confidence, _judge_tail)
 
@@ -102,22 +102,22 @@ def _changes(
     threshold: float,
     confidence: float,
     judge: Callable[[_Sample, float, float], str],
-) -> list[dict[str, Any]]:
+) -> list[JudgedTime]:
     samples = [sample for metric in metrics for sample in _samples(pairings, metric)]
     samples.sort(key=lambda sample: sample.name)
     parts = [part for sample in samples for part in _parts(sample)]
     tail = (1 - confidence) / max(1, len(samples) + len(parts))
 
-    def change(sample: _Sample) -> dict[str, Any]:
+    def change(sample: _Sample) -> JudgedTime:
         return _change(sample, judge(sample, threshold, tail), tail)
 
     # A part is there to show a slowdown that the mean of its pool hides, and for nothing else.
-    slower = [one for one in map(change, parts) if one["judgement"] == "slower"]
+    slower = [one for one in map(change, parts) if one.judgement == "slower"]
     return [*map(change, samples), *slower]
 
 
 def unjudged(pairings: Sequence[Pairing], metrics: Sequence[str] = TIMES) -> list[int]:
-    """The indices of those that have no part in any entry."""
+    """The indices of the scenarios whose speed was judged neither alone nor in a pool."""
     samples = (sample for metric in metrics for sample in _samples(pairings, metric))
     judged = {id(pairing) for sample in samples for pairing in sample.pairings}
     return [index for index, pairing in enumerate(pairings) if id(pairing) not in judged]
@@ -177,33 +177,33 @@ def _own_share(sample: _Sample) -> float:
     calls, experts = sample.means(sample.metric), sample.means(HOST_TAIL)
     if calls is None or experts is None:
         return 1.0
-    delay_us = _HOST_DELAY_FACTOR * max(0.0, experts["new"] - experts["base"])
-    return max(calls["base"], calls["new"] - delay_us) / calls["new"]
+    delay_us = _HOST_DELAY_FACTOR * max(0.0, experts.new - experts.base)
+    return max(calls.base, calls.new - delay_us) / calls.new
 
 
-def _change(sample: _Sample, judgement: str, tail: float) -> dict[str, Any]:
+def _change(sample: _Sample, judgement: str, tail: float) -> JudgedTime:
     ratio = sample.ratio()
     low, high = ratio.interval(tail)
     values = sample.values(sample.metric)
     mean = statistics.geometric_mean
     ratios = [mean(new) / mean(base) for base, new in values]
     worst = max(range(len(ratios)), key=ratios.__getitem__)
-    return {
-        "scenario": sample.name,
-        "metric": sample.metric,
-        "judgement": judgement,
-        **(sample.means(sample.metric) or {}),
-        "change": ratio.value - 1,
-        "interval": [low - 1, high - 1],
-        # Of a pool: the one scenario that slowed most, which alone proves nothing.
-        "worst": {"scenario": sample.pairings[worst].name, "change": ratios[worst] - 1}
+    return JudgedTime(
+        scenario=sample.name,
+        metric=sample.metric,
+        judgement=judgement,
+        base=mean(mean(base) for base, _ in values),
+        new=mean(mean(new) for _, new in values),
+        change=ratio.value - 1,
+        interval=[low - 1, high - 1],
+        worst=ScenarioChange(scenario=sample.pairings[worst].name, change=ratios[worst] - 1)
         if len(values) > 1
         else None,
-        "runs": {"base": sum(len(b) for b, _ in values), "new": sum(len(n) for _, n in values)},
-        "in_turns": bool(sample.turns()),
+        runs=BothCounts(base=sum(len(b) for b, _ in values), new=sum(len(n) for _, n in values)),
+        in_turns=bool(sample.turns()),
         # The same bytes over that time, so no further test.
-        "gb_per_s": sample.means(sample.metric.replace("_us", "_gb_per_s")),
-    }
+        gb_per_s=sample.means(sample.metric.replace("_us", "_gb_per_s")),
+    )
 
 
 def _values(trials: Sequence[Trial], key: str) -> list[float]:

@@ -29,7 +29,7 @@ class Metric(Word):
         return f"{value:,.0f} {self.unit}"
 
 
-class Series:
+class TimeSeries:
     """Times and values, thinned evenly so that a week takes no more room than a minute."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Trend:
     drifted: bool
 
 
-def trend_of(series: Series, metric: Metric, limit: float) -> Trend | None:
+def trend_of(series: TimeSeries, metric: Metric, limit: float) -> Trend | None:
     """None with too few samples. Latency's `limit` is a share, and the others' an amount."""
     if len(series.points) < MIN_SAMPLES:
         return None

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from stress.analysis.statistics import holm, logrank_scores, shuffled_p
 from stress.analysis.trials import CONFIDENCE, TIMES, Trial, per_million, speed_of
+from stress.history.results.series import EffectLevel, OptionEffect
 
 FAILURES = "failures"
 # A trial, and its arm's value for each varied key.
@@ -42,34 +42,35 @@ class _Question:
             values = [math.log(trial.speed[self.metric]) for trial in trials]
         return shuffled_p(values, [self.level(one) for one in settings], blocks)
 
-    def levels(self) -> list[dict[str, Any]]:
+    def levels(self) -> list[EffectLevel]:
         """The worst first."""
         groups: dict[str, list[Trial]] = {}
         for settings, trial in self.samples:
             groups.setdefault(self.level(settings), []).append(trial)
-        levels = [{"value": value, **self._tally(trials)} for value, trials in groups.items()]
-        return sorted(levels, key=lambda level: -level["figure"])
+        levels = [self._tally(value, trials) for value, trials in groups.items()]
+        return sorted(levels, key=lambda level: -level.figure)
 
-    def _tally(self, trials: list[Trial]) -> dict[str, Any]:
+    def _tally(self, value: str, trials: list[Trial]) -> EffectLevel:
+        runs = len(trials)
         if self.metric != FAILURES:
-            return {"runs": len(trials), "figure": speed_of(trials)[self.metric]["value"]}
+            return EffectLevel(value=value, runs=runs, figure=speed_of(trials)[self.metric].value)
         failed = sum(trial.signature is not None for trial in trials)
         rate = per_million(failed, trials)
-        return {"runs": len(trials), "failed": failed, "figure": rate["value"] if rate else 0.0}
+        return EffectLevel(value=value, runs=runs, failed=failed, figure=rate.value if rate else 0)
 
 
-def effects_of(samples: Sequence[Sample]) -> list[dict[str, Any]]:
+def effects_of(samples: Sequence[Sample]) -> list[OptionEffect]:
     """One entry for each key and metric. `CONFIDENCE` holds for all of them at once."""
     questions = [question for question in _questions(samples) if question.can_be_asked()]
     p_values = holm([question.p_value() for question in questions])
     return [
-        {
-            "key": question.key,
-            "metric": question.metric,
-            "p": p,
-            "significant": p < 1 - CONFIDENCE,
-            "levels": question.levels(),
-        }
+        OptionEffect(
+            key=question.key,
+            metric=question.metric,
+            p=p,
+            significant=p < 1 - CONFIDENCE,
+            levels=question.levels(),
+        )
         for question, p in zip(questions, p_values, strict=True)
     ]
 

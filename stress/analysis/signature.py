@@ -1,10 +1,12 @@
-"""What makes two failures the same one, whatever the shape of the runs that showed them."""
+"""Decides whether two failures are the same bug, whatever the shape of their runs."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from stress.history.results.base import StoredSignature
+from stress.history.results.run import RunFailure, RunResult
 from stress.kinds import FailureKind, Phase
 from stress.triage.origin import split_message
 
@@ -43,9 +45,32 @@ class Signature:
         kind = f"{self.kind} ({detail})" if detail else self.kind
         return f"{kind} in {self.phase}" if self.phase else kind
 
-    def as_json(self) -> dict[str, Any]:
+    @classmethod
+    def of(cls, failure: RunFailure) -> "Signature":
+        """Its phase is that of the call that failed, where that is known.
+
+        Warm-up makes the same calls as a step, so a bug that depends on the shape shows there in
+        one run and in step 9 of another.
+        """
+        phase, mismatch = failure.call or failure.phase, None
+        if failure.kind == FailureKind.WRONG_RESULT:
+            phase = _CALL_OF_BUFFER.get(failure.buffer or "", phase)
+            mismatch = _MISMATCHES.get(failure.mismatch or "", failure.mismatch)
+        exception = place = None
+        if failure.kind == FailureKind.UNKNOWN:
+            text, origin = split_message(failure.message)
+            exception = named[1] if (named := _EXCEPTION_TYPE.match(text)) else None
+            place = origin.place if origin else None
+        return cls(failure.kind, phase and str(phase), mismatch, exception, place)
+
+    @classmethod
+    def from_stored(cls, stored: StoredSignature) -> "Signature":
+        return cls(stored.kind, stored.phase, stored.mismatch, stored.exception, stored.place)
+
+    def stored(self) -> StoredSignature:
         always = ("kind", "phase", "mismatch")
-        return {key: value for key, value in asdict(self).items() if value or key in always}
+        fields = {key: value for key, value in asdict(self).items() if value or key in always}
+        return StoredSignature(**fields)
 
     def may_be(self, other: "Signature") -> bool:
         """Whether they agree in all that both know. An earlier release stored no place."""
@@ -57,7 +82,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class Wording:
-    """What a failure of a broad kind said, less what differs from run to run."""
+    """The message of a failure of a broad kind, without the parts that differ between runs."""
 
     words: str
     # The source line that raised it, if that is known.
@@ -76,23 +101,11 @@ class Wording:
         return self.words == other.words and len(statements) <= 1
 
 
-def signature_of(result: Mapping[str, Any]) -> Signature | None:
-    """Of the first cause in a run's `verdict.json`, expected or not. None if it has none.
+def signature_of(result: RunResult | Mapping[str, Any]) -> Signature | None:
+    """The signature of a run's first cause, expected or not. None if the run had no failure.
 
-    Warm-up makes the same calls as a step, so a bug that depends on the shape shows there in one
-    run and in step 9 of another. The phase is therefore that of the call, where it is known.
     Wrong data beside a fault comes before the failure that the fault was bound to cause.
     """
-    failure = result.get("wrong_data") or result.get("failure")
-    if not failure:
-        return None
-    phase, mismatch = failure.get("call") or failure.get("phase"), None
-    if failure["kind"] == FailureKind.WRONG_RESULT:
-        phase = _CALL_OF_BUFFER.get(failure.get("buffer"), phase)
-        mismatch = _MISMATCHES.get(failure.get("mismatch"), failure.get("mismatch"))
-    exception = place = None
-    if failure["kind"] == FailureKind.UNKNOWN:
-        text, origin = split_message(failure.get("message") or "")
-        exception = named[1] if (named := _EXCEPTION_TYPE.match(text)) else None
-        place = origin.place if origin else None
-    return Signature(str(failure["kind"]), phase and str(phase), mismatch, exception, place)
+    run = RunResult.model_validate(result)
+    failure = run.wrong_data or run.failure
+    return None if failure is None else Signature.of(failure)

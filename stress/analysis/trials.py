@@ -1,4 +1,4 @@
-"""A run as one sample among many, and what a set of them adds up to."""
+"""A run as one sample of a campaign, and the totals and rates of many such samples."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,9 @@ from typing import Any
 from stress.analysis.signature import Signature, signature_of
 from stress.analysis.statistics import Estimate, count_interval, proportion_interval
 from stress.analysis.wording import counted
+from stress.history.results.base import WhatRan
+from stress.history.results.run import RunResult
+from stress.history.results.series import Figure, SeriesFinding, SeriesRun
 from stress.kinds import Outcome, Phase, Verdict
 from stress.scenario.schema import Scenario
 
@@ -31,21 +34,20 @@ class Trial:
     signature: Signature | None = None
     # Whether a fault can have caused the failure that has that signature.
     injected: bool = False
-    # Of the failure.
+    # The failure's message, and its step, which is None before the first step.
     message: str = ""
-    # Of the failure. None before the first step.
     step: int | None = None
     in_warm_up: bool = False
     # The ranks that were blamed, that sent a wrong row or that saw the failure.
     involved: tuple[int, ...] = ()
-    # Those of the steps, up to and including the one that failed.
+    # The dispatches made in steps, up to and including the one that failed.
     dispatches: int = 0
     # Of `TIMES` and `RATES`. Empty unless the run passed clean, on GPUs of its own.
     speed: Mapping[str, float] = field(default_factory=dict)
     seed: int = 0
     backend: str = ""
     transport: str = ""
-    # Of each node.
+    # The host of each node.
     hosts: tuple[str, ...] = ()
     gpus: int = 0
     shared_gpus: bool = False
@@ -55,34 +57,42 @@ class Trial:
     replay: str = ""
 
     @classmethod
-    def of(cls, result: Mapping[str, Any], scenario: Scenario) -> "Trial":
-        """From a run's `verdict.json`."""
-        failure, layers = result["failure"], scenario.model.layers
-        rounds = result["steps_completed"] * layers
+    def of(cls, result: RunResult, scenario: Scenario) -> "Trial":
+        failure, layers = result.failure, scenario.model.layers
+        rounds = result.steps_completed * layers
         if failure is not None:
-            rounds = (failure["step"] or 0) * layers + failure.get("layer", 0) + 1
-        same = ("path", "verdict", "outcome", "reason", "seed", "backend", "transport", "gpus")
+            rounds = (failure.step or 0) * layers + (failure.layer or 0) + 1
         return cls(
-            **{key: result[key] for key in (*same, "shared_gpus", "duration_s", "replay")},
-            started_at=str(result.get("started_at") or ""),
+            path=result.path,
+            verdict=result.verdict.value,
+            outcome=result.outcome,
+            reason=result.reason,
             signature=signature_of(result),
-            injected=bool(result.get("injected")) and not result.get("wrong_data"),
-            message=str((failure or {}).get("message") or ""),
-            step=failure and failure["step"],
-            in_warm_up=failure is not None and failure["phase"] == Phase.WARMUP,
-            involved=_involved(result) if failure else (),
+            injected=result.injected and result.wrong_data is None,
+            message=failure.message if failure else "",
+            step=failure.step if failure else None,
+            in_warm_up=failure is not None and failure.phase == Phase.WARMUP,
+            involved=_involved(result),
             dispatches=rounds * scenario.workload.microbatches,
             speed=_speed(result),
-            hosts=tuple(node["host"] for node in result.get("placement", ())),
+            seed=result.seed,
+            backend=result.backend,
+            transport=result.transport,
+            hosts=tuple(node.host for node in result.placement),
+            gpus=result.gpus,
+            shared_gpus=result.shared_gpus,
+            started_at=result.started_at,
+            duration_s=result.duration_s,
+            replay=result.replay,
         )
 
     @property
     def counts(self) -> bool:
-        """Whether it is evidence. A run that was stopped says nothing of what would have come."""
+        """Whether it gave a result. A run that was stopped might still have failed."""
         return self.signature is not None or self.verdict != Verdict.INCONCLUSIVE
 
     def shows(self, signature: Signature) -> bool:
-        """An earlier release did not say in which call of warm-up a run had failed."""
+        """Whether it has that failure. In an old signature, `warmup` matches any call in it."""
         if self.signature is None:
             return False
         if self.in_warm_up and signature.phase == Phase.WARMUP:
@@ -97,50 +107,52 @@ class Trial:
             return f"{self.signature}, {when}{', injected' * self.injected}"
         return "clean" if self.verdict == Verdict.PASS else f"{self.verdict}, {self.reason}"
 
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "path": self.path,
-            "verdict": self.verdict,
-            "outcome": self.outcome,
-            "signature": self.signature and self.signature.as_json(),
-            "injected": self.injected,
-            "step": self.step,
-            "dispatches": self.dispatches,
-            "seed": self.seed,
-        }
+    def stored(self) -> SeriesRun:
+        return SeriesRun(
+            path=self.path,
+            verdict=self.verdict,
+            outcome=self.outcome,
+            signature=self.signature.stored() if self.signature else None,
+            injected=self.injected,
+            step=self.step,
+            dispatches=self.dispatches,
+            seed=self.seed,
+        )
 
 
-def _involved(result: Mapping[str, Any]) -> tuple[int, ...]:
-    failure, culprit = result["failure"], result["culprit"] or {}
-    named = (*culprit.get("ranks", ()), failure.get("sender"), failure.get("rank"))
+def _involved(result: RunResult) -> tuple[int, ...]:
+    if result.failure is None:
+        return ()
+    blamed = result.culprit.ranks if result.culprit else []
+    named = (*blamed, result.failure.sender, result.failure.rank)
     return tuple(rank for rank in named if rank is not None)
 
 
-def _speed(result: Mapping[str, Any]) -> dict[str, float]:
-    speed = result["speed"]
-    is_sound = (result["verdict"], result["outcome"]) == (Verdict.PASS, Outcome.CLEAN)
-    if not is_sound or not speed or speed["shared_gpu"] or not speed["steps_per_s"]:
+def _speed(result: RunResult) -> dict[str, float]:
+    speed = result.speed
+    is_sound = result.verdict is Verdict.PASS and result.outcome == Outcome.CLEAN
+    if not is_sound or speed is None or speed.shared_gpu or not speed.steps_per_s:
         return {}
-    figures = {**speed, "step_us": _MILLION / speed["steps_per_s"]}
-    return {key: figures[key] for key in TIMES + RATES if 0 < figures.get(key, 0) < math.inf}
+    figures = {**dict(speed), "step_us": _MILLION / speed.steps_per_s}
+    return {key: figures[key] for key in TIMES + RATES if 0 < (figures[key] or 0) < math.inf}
 
 
-def what_ran(trials: Sequence[Trial]) -> dict[str, Any]:
+def what_ran(trials: Sequence[Trial]) -> WhatRan:
     """Every result names its back end, its transport, and its real hosts and GPUs."""
     ran = [trial for trial in trials if trial.outcome != Outcome.NOT_STARTED]
     # A short run may send too little to tell.
     transports = sorted({trial.transport for trial in ran} - {"none", "unknown"})
-    return {
-        "backend": ", ".join(dict.fromkeys(trial.backend for trial in ran)) or None,
-        "transport": ", ".join(transports) or (ran[0].transport if ran else None),
-        "hosts": len({host for trial in ran for host in trial.hosts}),
-        "gpus": max((trial.gpus for trial in ran), default=0),
-        "shared_gpus": any(trial.shared_gpus for trial in ran),
-    }
+    return WhatRan(
+        backend=", ".join(dict.fromkeys(trial.backend for trial in ran)) or None,
+        transport=", ".join(transports) or (ran[0].transport if ran else None),
+        hosts=len({host for trial in ran for host in trial.hosts}),
+        gpus=max((trial.gpus for trial in ran), default=0),
+        shared_gpus=any(trial.shared_gpus for trial in ran),
+    )
 
 
 def versions_of(epstress: str | None, ranks: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """Of one run, from its `ranks` table. Where the ranks disagree, each version is named."""
+    """A run's versions, from its `ranks` table. If the ranks disagree, all are named."""
     found = {} if epstress is None else {"epstress": {str(epstress)}}
     for row in ranks:
         for name, version in row["versions"] or ():
@@ -149,7 +161,7 @@ def versions_of(epstress: str | None, ranks: Sequence[Mapping[str, Any]]) -> dic
 
 
 def verdict_of(trials: Sequence[Trial], cut_short: str | None) -> tuple[Verdict, str | None]:
-    """The worst of the runs', and any doubt that the counts alone would not show."""
+    """The worst verdict of the runs, and any doubt that the counts alone would not show."""
     doubtful = [trial for trial in trials if trial.verdict == Verdict.INCONCLUSIVE]
     failed = [trial for trial in trials if trial.verdict == Verdict.FAIL]
     doubt = cut_short
@@ -161,32 +173,32 @@ def verdict_of(trials: Sequence[Trial], cut_short: str | None) -> tuple[Verdict,
     return Verdict.FAIL if failed else Verdict.INCONCLUSIVE if doubt else Verdict.PASS, doubt
 
 
-def findings_of(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+def findings_of(trials: Sequence[Trial]) -> list[SeriesFinding]:
     """The failures by signature, the commonest first."""
     groups: dict[Signature, list[Trial]] = {}
     for trial in trials:
         if trial.signature is not None:
             groups.setdefault(trial.signature, []).append(trial)
     return [
-        {
-            "signature": signature.as_json(),
-            "title": str(signature),
-            "count": len(group),
-            "expected": all(trial.verdict != Verdict.FAIL for trial in group),
-            "injected": all(trial.injected for trial in group),
-            "first_trial": group[0].path,
-            "replay": group[0].replay,
-        }
+        SeriesFinding(
+            signature=signature.stored(),
+            title=str(signature),
+            count=len(group),
+            expected=all(trial.verdict != Verdict.FAIL for trial in group),
+            injected=all(trial.injected for trial in group),
+            first_trial=group[0].path,
+            replay=group[0].replay,
+        )
         for signature, group in sorted(groups.items(), key=lambda item: -len(item[1]))
     ]
 
 
-def share(hits: int, runs: int) -> dict[str, Any] | None:
+def share(hits: int, runs: int) -> Figure | None:
     """A fraction of the runs, with its interval."""
     return _figure(hits / runs, proportion_interval(hits, runs, CONFIDENCE)) if runs else None
 
 
-def per_million(failures: int, trials: Sequence[Trial]) -> dict[str, Any] | None:
+def per_million(failures: int, trials: Sequence[Trial]) -> Figure | None:
     """Failures in a million dispatches, as if each dispatch ran the same risk."""
     dispatches = sum(trial.dispatches for trial in trials)
     if not dispatches:
@@ -195,8 +207,8 @@ def per_million(failures: int, trials: Sequence[Trial]) -> dict[str, Any] | None
     return _figure(failures / dispatches * _MILLION, (low * _MILLION, high * _MILLION))
 
 
-def speed_of(trials: Sequence[Trial]) -> dict[str, Any]:
-    """Each figure that a run has. One run gives no interval."""
+def speed_of(trials: Sequence[Trial]) -> dict[str, Figure]:
+    """The mean of each metric that was measured. A single run gives no interval."""
     figures = {}
     for key in TIMES + RATES:
         values = [trial.speed[key] for trial in trials if key in trial.speed]
@@ -208,5 +220,5 @@ def speed_of(trials: Sequence[Trial]) -> dict[str, Any]:
     return figures
 
 
-def _figure(value: float, interval: tuple[float, float] | None) -> dict[str, Any]:
-    return {"value": value, "interval": interval and list(interval)}
+def _figure(value: float, interval: tuple[float, float] | None) -> Figure:
+    return Figure(value=value, interval=None if interval is None else list(interval))

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 from stress.analysis.comparison_failures import DOUBTS, REGRESSIONS, failure_changes
 from stress.analysis.comparison_outliers import slow_scenarios
@@ -25,13 +24,13 @@ from stress.campaign.compare_limits import Limit, check_limits
 from stress.campaign.compare_sides import (
     READERS,
     SETUP,
+    ComparedRun,
     Pair,
-    Run,
     Side,
+    failures_of,
     in_other_setups,
     pair_up,
     read_side,
-    sightings,
     work_of,
 )
 from stress.campaign.compare_tails import with_tails
@@ -39,6 +38,7 @@ from stress.campaign.settings import differing, is_under
 from stress.errors import BadInput, suggest
 from stress.history.reader import Folder
 from stress.history.records import FORMAT
+from stress.history.results.compare import ComparedSide, CompareResult, FailureChange, TimeChange
 from stress.kinds import Verdict
 
 _HARDWARE = "hardware"
@@ -55,9 +55,9 @@ class Rules:
     limits: tuple[Limit, ...] = ()
 
 
-def compare(base: Folder, new: Folder, rules: Rules | None = None) -> dict[str, Any]:
+def compare(base: Folder, new: Folder, rules: Rules | None = None) -> CompareResult:
     """Each is a run, a campaign or a folder of runs. Raises `BadInput` if one cannot be read."""
-    return _Comparison(read_side("BASE", base), read_side("NEW", new), rules or Rules()).document()
+    return _Comparison(read_side("BASE", base), read_side("NEW", new), rules or Rules()).result()
 
 
 class _Comparison:
@@ -68,8 +68,8 @@ class _Comparison:
         self._runs = sum(len(pair.base) for pair in pairs), sum(len(pair.new) for pair in pairs)
         self._shared = len({run.identity for run in base.runs} & {run.identity for run in new.runs})
         self._failures = failure_changes(
-            list(sightings(base, [pair.base for pair in pairs], base)),
-            list(sightings(new, [pair.new for pair in pairs], base)),
+            list(failures_of(base, [pair.base for pair in pairs], base)),
+            list(failures_of(new, [pair.new for pair in pairs], base)),
             self._runs,
             rules.confidence,
         )
@@ -82,39 +82,39 @@ class _Comparison:
         self._outliers = slow_scenarios(self._timed, rules.threshold, rules.confidence)
         self._limits = check_limits(rules.limits, new.runs)
 
-    def document(self) -> dict[str, Any]:
+    def result(self) -> CompareResult:
         regressions, doubts = list(self._regressions()), list(self._doubts())
         verdict = Verdict.FAIL if regressions else Verdict.INCONCLUSIVE if doubts else Verdict.PASS
-        return {
-            "format": FORMAT,
-            "type": "compare",
-            "verdict": verdict.value,
-            "reason": "; ".join(regressions[:_MAX_NAMED] or doubts[:1]) or self._all_clear(),
-            "base": _about(self._base, self._runs[0]),
-            "new": _about(self._new, self._runs[1]),
-            "scenarios": len(self._pairs),
-            "regressions": regressions,
-            "doubts": doubts,
-            "failures": self._failures,
-            "speed": self._speed,
-            "tails": self._tails,
-            "slow_scenarios": self._outliers,
-            "limits": self._limits,
-            "differences": self._differences,
-            "threshold": self._rules.threshold,
-            "confidence": self._rules.confidence,
-            "ignored": list(self._rules.ignored),
-            "warnings": list(self._warnings()),
-        }
+        return CompareResult(
+            format=FORMAT,
+            type="compare",
+            verdict=verdict,
+            reason="; ".join(regressions[:_MAX_NAMED] or doubts[:1]) or self._all_clear(),
+            base=_about(self._base, self._runs[0]),
+            new=_about(self._new, self._runs[1]),
+            scenarios=len(self._pairs),
+            regressions=regressions,
+            doubts=doubts,
+            failures=self._failures,
+            speed=self._speed,
+            tails=self._tails,
+            slow_scenarios=self._outliers,
+            limits=self._limits,
+            differences=self._differences,
+            threshold=self._rules.threshold,
+            confidence=self._rules.confidence,
+            ignored=list(self._rules.ignored),
+            warnings=list(self._warnings()),
+        )
 
     def _regressions(self) -> Iterator[str]:
         for failure in self._changed(*REGRESSIONS):
-            how = "new failure" if failure["change"] == "new" else "more often"
-            yield f"{how}: {failure['title']}"
+            how = "new failure" if failure.change == "new" else "more often"
+            yield f"{how}: {failure.title}"
         for change in (*self._speed, *self._tails):
-            if change["judgement"] == "slower":
-                yield f"{_time(change)} is {change['change']:.0%} slower in {change['scenario']}"
-        yield from (limit["said"] for limit in self._limits if limit["met"] is False)
+            if change.judgement == "slower":
+                yield f"{_time(change)} is {change.change:.0%} slower in {change.scenario}"
+        yield from (limit.said for limit in self._limits if limit.met is False)
 
     def _doubts(self) -> Iterator[str]:
         yield from self._new.gaps
@@ -126,11 +126,11 @@ class _Comparison:
         if not any(run.trial.verdict == Verdict.PASS for p in self._pairs for run in p.new):
             yield "no run of NEW passed, so a known failure may hide a new one"
         for failure in self._changed(*DOUBTS):
-            if failure["change"] == "reworded":
-                yield f"NEW has {failure['title']} in other words than BASE: {failure['message']}"
+            if failure.change == "reworded":
+                yield f"NEW has {failure.title} in other words than BASE: {failure.message}"
                 continue
-            where = "did not run" if failure["change"] == "untried" else "ran without it"
-            yield f"NEW has {failure['title']} in a scenario that BASE {where}"
+            where = "did not run" if failure.change == "untried" else "ran without it"
+            yield f"NEW has {failure.title} in a scenario that BASE {where}"
         if self._differing("scenario", ["backend"]):
             yield "the back ends differ. If that is the change under test: --ignore backend"
         # A soak gets as far as its time allows.
@@ -139,16 +139,16 @@ class _Comparison:
             yield f"NEW did not repeat {left} of BASE's {len(self._base.runs)} runs"
         if not self._rules.failures_only:
             yield from self._speed_doubts()
-        yield from (limit["said"] for limit in self._limits if limit["met"] is None)
+        yield from (limit.said for limit in self._limits if limit.met is None)
 
     def _damage(self) -> Iterator[str]:
-        """What was lost with a part may be just what differs."""
+        """A damaged part is a doubt, because its rows may be the ones that differ."""
         for side in (self._base, self._new):
             if damage := side.folder.damage:
                 yield f"{side.label} has {counted(len(damage), 'damaged part')}: {damage[0]}"
 
     def _mixtures(self) -> Iterator[str]:
-        """Runs of one build on the other's side hide what has changed."""
+        """Doubts about a side that holds runs of the other build, which would hide a change."""
         base, new, rules = self._base, self._new, self._rules
         # One set of runs may be held against floors and ceilings alone.
         if self._shared and not (rules.limits and self._shared == len(base.runs) == len(new.runs)):
@@ -171,21 +171,21 @@ class _Comparison:
 
     def _speed_doubts(self) -> Iterator[str]:
         for change in (*self._speed, *self._tails):
-            if change["judgement"] == "unclear":
-                low, high = change["interval"]
+            if change.judgement == "unclear":
+                low, high = change.interval
                 yield (
-                    f"{_time(change)} is too noisy to judge in {change['scenario']}: "
-                    f"{change['change']:+.0%}, from {low:+.0%} to {high:+.0%}. Add runs"
-                    f"{'' if change['in_turns'] or change['worst'] else ', the builds in turns'}"
+                    f"{_time(change)} is too noisy to judge in {change.scenario}: "
+                    f"{change.change:+.0%}, from {low:+.0%} to {high:+.0%}. Add runs"
+                    f"{'' if change.in_turns or change.worst else ', the builds in turns'}"
                 )
         if not self._speed or self._new.type != "soak":
             # A soak runs most scenarios once, and some of them must do for all.
             yield from self._why_unjudged()
         for one in self._outliers[:_MAX_NAMED]:
             yield (
-                f"{one['scenario']} slowed far more than the rest: {_time(one)} had "
-                f"{one['change']:+.0%}, in too few runs to be sure. In each build: epstress run "
-                f"{shlex.quote(one['path'])} --repeat {MIN_RUNS}"
+                f"{one.scenario} slowed far more than the rest: {_time(one)} had "
+                f"{one.change:+.0%}, in too few runs to be sure. In each build: epstress run "
+                f"{shlex.quote(one.path)} --repeat {MIN_RUNS}"
             )
 
     def _why_unjudged(self) -> Iterator[str]:
@@ -223,15 +223,15 @@ class _Comparison:
     def _all_clear(self) -> str:
         said = f"no new failure in {counted(self._runs[1], 'run')}"
         if self._speed:
-            worst = max(change["interval"][1] for change in self._speed)
+            worst = max(change.interval[1] for change in self._speed)
             said += (
                 f", and no slowdown over {self._rules.threshold:.0%} shown (at most {worst:+.0%})"
             )
-            if pooled := [change["worst"] for change in self._speed if change["worst"]]:
-                most = max(pooled, key=lambda one: one["change"])
+            if pooled := [change.worst for change in self._speed if change.worst]:
+                most = max(pooled, key=lambda one: one.change)
                 said += (
-                    f" on average; the worst single scenario, {most['scenario']}, "
-                    f"had {most['change']:+.0%}"
+                    f" on average; the worst single scenario, {most.scenario}, "
+                    f"had {most.change:+.0%}"
                 )
             said += self._about_tails()
         elif self._rules.failures_only:
@@ -247,8 +247,8 @@ class _Comparison:
         too_few = f"too few calls (it takes {MIN_CALLS} a rank in each of {MIN_RUNS} runs a side)"
         if not self._tails:
             return f"; p99 was not judged: {too_few}"
-        worst = max(change["interval"][1] for change in self._tails)
-        if any(change["judgement"] == "noisy" for change in self._tails):
+        worst = max(change.interval[1] for change in self._tails)
+        if any(change.judgement == "noisy" for change in self._tails):
             said = f"; p99 was too noisy to judge (at most {worst:+.0%})"
         else:
             limit = TAIL_FACTOR * self._rules.threshold
@@ -267,20 +267,20 @@ class _Comparison:
         if self._pairs and (left := len(self._new.runs) - self._runs[1]):
             yield f"{left} of NEW's {len(self._new.runs)} runs have no counterpart in BASE"
 
-    def _changed(self, *changes: str) -> list[dict[str, Any]]:
-        return [failure for failure in self._failures if failure["change"] in changes]
+    def _changed(self, *changes: str) -> list[FailureChange]:
+        return [failure for failure in self._failures if failure.change in changes]
 
     def _differing(self, section: str, keys: Sequence[str]) -> list[str]:
-        """Those that both sides have, unequal, and that the user has not allowed to be."""
+        """The keys whose values differ between the sides, and that `--ignore` does not allow."""
         return [
-            one["key"]
+            one.key
             for one in self._differences
-            if one["section"] == section and one["key"] in keys and one["base"] and one["new"]
-            if not {section, one["key"]} & set(self._rules.ignored)
+            if one.section == section and one.key in keys and one.base and one.new
+            if not {section, one.key} & set(self._rules.ignored)
         ]
 
 
-def _refuse_unknown_keys(keys: Sequence[str], runs: Sequence[Run]) -> None:
+def _refuse_unknown_keys(keys: Sequence[str], runs: Sequence[ComparedRun]) -> None:
     known = {_HARDWARE, *SETUP, *(key for run in runs for key in run.settings)}
     for key in keys:
         if runs and not any(is_under(one, [key]) for one in known):
@@ -308,16 +308,20 @@ def _pairings(pairs: Sequence[Pair]) -> list[Pairing]:
     ]
 
 
-def _clean(runs: Sequence[Run]) -> list[Run]:
+def _clean(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
     return [run for run in runs if run.trial.verdict == Verdict.PASS and not run.trial.signature]
 
 
-def _time(change: dict[str, Any]) -> str:
-    name: str = change["metric"].removesuffix("_us").replace("_", " ")
+def _time(change: TimeChange) -> str:
+    name = change.metric.removesuffix("_us").replace("_", " ")
     return "a step" if name == "step" else name
 
 
-def _about(side: Side, paired: int) -> dict[str, Any]:
-    trials = [run.trial for run in side.runs]
-    counts = {"runs": len(trials), "paired_runs": paired}
-    return {"path": side.folder.location, "type": side.type, **counts, **what_ran(trials)}
+def _about(side: Side, paired: int) -> ComparedSide:
+    return ComparedSide(
+        **dict(what_ran([run.trial for run in side.runs])),
+        path=side.folder.location,
+        type=side.type,
+        runs=len(side.runs),
+        paired_runs=paired,
+    )

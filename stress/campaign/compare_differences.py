@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from stress.analysis.trials import versions_of
-from stress.campaign.compare_sides import REMARKS, Pair, Run
+from stress.campaign.compare_sides import REMARKS, ComparedRun, Pair
 from stress.campaign.settings import differing, frozen, is_under
+from stress.history.results.compare import SetupDifference
 
 # A run's environment is large, and a side's runs share it. This many stand for the rest.
 _SAMPLED_PAIRS = 8
@@ -24,8 +25,8 @@ TIMING_HARDWARE = ("gpu_name", "gpus", "host_count")
 _Facts = dict[tuple[str, str], set[str]]
 
 
-def differences(pairs: Sequence[Pair]) -> list[dict[str, Any]]:
-    """Each has a `section`, a `key`, and the values that each side had."""
+def differences(pairs: Sequence[Pair]) -> list[SetupDifference]:
+    """The facts that differ between the two sides, with the values that each side had."""
     by_backend = list({pair.new[0].trial.backend: pair for pair in pairs}.values())
     sample = [*by_backend, *(p for p in pairs[:_SAMPLED_PAIRS] if p not in by_backend)]
     base = _facts([run for pair in pairs for run in pair.base], [pair.base[0] for pair in sample])
@@ -39,16 +40,16 @@ def differences(pairs: Sequence[Pair]) -> list[dict[str, Any]]:
                 new["scenario", key] |= _text(after.get(key))
     order = ("versions", "libraries", "scenario", "hardware", "env")
     return [
-        {"section": at[0], "key": at[1], "base": sorted(base[at]), "new": sorted(new[at])}
+        SetupDifference(section=at[0], key=at[1], base=sorted(base[at]), new=sorted(new[at]))
         for at in sorted({*base, *new}, key=lambda at: (order.index(at[0]), at[1]))
         # Hardware that one side never got to see has not changed.
         if base[at] != new[at] and (at[0] != "hardware" or (base[at] and new[at]))
     ]
 
 
-def mixed_builds(runs: Sequence[Run]) -> str | None:
+def mixed_builds(runs: Sequence[ComparedRun]) -> str | None:
     """How the versions differ among runs that should be of one build."""
-    first: dict[str, tuple[str, Run]] = {}
+    first: dict[str, tuple[str, ComparedRun]] = {}
     for run in runs:
         # After a failure, some ranks may not have said theirs.
         ranks = [] if run.trial.signature else run.folder.table("ranks", ["versions"]).to_pylist()
@@ -59,7 +60,7 @@ def mixed_builds(runs: Sequence[Run]) -> str | None:
     return None
 
 
-def _facts(runs: Iterable[Run], sampled: Iterable[Run]) -> _Facts:
+def _facts(runs: Iterable[ComparedRun], sampled: Iterable[ComparedRun]) -> _Facts:
     facts: _Facts = defaultdict(set)
     for run in runs:
         trial = run.trial
@@ -76,7 +77,7 @@ def _facts(runs: Iterable[Run], sampled: Iterable[Run]) -> _Facts:
     return facts
 
 
-def _of_ranks(run: Run) -> Iterator[tuple[str, str, Any]]:
+def _of_ranks(run: ComparedRun) -> Iterator[tuple[str, str, Any]]:
     columns = ["versions", "libraries", "env", "gpu_name"]
     for rank in run.folder.table("ranks", columns).to_pylist():
         yield "hardware", "gpu_name", rank["gpu_name"]

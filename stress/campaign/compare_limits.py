@@ -4,12 +4,13 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from stress.analysis.trials import RATES, TIMES
-from stress.campaign.compare_sides import REMARKS, Run
+from stress.campaign.compare_sides import REMARKS, ComparedRun
 from stress.campaign.settings import frozen, is_under
 from stress.errors import BadInput, suggest
+from stress.history.results.compare import LimitCheck
 
 _METRICS = {"floor": RATES, "ceiling": TIMES}
 
@@ -38,9 +39,9 @@ class Limit:
         return cls(kind, metric, value)
 
 
-def check_limits(limits: Sequence[Limit], runs: Sequence[Run]) -> list[dict[str, Any]]:
+def check_limits(limits: Sequence[Limit], runs: Sequence[ComparedRun]) -> list[LimitCheck]:
     """Each must hold for the mean of every scenario. `met` is None if nothing was measured."""
-    scenarios: dict[str, list[Run]] = {}
+    scenarios: dict[str, list[ComparedRun]] = {}
     for run in runs if limits else ():
         kept = {k: v for k, v in run.settings.items() if not is_under(k, (*REMARKS, "seed"))}
         scenarios.setdefault(frozen(kept), []).append(run)
@@ -49,18 +50,18 @@ def check_limits(limits: Sequence[Limit], runs: Sequence[Run]) -> list[dict[str,
     return [_check(limit, unharmed or list(scenarios.values())) for limit in limits]
 
 
-def _check(limit: Limit, scenarios: Sequence[Sequence[Run]]) -> dict[str, Any]:
+def _check(limit: Limit, scenarios: Sequence[Sequence[ComparedRun]]) -> LimitCheck:
     means = [
         (statistics.geometric_mean(values), group[0].trial.path)
         for group in scenarios
         if (values := [r.trial.speed[limit.metric] for r in group if limit.metric in r.trial.speed])
     ]
-    entry = {"kind": limit.kind, "metric": limit.metric, "limit": limit.value}
+    check = partial(LimitCheck, kind=limit.kind, metric=limit.metric, limit=limit.value)
     if not means:
         said = f"{limit.metric} has a {limit.kind}, and no clean run of NEW measured it"
-        return {**entry, "value": None, "met": None, "path": None, "said": said}
+        return check(value=None, met=None, path=None, said=said)
     worst, path = min(means) if limit.kind == "floor" else max(means)
     met = worst >= limit.value if limit.kind == "floor" else worst <= limit.value
     how = "within" if met else "below" if limit.kind == "floor" else "above"
     said = f"{limit.metric} is {worst:,.4g}, {how} its {limit.kind} of {limit.value:,g}"
-    return {**entry, "value": worst, "met": met, "path": path, "said": said}
+    return check(value=worst, met=met, path=path, said=said)

@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from stress.analysis.comparison_failures import Sighting
+from stress.analysis.comparison_failures import SeenFailure
 from stress.analysis.signature import Signature
 from stress.analysis.trials import Trial
 from stress.campaign.settings import Data, frozen, is_under, settings_of
 from stress.errors import BadInput
 from stress.history.reader import Folder
+from stress.history.results.outline import ResultOutline
+from stress.history.results.run import RunResult
 from stress.history.writer import VERDICT_NAME
 from stress.kinds import FailureKind, Verdict
 from stress.scenario.document import decode
@@ -28,12 +30,12 @@ _UNMET = Signature("unmet_expectation")
 
 
 @dataclass(frozen=True)
-class Run:
+class ComparedRun:
     folder: Folder
     trial: Trial
     settings: Data
     version: str | None
-    # What a copy of it shares with it, and no other run.
+    # Equal for a run and its copy, and for no other two runs.
     identity: tuple[Any, ...]
 
 
@@ -43,18 +45,18 @@ class Side:
     folder: Folder
     # A campaign's type, `run`, or `folder` for runs that merely lie together.
     type: str
-    document: dict[str, Any]
-    runs: list[Run] = field(default_factory=list)
-    # Why some of its runs are no evidence.
+    outline: ResultOutline
+    runs: list[ComparedRun] = field(default_factory=list)
+    # Why some of its runs could not be used.
     gaps: list[str] = field(default_factory=list)
-    # Left out of `runs`, since they repeat one.
+    # How many folders were left out of `runs` because they are copies.
     copies: int = 0
 
 
 @dataclass(frozen=True)
 class Pair:
-    base: list[Run]
-    new: list[Run]
+    base: list[ComparedRun]
+    new: list[ComparedRun]
 
 
 def read_side(label: str, folder: Folder) -> Side:
@@ -77,18 +79,18 @@ def _read_members(label: str, folder: Folder, members: list[Folder]) -> Side:
     if soaks := [member for member in members if _type_of(member) == "soak"]:
         # Its findings and its seeds would be lost among other runs.
         raise BadInput(f"{folder.location} holds a soak. Name one side, as in {soaks[0].location}")
-    document = {} if members else folder.verdict
-    side = Side(label, folder, "folder" if members else document.get("type", "run"), document)
+    outline = ResultOutline() if members else folder.result(ResultOutline)
+    side = Side(label, folder, "folder" if members else outline.type or "run", outline)
     places = [run for member in members or [folder] for run in _runs_in(member)]
     with ThreadPoolExecutor(READERS) as threads:
         read = list(threads.map(_read_run, places))
     damaged = [one for one in read if isinstance(one, str)]
     if damaged and len(damaged) == len(read):
         raise BadInput(damaged[0])
-    runs = list({one.identity: one for one in read if isinstance(one, Run)}.values())
+    runs = list({one.identity: one for one in read if isinstance(one, ComparedRun)}.values())
     side.copies = len(read) - len(damaged) - len(runs)
     side.runs = [run for run in runs if run.trial.counts]
-    if unstored := document.get("unstored"):
+    if unstored := outline.unstored:
         side.gaps.append(f"{label} is not whole: {unstored[0]}")
     if damaged:
         side.gaps.append(f"{len(damaged)} of {label}'s runs cannot be read: {damaged[0]}")
@@ -104,10 +106,11 @@ def _read_members(label: str, folder: Folder, members: list[Folder]) -> Side:
 def _why_not_whole(folder: Folder) -> str | None:
     if _type_of(folder) is None:
         return None
-    if not folder.verdict.get("finished", True):
+    outline = folder.result(ResultOutline)
+    if not outline.finished:
         return f"did not finish ({folder.name})"
-    due, there = folder.verdict.get("trials"), len(_runs_in(folder))
-    is_short = isinstance(due, int) and there < due
+    due, there = outline.trials, len(_runs_in(folder))
+    is_short = due is not None and there < due
     return f"holds {there} of the {due} runs of {folder.name}" if is_short else None
 
 
@@ -118,32 +121,31 @@ def _runs_in(folder: Folder) -> list[Folder]:
 def _type_of(folder: Folder) -> str | None:
     """None for a run, and for a damaged folder, which is reported when it is read as one."""
     try:
-        return folder.verdict.get("type")
+        return folder.result(ResultOutline).type
     except BadInput:
         return None
 
 
-def _read_run(folder: Folder) -> Run | str:
-    """Or else why it cannot be read."""
+def _read_run(folder: Folder) -> ComparedRun | str:
+    """The run, or why it cannot be read."""
     try:
-        result, where = folder.verdict, folder.child(RESOLVED_NAME).location
+        result, where = folder.result(RunResult), folder.child(RESOLVED_NAME).location
         data = folder.read(RESOLVED_NAME)
         if data is None:
             return f"{where} is missing"
         scenario = parse_scenario(decode(data, where), where)
         folder.check_parts()
-        # The folder may have been moved since it was written.
-        trial = Trial.of({**result, "path": folder.location}, scenario)
     except BadInput as error:
         return str(error)
-    except (KeyError, TypeError, AttributeError) as error:
-        return f"{folder.child(VERDICT_NAME).location}: damaged, not a run's verdict: {error!r}"
+    # The folder may have been moved since it was written.
+    result.path = folder.location
+    trial = Trial.of(result, scenario)
     # A folder can be renamed, and two runs can be given one id.
-    identity = (trial.started_at or trial.path, trial.duration_s, str(result.get("run_id")))
-    return Run(folder, trial, settings_of(scenario), result.get("epstress_version"), identity)
+    identity = (trial.started_at or trial.path, trial.duration_s, result.run_id)
+    return ComparedRun(folder, trial, settings_of(scenario), result.epstress_version, identity)
 
 
-def work_of(run: Run, ignored: Iterable[str], by_seed: bool) -> Data:
+def work_of(run: ComparedRun, ignored: Iterable[str], by_seed: bool) -> Data:
     """What must be equal in two runs for them to be compared."""
     left_out = [*REMARKS, *SETUP, *_PLACE, *_JUDGING, *ignored]
     # Without requests, another seed gives other rows and the same load.
@@ -158,7 +160,9 @@ def pair_up(base: Side, new: Side, ignored: Sequence[str]) -> list[Pair]:
     return [pair for work in after if work in before for pair in _pairs(before[work], after[work])]
 
 
-def in_other_setups(side: Side, paired: Sequence[Run], ignored: Sequence[str]) -> list[Run]:
+def in_other_setups(
+    side: Side, paired: Sequence[ComparedRun], ignored: Sequence[str]
+) -> list[ComparedRun]:
     """Its runs that were not paired, although the same work in another set-up was."""
     works = {frozen(work_of(run, ignored, False)) for run in paired}
     taken = {run.identity for run in paired}
@@ -166,9 +170,11 @@ def in_other_setups(side: Side, paired: Sequence[Run], ignored: Sequence[str]) -
     return [run for run in left if frozen(work_of(run, ignored, False)) in works]
 
 
-def _grouped(side: Side, ignored: Sequence[str], by_seed: bool) -> dict[str, dict[str, list[Run]]]:
+def _grouped(
+    side: Side, ignored: Sequence[str], by_seed: bool
+) -> dict[str, dict[str, list[ComparedRun]]]:
     """By work, and then by set-up."""
-    groups: dict[str, dict[str, list[Run]]] = {}
+    groups: dict[str, dict[str, list[ComparedRun]]] = {}
     for run in side.runs:
         kept = [key for key in run.settings if is_under(key, SETUP) and not is_under(key, ignored)]
         setups = groups.setdefault(frozen(work_of(run, ignored, by_seed)), {})
@@ -176,7 +182,9 @@ def _grouped(side: Side, ignored: Sequence[str], by_seed: bool) -> dict[str, dic
     return groups
 
 
-def _pairs(before: dict[str, list[Run]], after: dict[str, list[Run]]) -> Iterator[Pair]:
+def _pairs(
+    before: dict[str, list[ComparedRun]], after: dict[str, list[ComparedRun]]
+) -> Iterator[Pair]:
     """Where a side ran the work in several set-ups, as a sweep does, only equal ones pair."""
     if len(before) == len(after) == 1:
         yield Pair(*before.values(), *after.values())
@@ -184,8 +192,10 @@ def _pairs(before: dict[str, list[Run]], after: dict[str, list[Run]]) -> Iterato
         yield from (Pair(before[setup], after[setup]) for setup in after if setup in before)
 
 
-def sightings(side: Side, groups: Sequence[Sequence[Run]], base: Side) -> Iterator[Sighting]:
-    """Its unexpected failures. `groups` are its runs of each scenario that both sides ran."""
+def failures_of(
+    side: Side, groups: Sequence[Sequence[ComparedRun]], base: Side
+) -> Iterator[SeenFailure]:
+    """A side's unexpected failures. `groups` are its runs of each scenario that both ran."""
     pairings = {run.trial.path: number for number, runs in enumerate(groups) for run in runs}
     failed = (run.trial for run in base.runs if run.trial.verdict == Verdict.FAIL)
     known = dict.fromkeys(trial.signature for trial in failed)
@@ -195,21 +205,21 @@ def sightings(side: Side, groups: Sequence[Sequence[Run]], base: Side) -> Iterat
             signature = trial.signature or _UNMET
             if signature not in known:
                 signature = next((one for one in known if one and trial.shows(one)), signature)
-            yield Sighting(
+            yield SeenFailure(
                 title=str(signature),
-                signature=signature.as_json(),
+                signature=signature,
                 pairing=pairings.get(trial.path),
                 path=trial.path,
                 message=trial.message,
             )
-    for finding in side.document.get("findings", ()) if side.type == "soak" else ():
+    for finding in side.outline.findings if side.type == "soak" else ():
         # These are of the soak as a whole, such as a leak, and no trial's verdict shows them.
-        if finding["kind"] not in set(FailureKind):
-            yield Sighting(
-                title=finding["signature"],
-                signature=Signature(finding["kind"], finding.get("phase")).as_json(),
+        if finding.kind not in set(FailureKind):
+            yield SeenFailure(
+                title=str(finding.signature),
+                signature=Signature(finding.kind, finding.phase),
                 pairing="soak" if groups else None,
                 path=side.folder.location,
-                count=finding["count"],
-                message=finding.get("message", ""),
+                count=finding.count,
+                message=finding.message,
             )

@@ -6,14 +6,14 @@ import pyarrow.dataset as ds
 
 from stress.analysis.percentiles import MIN_CALLS, CallTimes
 from stress.analysis.trials import HOST_TAIL, TAILS, Trial
-from stress.campaign.compare_sides import Run
+from stress.campaign.compare_sides import ComparedRun
 
 _METRICS = (*TAILS, HOST_TAIL)
 _COLUMNS = ("count", "p50_s", "p99_s", "max_s")
 _PARTS_AT_ONCE = 64
 
 
-def with_tails(run: Run) -> Trial:
+def with_tails(run: ComparedRun) -> Trial:
     """The run's trial, with a 99th percentile among its speeds where it made enough calls."""
     trial, folder = run.trial, run.folder
     if not trial.speed or trial.dispatches < MIN_CALLS:

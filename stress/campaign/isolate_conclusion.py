@@ -7,20 +7,20 @@ from dataclasses import dataclass
 
 from stress.campaign.isolate_search import (
     BAD,
-    WITNESSES,
+    MIN_PARTNERS,
     Group,
+    GroupTrial,
     Health,
-    Trial,
     by_group,
+    good_in_a_pair,
     health,
     slowdowns,
-    vouched,
 )
 from stress.kinds import Verdict
 
 
 @dataclass(frozen=True)
-class Finding:
+class HostFinding:
     kind: str
     """`node` or `link`."""
     hosts: Group
@@ -31,32 +31,34 @@ class Finding:
 class Conclusion:
     verdict: Verdict
     reason: str
-    drain: list[Finding]
-    suspects: list[Finding]
+    drain: list[HostFinding]
+    suspects: list[HostFinding]
     """Seen to be bad, but not repeatably, or with nothing good to hold it against."""
-    untested: list[Finding]
+    untested: list[HostFinding]
     pairs_tested: int
     pairs_possible: int
 
 
 def conclude(
-    hosts: Sequence[str], trials: Sequence[Trial], slow_factor: float, finished: bool = True
+    hosts: Sequence[str], trials: Sequence[GroupTrial], slow_factor: float, finished: bool = True
 ) -> Conclusion:
     states = health(trials, slow_factor)
     ratios = slowdowns(trials)
     seen = {g: _seen(states[g], tries, ratios) for g, tries in by_group(trials).items()}
     nodes = _bad_nodes(hosts, states, seen)
     blamed = {finding.hosts[0] for finding in nodes}
-    known_good = vouched(states)
+    known_good = good_in_a_pair(states)
     links, suspects, untested = [], [], []
     for group, state in states.items():
         if state is Health.GOOD or not blamed.isdisjoint(group):
             continue
-        finding = Finding("link" if len(group) == 2 else "node", group, seen[group])
+        finding = HostFinding("link" if len(group) == 2 else "node", group, seen[group])
         if state is Health.UNTESTED:
             untested.append(finding)
         elif state in BAD and len(group) == 2 and known_good.issuperset(group):
-            links.append(Finding("link", group, f"{seen[group]}; each end is good with another"))
+            links.append(
+                HostFinding("link", group, f"{seen[group]}; each end is good with another")
+            )
         else:
             suspects.append(finding)
     tested = sum(len(g) == 2 and state is not Health.UNTESTED for g, state in states.items())
@@ -83,8 +85,8 @@ def conclude(
     return Conclusion(verdict, reason, drain, suspects, untested, tested, possible)
 
 
-def _far_ahead(ratios: dict[Trial, float], slow_factor: float) -> str | None:
-    """If most groups are slow they set the yardstick, and only a good one stands out."""
+def _far_ahead(ratios: dict[GroupTrial, float], slow_factor: float) -> str | None:
+    """A doubt if one group is far faster than most, because the others may then all be slow."""
     best = min(ratios, key=ratios.__getitem__, default=None)
     # One quick trial is never confirmed, so it must stand out further than a slow one.
     if best is None or ratios[best] * slow_factor**2 >= 1:
@@ -95,7 +97,7 @@ def _far_ahead(ratios: dict[Trial, float], slow_factor: float) -> str | None:
     )
 
 
-def _seen(state: Health, tries: list[Trial], ratios: dict[Trial, float]) -> str:
+def _seen(state: Health, tries: list[GroupTrial], ratios: dict[GroupTrial, float]) -> str:
     if state is Health.SLOW:
         ratio = statistics.median(ratios[trial] for trial in tries if trial in ratios)
         return f"steps took {ratio:.1f} times as long as elsewhere, in {len(tries)} tries"
@@ -106,23 +108,25 @@ def _seen(state: Health, tries: list[Trial], ratios: dict[Trial, float]) -> str:
 
 def _bad_nodes(
     hosts: Sequence[str], states: dict[Group, Health], seen: dict[Group, str]
-) -> list[Finding]:
+) -> list[HostFinding]:
     """A workload that fails everywhere says nothing against any node."""
     works_alone = any(states.get((host,)) is Health.GOOD for host in hosts)
-    known_good = vouched(states)
+    known_good = good_in_a_pair(states)
     found = []
     for host in hosts:
         pairs = [g for g, state in states.items() if len(g) == 2 and host in g and state in BAD]
-        witnessed = [pair for pair in pairs if not known_good.isdisjoint(pair)]
+        with_good_partner = [pair for pair in pairs if not known_good.isdisjoint(pair)]
         if states.get((host,)) in BAD and works_alone:
-            found.append(Finding("node", (host,), f"alone, {seen[host,]}"))
-        elif host not in known_good and len(witnessed) >= WITNESSES:
-            reason = f"bad with {len(pairs)} partners and good with none; {seen[witnessed[0]]}"
-            found.append(Finding("node", (host,), reason))
+            found.append(HostFinding("node", (host,), f"alone, {seen[host,]}"))
+        elif host not in known_good and len(with_good_partner) >= MIN_PARTNERS:
+            reason = (
+                f"bad with {len(pairs)} partners and good with none; {seen[with_good_partner[0]]}"
+            )
+            found.append(HostFinding("node", (host,), reason))
     return found
 
 
-def _explain(drain: list[Finding], states: dict[Group, Health]) -> str:
+def _explain(drain: list[HostFinding], states: dict[Group, Health]) -> str:
     if drain:
         counts = {kind: sum(one.kind == kind for one in drain) for kind in ("node", "link")}
         return "drain " + " and ".join(f"{n} {k}{'s' * (n > 1)}" for k, n in counts.items() if n)

@@ -1,6 +1,6 @@
 """Which hosts `isolate` tries together, and when. Running a trial is the caller's business.
 
-A first sight of a failure or of slowness accuses nobody. The group is tried again, up to
+One failed or slow trial is not enough to blame a host. The group is tried again, up to
 `ATTEMPTS` times in all, each time beside the fastest group of its kind, so that a cluster that
 has become busier does not look like a bad link.
 """
@@ -13,7 +13,7 @@ from stress.kinds import Word
 
 ATTEMPTS = 3
 # A node is blamed when it is bad with this many partners that are each good with another.
-WITNESSES = 2
+MIN_PARTNERS = 2
 Group = tuple[str, ...]
 
 
@@ -29,7 +29,7 @@ BAD = (Health.FAILED, Health.SLOW)
 
 
 @dataclass(frozen=True)
-class Trial:
+class GroupTrial:
     hosts: Group
     passed: bool | None
     """None if the trial says nothing, because it did not start or was stopped."""
@@ -41,7 +41,7 @@ class Trial:
     attempt: int = 0
 
 
-RunRound = Callable[[Sequence[Group]], Sequence[Trial]]
+RunRound = Callable[[Sequence[Group]], Sequence[GroupTrial]]
 
 
 def pair_rounds(hosts: Sequence[str]) -> list[list[Group]]:
@@ -69,13 +69,13 @@ def pack(groups: Iterable[Group]) -> list[list[Group]]:
     return rounds
 
 
-def slowdowns(trials: Sequence[Trial]) -> dict[Trial, float]:
+def slowdowns(trials: Sequence[GroupTrial]) -> dict[GroupTrial, float]:
     """Each timed trial's step time over that of its healthy peers in the same attempt."""
-    peers: dict[tuple[int, str, int], list[Trial]] = defaultdict(list)
+    peers: dict[tuple[int, str, int], list[GroupTrial]] = defaultdict(list)
     for trial in trials:
         if trial.passed and trial.step_s:
             peers[len(trial.hosts), trial.link, trial.attempt].append(trial)
-    ratios: dict[Trial, float] = {}
+    ratios: dict[GroupTrial, float] = {}
     yardsticks_s: dict[tuple[int, str], float] = {}
     for (size, link, _), timed in sorted(peers.items()):
         times_s = sorted(trial.step_s or 0.0 for trial in timed)
@@ -92,14 +92,14 @@ def slowdowns(trials: Sequence[Trial]) -> dict[Trial, float]:
     return ratios
 
 
-def by_group(trials: Iterable[Trial]) -> dict[Group, list[Trial]]:
-    groups: dict[Group, list[Trial]] = defaultdict(list)
+def by_group(trials: Iterable[GroupTrial]) -> dict[Group, list[GroupTrial]]:
+    groups: dict[Group, list[GroupTrial]] = defaultdict(list)
     for trial in trials:
         groups[trial.hosts].append(trial)
     return dict(groups)
 
 
-def health(trials: Sequence[Trial], slow_factor: float) -> dict[Group, Health]:
+def health(trials: Sequence[GroupTrial], slow_factor: float) -> dict[Group, Health]:
     ratios = slowdowns(trials)
     found = {}
     for group, tries in by_group(trials).items():
@@ -119,21 +119,21 @@ def health(trials: Sequence[Trial], slow_factor: float) -> dict[Group, Health]:
 
 def search(
     hosts: Sequence[str], run_round: RunRound, slow_factor: float, max_rounds: int | None
-) -> Iterator[Trial]:
+) -> Iterator[GroupTrial]:
     """Hosts alone, then pairs of those that work alone. Yields trials as their rounds end."""
-    alone: list[Trial] = []
+    alone: list[GroupTrial] = []
     yield from _stage([[(host,) for host in hosts]], alone, run_round, slow_factor)
     states = health(alone, slow_factor)
     fit = [host for host in hosts if states[host,] in (Health.GOOD, Health.INTERMITTENT)]
-    pairs: list[Trial] = []
+    pairs: list[GroupTrial] = []
     yield from _stage(pair_rounds(fit)[:max_rounds], pairs, run_round, slow_factor)
-    if extra := _cross_examine(fit, health(pairs, slow_factor)):
+    if extra := _extra_pairs(fit, health(pairs, slow_factor)):
         yield from _stage(pack(extra), pairs, run_round, slow_factor)
 
 
 def _stage(
-    rounds: list[list[Group]], trials: list[Trial], run_round: RunRound, slow_factor: float
-) -> Iterator[Trial]:
+    rounds: list[list[Group]], trials: list[GroupTrial], run_round: RunRound, slow_factor: float
+) -> Iterator[GroupTrial]:
     planned = [group for groups in rounds for group in groups]
     for attempt in range(ATTEMPTS):
         for groups in rounds:
@@ -145,7 +145,9 @@ def _stage(
         rounds = pack([*_controls(open_cases, trials, states), *open_cases])
 
 
-def _controls(cases: list[Group], trials: list[Trial], states: dict[Group, Health]) -> list[Group]:
+def _controls(
+    cases: list[Group], trials: list[GroupTrial], states: dict[Group, Health]
+) -> list[Group]:
     """The fastest good group for each kind of link on which a case has been timed."""
     links = {trial.link for trial in trials if trial.hosts in cases and trial.passed}
     fastest: dict[str, Group] = {}
@@ -155,22 +157,22 @@ def _controls(cases: list[Group], trials: list[Trial], states: dict[Group, Healt
     return list(fastest.values())
 
 
-def vouched(states: dict[Group, Health]) -> set[str]:
+def good_in_a_pair(states: dict[Group, Health]) -> set[str]:
     """The hosts that have worked well with some partner."""
     good = (group for group, state in states.items() if len(group) == 2 and state is Health.GOOD)
     return {host for group in good for host in group}
 
 
-def _cross_examine(hosts: Sequence[str], states: dict[Group, Health]) -> list[Group]:
+def _extra_pairs(hosts: Sequence[str], states: dict[Group, Health]) -> list[Group]:
     """When rounds were cut short, new partners for the hosts that have no good pair yet."""
-    known_good = vouched(states)
-    witnesses = [host for host in hosts if host in known_good]
+    known_good = good_in_a_pair(states)
+    partners = [host for host in hosts if host in known_good]
     extra: list[Group] = []
     for host in (host for host in hosts if host not in known_good):
-        # Each suspect starts at another witness, so that their trials can run side by side.
-        start = len(extra) % max(1, len(witnesses))
-        order = witnesses[start:] + witnesses[:start]
-        pairs = [tuple(sorted((host, witness), key=hosts.index)) for witness in order]
-        heard = sum(pair in states for pair in pairs)
-        extra += [pair for pair in pairs if pair not in states][: max(0, WITNESSES - heard)]
+        # Each suspect starts at another partner, so that their trials can run side by side.
+        start = len(extra) % max(1, len(partners))
+        order = partners[start:] + partners[:start]
+        pairs = [tuple(sorted((host, partner), key=hosts.index)) for partner in order]
+        tried = sum(pair in states for pair in pairs)
+        extra += [pair for pair in pairs if pair not in states][: max(0, MIN_PARTNERS - tried)]
     return extra

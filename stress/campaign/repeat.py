@@ -1,7 +1,5 @@
 """`run --repeat`: the same run many times, and how often its failure came."""
 
-from typing import Any
-
 from stress.analysis.signature import Signature, signature_of
 from stress.analysis.trials import (
     CONFIDENCE,
@@ -13,9 +11,12 @@ from stress.analysis.trials import (
     verdict_of,
 )
 from stress.analysis.wording import NOTHING_LEARNT, counted
-from stress.campaign.series import CutShort, Series, Session
+from stress.campaign.series import CutShort, RunSeries, Session
 from stress.errors import BadInput
 from stress.history.reader import Folder
+from stress.history.results.outline import ResultOutline
+from stress.history.results.run import RunResult
+from stress.history.results.series import RepeatResult
 from stress.kinds import Verdict
 from stress.runner.folder import UNFINISHED
 from stress.scenario.schema import Scenario
@@ -23,9 +24,9 @@ from stress.scenario.schema import Scenario
 
 def repeat(
     scenario: Scenario, times: int, session: Session, wanted: Signature | None = None
-) -> dict[str, Any]:
-    """Returns what `verdict.json` holds. `wanted` is the failure of the run being replayed."""
-    series = Series("repeat", [scenario], session)
+) -> RepeatResult:
+    """Run the scenario `times` times. `wanted` is the failure of the run being replayed."""
+    series = RunSeries("repeat", [scenario], session)
     runs = ((scenario, f"run {number + 1} of {times}", dict[str, str]()) for number in range(times))
     _save(series, scenario, times, wanted, UNFINISHED)
     try:
@@ -37,19 +38,25 @@ def repeat(
 
 
 def failure_in(source: str) -> Signature | None:
-    """If the source is a run, its failure; if a repeat or a shrink, the one that it chased."""
+    """The failure of the run in `source`, or the one that a repeat or shrink there looked for."""
     try:
-        document = Folder.open(source).verdict
-        chased = document.get("looked_for")
-        return Signature(**chased) if chased else signature_of(document)
-    except (BadInput, KeyError, TypeError, AttributeError):
+        folder = Folder.open(source)
+        outline = folder.result(ResultOutline)
+        if outline.looked_for is not None:
+            return Signature.from_stored(outline.looked_for)
+        return None if outline.type else signature_of(folder.result(RunResult))
+    except BadInput:
         # A replay needs only the scenario.
         return None
 
 
 def _save(
-    series: Series, scenario: Scenario, times: int, wanted: Signature | None, cut_short: str | None
-) -> dict[str, Any]:
+    series: RunSeries,
+    scenario: Scenario,
+    times: int,
+    wanted: Signature | None,
+    cut_short: str | None,
+) -> RepeatResult:
     trials = [trial for trial in series.trials if trial.counts]
     chased = [trial for trial in trials if _is_chased(trial, scenario, wanted)]
     real = [trial for trial in chased if not trial.injected]
@@ -62,20 +69,21 @@ def _save(
     parts = []
     if only_injected:
         parts.append(f"injected {hits} of {len(trials)}: {NOTHING_LEARNT}")
-    elif rate is not None:
-        low, high = rate["interval"]
+    elif rate is not None and rate.interval is not None:
+        low, high = rate.interval
         bounds = f"{CONFIDENCE:.0%} interval {_percent(low)} to {_percent(high)}"
         parts.append(f"reproduced {hits} of {len(trials)} ({bounds})")
     if len(chased) > hits:
         parts.append(f"injected in {counted(len(chased) - hits, 'more run')}")
     if others:
         parts.append(f"{counted(others, 'run')} had another failure")
-    return series.save(
-        verdict,
-        "; ".join(filter(None, (*parts, doubt))),
+    result = RepeatResult(
+        **series.shared_fields(),
+        verdict=verdict,
+        reason="; ".join(filter(None, (*parts, doubt))),
         finished=cut_short is None,
         repeat=times,
-        looked_for=wanted and wanted.as_json(),
+        looked_for=wanted.stored() if wanted else None,
         injected=only_injected if chased else any(trial.injected for trial in trials),
         reproduced=hits,
         counted=len(trials),
@@ -86,10 +94,11 @@ def _save(
         findings=findings_of(trials),
         speed=speed_of(trials),
     )
+    return series.save(result)
 
 
 def _is_chased(trial: Trial, scenario: Scenario, wanted: Signature | None) -> bool:
-    """An unrelated failure must not be taken for the one that is being chased."""
+    """Whether the run had the failure that is being looked for, and not an unrelated one."""
     if trial.signature is None:
         return False
     if wanted is not None:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from stress.history.results.series import SettingChange
 from stress.machine.environment import is_secret
 from stress.scenario.schema import Scenario
 
@@ -12,14 +13,14 @@ HIDDEN = "(secret)"
 
 
 def data_of(scenario: Scenario) -> Data:
-    """A copy of its own, with every default spelled out."""
+    """The scenario as a new dict, with every default spelled out."""
     data = scenario.model_dump(mode="json", exclude_none=True)
     data["backend_options"] = scenario.options.model_dump(mode="json", exclude_none=True)
     return data
 
 
 def settings_of(scenario: Scenario) -> Data:
-    """By dotted key, as `--set` takes them. A list is one value."""
+    """The settings by dotted key, as `--set` takes them. A list is one value."""
     return dict(_flat(data_of(scenario), ""))
 
 
@@ -31,27 +32,27 @@ def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     return [key for key in {**before, **after} if before.get(key) != after.get(key)]
 
 
-def changes(before: Scenario, after: Scenario) -> list[Data]:
-    """Each has a `key`, `from` and `to`. A section that came or went is one change."""
+def changes(before: Scenario, after: Scenario) -> list[SettingChange]:
+    """The settings that differ. A section that was added or removed is one change."""
     return list(_changes(data_of(before), data_of(after), ""))
 
 
-def _changes(before: Data, after: Data, prefix: str) -> Iterator[Data]:
+def _changes(before: Data, after: Data, prefix: str) -> Iterator[SettingChange]:
     for name in differing(before, after):
         key, old, new = prefix + name, before.get(name), after.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             yield from _changes(old, new, f"{key}.")
         else:
-            yield {"key": key, "from": public(key, old), "to": public(key, new)}
+            yield SettingChange(key=key, before=public(key, old), after=public(key, new))
 
 
 def frozen(value: Any) -> str:
-    """For use as a key."""
+    """The value as text, so that it can be the key of a dict."""
     return json.dumps(value, sort_keys=True)
 
 
 def public(key: str, value: Any) -> Any:
-    """What may be stored and shown of a setting."""
+    """The setting's value, or a placeholder if it is a secret."""
     name = key.removeprefix("env.")
     return HIDDEN if name != key and value is not None and is_secret(name, str(value)) else value
 

@@ -8,11 +8,16 @@ from typing import Any
 from stress.analysis.signature import Signature, signature_of
 from stress.analysis.trials import Trial, share
 from stress.analysis.wording import counted
-from stress.campaign.series import TRIALS, CutShort, Series, Session
+from stress.campaign.folder import TRIALS
+from stress.campaign.series import CutShort, RunSeries, Session
 from stress.campaign.settings import changes
 from stress.campaign.shrink_search import Search, size_in_words, size_of
 from stress.errors import BadInput
 from stress.history.reader import Folder
+from stress.history.results.base import run_id_in
+from stress.history.results.outline import ResultOutline
+from stress.history.results.run import RunResult
+from stress.history.results.series import ScenarioSize, ShrinkResult
 from stress.kinds import FailureKind, Verdict
 from stress.runner.folder import UNFINISHED
 from stress.scenario.loading import load_scenario
@@ -28,7 +33,7 @@ _CPU_WARMUP_S = 10.0
 class Budget:
     duration_s: float = 1800.0
     runs: int = 500
-    # Of one scenario, when the failure is flaky.
+    # The most runs of one scenario, if the failure is flaky.
     repeats: int = 20
 
 
@@ -46,21 +51,15 @@ class Failed:
     def read(cls, location: str, overrides: Sequence[str] = ()) -> "Failed":
         """A run, or a campaign with one finding. Raises `BadInput`."""
         folder = Folder.open(location)
-        try:
-            return cls._of(folder, overrides)
-        except (KeyError, TypeError, AttributeError) as error:
-            raise BadInput(f"{folder.location}: damaged, not a run's verdict: {error!r}") from None
-
-    @classmethod
-    def _of(cls, folder: Folder, overrides: Sequence[str]) -> "Failed":
-        if "type" in folder.verdict:
-            folder = _only_finding(folder)
-        result = folder.verdict
+        outline = folder.result(ResultOutline)
+        if outline.type is not None:
+            folder = _only_finding(folder, outline)
+        result = folder.result(RunResult)
         signature = signature_of(result)
         if signature is None:
-            said = f"{result.get('verdict')}: {result.get('reason')}"
+            said = f"{result.verdict}: {result.reason}"
             raise BadInput(f"{folder.location}: this run has no failure to keep ({said})")
-        # These speak of ranks and hosts that may go. The signature decides instead.
+        # `expect` and `require` name ranks and hosts that may be cut. The signature replaces them.
         loose = {"expect": Expect(), "require": Require()}
         scenario = load_scenario(folder.as_out, overrides).model_copy(update=loose)
         head_start = {
@@ -71,42 +70,39 @@ class Failed:
         return cls(folder.location, scenario, signature, scenario.model_copy(update=head_start))
 
 
-def _head_start(scenario: Scenario, result: dict[str, Any], signature: Signature) -> dict[str, Any]:
-    # One that never fired was not the cause, and in a longer run could pass for it.
-    fired = (fault["fired"] for fault in result["faults"])
+def _head_start(scenario: Scenario, result: RunResult, signature: Signature) -> dict[str, Any]:
+    # A fault that never fired was not the cause, and in a longer run could pass for it.
+    fired = (fault.fired for fault in result.faults)
     updates: dict[str, Any] = {"faults": list(itertools.compress(scenario.faults, fired))}
     # A hang moves into warm-up as the scenario shrinks. That deadline allows for compiling
     # kernels, which CPU ranks do not do.
-    if (
-        signature.kind == FailureKind.STALL
-        and signature.phase in STEP_PHASES
-        and not result["gpus"]
-    ):
+    if signature.kind == FailureKind.STALL and signature.phase in STEP_PHASES and not result.gpus:
         deadlines = scenario.deadlines
         warmup_s = min(deadlines.warmup, max(deadlines.step, _CPU_WARMUP_S))
         updates["deadlines"] = deadlines.model_copy(update={"warmup": warmup_s})
     return updates
 
 
-def _only_finding(campaign: Folder) -> Folder:
-    # By name, since the folder may have been moved.
+def _only_finding(campaign: Folder, outline: ResultOutline) -> Folder:
     names = [
-        str(finding["first_trial"]).partition("?")[0].rpartition("/")[2]
-        for finding in campaign.verdict.get("findings", ())
-        if finding.get("first_trial") and finding.get("shrink", True)
+        run_id_in(finding.first_trial)
+        for finding in outline.findings
+        if finding.first_trial and finding.can_be_shrunk
     ]
     runs = [campaign.child(TRIALS, name) for name in names]
     if len(runs) == 1:
         return runs[0]
-    found = f"{campaign.location}: this {campaign.verdict['type']} has"
+    found = f"{campaign.location}: this {outline.type} has"
     if not runs:
         raise BadInput(f"{found} no failure to shrink")
-    lines = [f"  {run.location}  ({signature_of(run.verdict)})" for run in runs[:_MAX_LISTED]]
+    lines = [
+        f"  {run.location}  ({signature_of(run.result(RunResult))})" for run in runs[:_MAX_LISTED]
+    ]
     raise BadInput("\n".join([f"{found} {len(runs)} findings. Shrink the run of one:", *lines]))
 
 
-def shrink(failed: Failed, budget: Budget, session: Session) -> dict[str, Any]:
-    """Returns what `verdict.json` holds. The folder's scenario is always the best so far."""
+def shrink(failed: Failed, budget: Budget, session: Session) -> ShrinkResult:
+    """Search for a smaller scenario. The folder always holds the smallest found so far."""
     return _Shrinking(failed, budget, session).run()
 
 
@@ -117,10 +113,10 @@ class _OverBudget(CutShort):
 class _Shrinking:
     def __init__(self, failed: Failed, budget: Budget, session: Session) -> None:
         self._failed, self._budget = failed, budget
-        self._series = Series("shrink", [failed.start], session)
+        self._series = RunSeries("shrink", [failed.start], session)
         self._search = Search(failed.start, failed.signature, budget.repeats, self._run)
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> ShrinkResult:
         self._save(CutShort(UNFINISHED))
         try:
             for _ in self._search.steps():
@@ -141,23 +137,24 @@ class _Shrinking:
         deadlines = scenario.deadlines.model_copy(update={"linger": 0.0})
         return series.run(scenario.model_copy(update={"deadlines": deadlines}), note)
 
-    def _save(self, cut_short: CutShort | None) -> dict[str, Any]:
+    def _save(self, cut_short: CutShort | None) -> ShrinkResult:
         search, series = self._search, self._series
         best = search.path[-1] if search.path else search.original
         unwritten = series.put_scenario(best.scenario)
         # A smaller scenario that was seen to fail is a result, even if it is not the smallest.
         has_result = cut_short is None or (isinstance(cut_short, _OverBudget) and search.path[1:])
         passed = best.hits and has_result and not unwritten
-        return series.save(
-            Verdict.PASS if passed else Verdict.INCONCLUSIVE,
-            "; ".join(filter(None, (self._outcome(), str(cut_short or ""), unwritten))),
+        result = ShrinkResult(
+            **series.shared_fields(),
+            verdict=Verdict.PASS if passed else Verdict.INCONCLUSIVE,
+            reason="; ".join(filter(None, (self._outcome(), str(cut_short or ""), unwritten))),
             finished=cut_short is None,
             source=self._failed.path,
-            looked_for=self._failed.signature.as_json(),
+            looked_for=self._failed.signature.stored(),
             scenario=series.scenario_path,
             replay=series.replay,
-            before=size_of(self._failed.scenario),
-            after=size_of(best.scenario),
+            before=ScenarioSize(**size_of(self._failed.scenario)),
+            after=ScenarioSize(**size_of(best.scenario)),
             flaky=search.flaky,
             injected=any(trial.injected for trial in best.hits),
             reproduced=len(best.hits),
@@ -167,6 +164,7 @@ class _Shrinking:
             did_not_matter=changes(self._failed.scenario, best.scenario),
             needed=search.needed,
         )
+        return series.save(result)
 
     def _outcome(self) -> str | None:
         search, signature = self._search, self._failed.signature

@@ -43,7 +43,7 @@ class Attempts:
 
 
 class Search:
-    """`run` may raise to end it, and what has been found stands."""
+    """Tries ever smaller scenarios. `run` may raise to end the search, and `path` stays valid."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Search:
         self.original = Attempts(scenario)
         # Each has shown the failure, and is smaller than the one before.
         self.path: list[Attempts] = []
-        # The moves whose last offers were run, and lost the failure.
+        # The moves whose last candidates ran without the failure.
         self.needed: list[str] = []
         self.flaky = False
         self._tried: dict[str, Attempts] = {}
@@ -116,7 +116,7 @@ class Search:
                 break
 
     def _confirmed(self, best: Attempts) -> bool:
-        """On fresh runs: those that chose a scenario were picked for having failed."""
+        """Check the scenario on fresh runs, because it was chosen for its earlier failures."""
         again = Attempts(best.scenario)
         self._measure(again, "confirming")
         if again.hits:
@@ -133,7 +133,7 @@ class Search:
         return trial.outcome != Outcome.NOT_STARTED
 
     def _valid(self, data: Data) -> Scenario | None:
-        """One that crosses a new limit of its back end could fail alike for another reason."""
+        """None if it is invalid or crosses a new limit, which could cause a similar failure."""
         try:
             scenario = parse_scenario(yaml.safe_dump(data), "a smaller scenario")
         except BadInput:

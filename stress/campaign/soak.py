@@ -7,16 +7,20 @@ from typing import Any
 
 from stress.analysis.signature import Signature
 from stress.analysis.trials import versions_of
-from stress.campaign.series import TRIALS, CutShort, Session
-from stress.campaign.soak_folder import Plan
+from stress.campaign.folder import TRIALS
+from stress.campaign.series import CutShort, Session
+from stress.campaign.soak_folder import SoakPlan
 from stress.campaign.soak_judge import problems_of, stands_if_cut_short
-from stress.campaign.soak_ledger import LOST_NODE, Entry, Problem, Result, Sample
-from stress.campaign.soak_record import Record
+from stress.campaign.soak_ledger import LOST_NODE, Entry, Problem, Sample, TrialOutcome
+from stress.campaign.soak_record import SoakRecorder
 from stress.campaign.soak_space import Trial
 from stress.campaign.soak_tally import DRAWN, REFERENCE
-from stress.campaign.soak_vigil import Vigil
+from stress.campaign.soak_vigil import ResourceMonitor
 from stress.errors import BadInput
 from stress.history.reader import Folder
+from stress.history.results.base import WhatRan
+from stress.history.results.run import ReasonCode, RunResult
+from stress.history.results.soak import BaselineResult, SoakResult
 from stress.history.store import Taken
 from stress.kinds import CulpritKind, Outcome, Verdict
 from stress.runner.conductor import refuse_faults
@@ -26,18 +30,17 @@ from stress.runner.run import run_scenario
 
 # How long the store may be away before the soak gives up.
 _STORE_AWAY_S, _RETRY_S = 60.0, 0.5
-_RAN = ("backend", "transport", "hosts", "gpus", "shared_gpus")
 
 
-def soak(plan: Plan, session: Session) -> dict[str, Any]:
-    """Returns what the soak's `verdict.json` holds."""
+def soak(plan: SoakPlan, session: Session) -> SoakResult:
+    """Run a new soak, or resume one."""
     for example in plan.loaded.examples:
         refuse_faults(example.scenario, session.options.allow_commands, session.cluster.embedded)
     return _Soak(plan, session).run()
 
 
 class _Soak:
-    def __init__(self, plan: Plan, session: Session) -> None:
+    def __init__(self, plan: SoakPlan, session: Session) -> None:
         options, cluster, interrupt = session.options, session.cluster, session.interrupt
         self._plan, self._cluster, self._interrupt, self._say = (
             plan,
@@ -47,17 +50,17 @@ class _Soak:
         )
         self._soak = plan.loaded.space.soak
         address = None if cluster.embedded else cluster.address
-        self._record = record = Record(plan, options, address)
+        self._record = record = SoakRecorder(plan, options, address)
         self._tally = record.tally
         self._trials = record.folder.child(TRIALS)
         self._options = replace(options, out=self._trials.as_out)
-        self._vigil = Vigil(self._soak, cluster, interrupt, record.ledger.driver)
+        self._monitor = ResourceMonitor(self._soak, cluster, interrupt, record.ledger.driver)
         # Whether a trial has started under this driver.
         self._has_run = False
         # For the next trial that is counted.
         self._warnings: list[str] = []
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> SoakResult:
         record = self._record
         for warning in record.warnings:
             self._say(f"warning: {warning}")
@@ -78,7 +81,7 @@ class _Soak:
         return self._finish(cut_short)
 
     def _goes_on(self) -> bool:
-        """A lethal fault is contained only once the next trial has been healthy."""
+        """Whether to run another trial. One always follows a lethal fault, to show recovery."""
         record = self._record
         in_time = record.budget_s is None or record.elapsed_s < record.budget_s
         in_number = record.max_trials is None or self._tally.trials < record.max_trials
@@ -100,18 +103,18 @@ class _Soak:
                 self._warnings += [
                     f"its attempt {name} has no end, and what that saw last is not known"
                     for name, verdict in verdicts.items()
-                    if verdict is not None and verdict["reason"] == UNFINISHED
+                    if verdict is not None and verdict.reason_code == ReasonCode.UNFINISHED
                 ]
                 return
             self._count(trial, standing[0], self._problems(trial, standing[0]), [])
 
-    def _stored_verdict(self, attempt: Folder) -> dict[str, Any] | None:
+    def _stored_verdict(self, attempt: Folder) -> RunResult | None:
         """None for a pass that has a damaged part. A failure counts whatever else is lost."""
-        verdict = attempt.verdict
+        verdict = attempt.result(RunResult)
         # A part that ends well may still be damaged within, and this is the one that is counted.
         attempt.table("ranks")
         damage = attempt.check_parts()
-        if damage and verdict["verdict"] == Verdict.PASS:
+        if damage and verdict.verdict == Verdict.PASS:
             self._warnings.append(f"its attempt {attempt.name} was run again: {damage[0]}")
             return None
         return verdict
@@ -123,39 +126,40 @@ class _Soak:
         problems, samples = self._problems(trial, result), []
         try:
             self._interrupt.check()
-            seen = self._vigil.after(trial.scenario, result, lambda: self._gpus(result))
+            seen = self._monitor.after(trial.scenario, result, lambda: self._gpus(result))
             problems = _without_echoes(problems, seen, result) + seen
         except Interrupted:
             if stands_if_cut_short(trial.scenario, result):
                 self._count(trial, result, problems, [])
             raise
-        started = result["outcome"] != Outcome.NOT_STARTED
+        started = result.outcome != Outcome.NOT_STARTED
         is_explained = any(problem.kind == LOST_NODE for problem in problems)
         if not started and not is_explained and self._should_have_started(trial):
-            message = f"it did not start, though trials like it had: {result['reason']}"
+            message = f"it did not start, though trials like it had: {result.reason}"
             problems.append(Problem.of(Signature("not_recovered"), message))
         if started and trial.cell is None:
-            samples = self._vigil.samples(result)
+            samples = self._monitor.samples(result)
         self._has_run |= started
         if started or problems or trial.cell is not None:
             self._count(trial, result, problems, samples)
         if not started and trial.cell is None and not is_explained:
-            raise CutShort(result["reason"])
+            raise CutShort(result.reason)
 
-    def _run(self, trial: Trial) -> dict[str, Any]:
-        """An earlier attempt keeps its folder, so each has a name of its own."""
+    def _run(self, trial: Trial) -> RunResult:
+        """Run the trial. An earlier attempt at it keeps its folder, so this takes a new name."""
         record, end_s = self._record, time.monotonic() + _STORE_AWAY_S
         labels = {**record.labels, "soak": record.run_id, "role": _role(trial)}
         attempt = 1
         while True:
             self._interrupt.check()
             options = replace(self._options, run_id=record.trial_id(attempt), labels=labels)
-            self._vigil.begin()
+            self._monitor.begin()
             try:
                 record.make_room()
-                return run_scenario(
-                    trial.scenario, options, self._cluster, self._interrupt, self._vigil.during
+                document = run_scenario(
+                    trial.scenario, options, self._cluster, self._interrupt, self._monitor.during
                 )
+                return RunResult.model_validate(document)
             except Taken:
                 attempt += 1
             except BadInput as error:
@@ -164,7 +168,7 @@ class _Soak:
                 time.sleep(_RETRY_S)
 
     def _should_have_started(self, trial: Trial) -> bool:
-        """If not, the image may just lack what this trial is the first to ask for."""
+        """False if the trial is the first to ask for something, which the image may lack."""
         last = self._tally.last
         if not self._has_run or (last and last.lost_a_node):
             return False
@@ -173,53 +177,53 @@ class _Soak:
         known = all(self._tally.covered.values[value] for value in trial.cell.items())
         return known and self._tally.follows_lethal
 
-    def _problems(self, trial: Trial, result: dict[str, Any]) -> list[Problem]:
+    def _problems(self, trial: Trial, result: RunResult) -> list[Problem]:
         return problems_of(trial.scenario, result, self._soak.grace)
 
-    def _gpus(self, result: dict[str, Any]) -> set[str]:
+    def _gpus(self, result: RunResult) -> set[str]:
         return {row["gpu_uuid"] for row in self._rows(result, "ranks", ["gpu_uuid"])} - {None}
 
-    def _versions(self, result: dict[str, Any]) -> dict[str, str]:
-        return versions_of(result["epstress_version"], self._rows(result, "ranks", ["versions"]))
+    def _versions(self, result: RunResult) -> dict[str, str]:
+        return versions_of(result.epstress_version, self._rows(result, "ranks", ["versions"]))
 
     def _rows(
-        self, result: dict[str, Any], table: str, columns: list[str] | None = None
+        self, result: RunResult, table: str, columns: list[str] | None = None
     ) -> list[dict[str, Any]]:
         # If the store is away, the trial's own verdict says so.
         with contextlib.suppress(BadInput):
-            return list(self._trials.child(result["run_id"]).table(table, columns).to_pylist())
+            return list(self._trials.child(result.run_id).table(table, columns).to_pylist())
         return []
 
     def _count(
-        self, trial: Trial, result: dict[str, Any], problems: list[Problem], samples: list[Sample]
+        self, trial: Trial, result: RunResult, problems: list[Problem], samples: list[Sample]
     ) -> None:
         scenario, record = trial.scenario, self._record
-        if problems or result["verdict"] != Verdict.PASS:
-            word = Result.FAILED if problems else Result.INCONCLUSIVE
+        if problems or result.verdict != Verdict.PASS:
+            word = TrialOutcome.FAILED if problems else TrialOutcome.INCONCLUSIVE
         else:
-            word = Result.CONTAINED if trial.lethal else Result.CLEAN
+            word = TrialOutcome.CONTAINED if trial.lethal else TrialOutcome.CLEAN
         rounds = scenario.model.layers * scenario.workload.microbatches
         entry = Entry(
             number=self._tally.trials,
-            run_id=result["run_id"],
+            run_id=result.run_id,
             role=_role(trial),
             result=word,
-            reason=result["reason"],
+            reason=result.reason,
             cell=trial.cell or {},
             lethal=trial.lethal,
             hollow=trial.hollow,
-            started=result["outcome"] != Outcome.NOT_STARTED,
+            started=result.outcome != Outcome.NOT_STARTED,
             elapsed_s=round(record.elapsed_s, 3),
-            dispatches=result["steps_completed"] * rounds,
-            hosts=tuple(node["host"] for node in result["placement"]),
-            ran={key: result[key] for key in _RAN},
+            dispatches=result.steps_completed * rounds,
+            hosts=tuple(node.host for node in result.placement),
+            ran=WhatRan(**{key: getattr(result, key) for key in WhatRan.model_fields}),
             problems=tuple(problems),
             samples=tuple(samples),
-            versions=self._versions(result) if word is Result.CLEAN else {},
+            versions=self._versions(result) if word is TrialOutcome.CLEAN else {},
             # A fault may cross a limit on purpose.
             warnings=tuple(
                 said
-                for said in (*self._warnings, *result["warnings"], *self._vigil.warnings)
+                for said in (*self._warnings, *result.warnings, *self._monitor.warnings)
                 if said not in record.warnings and not said.startswith("faults[")
             ),
         )
@@ -228,7 +232,7 @@ class _Soak:
         said = "; ".join(dict.fromkeys(one.signature for one in problems)) or entry.reason
         self._say(f"[{entry.elapsed_s:7.1f} s] trial {entry.number} {word}: {said}")
         for warning in filter(
-            None, [*self._tally.warnings[warned:], record.save(record.document(UNFINISHED))]
+            None, [*self._tally.warnings[warned:], record.save(record.result(UNFINISHED))]
         ):
             self._say(f"warning: {warning}")
 
@@ -240,20 +244,21 @@ class _Soak:
 
         self._say(f"comparing with {baseline.location}")
         try:
-            record.baseline = compare(baseline, record.as_if_ended())
+            comparison = compare(baseline, record.as_if_ended())
+            record.baseline = BaselineResult(**comparison.as_json())
         except BadInput as error:
-            record.baseline = {"verdict": Verdict.INCONCLUSIVE.value, "reason": str(error)}
+            record.baseline = BaselineResult(verdict=Verdict.INCONCLUSIVE, reason=str(error))
 
-    def _finish(self, cut_short: str | None) -> dict[str, Any]:
+    def _finish(self, cut_short: str | None) -> SoakResult:
         record, end_s = self._record, time.monotonic() + _STORE_AWAY_S
-        document = record.document(cut_short)
-        while error := record.save(document):
+        result = record.result(cut_short)
+        while error := record.save(result):
             if self._interrupt.reason or time.monotonic() > end_s:
                 record.warnings.append(error)
                 break
             time.sleep(_RETRY_S)
         record.close()
-        return record.document(cut_short or error) if error else document
+        return record.result(cut_short or error) if error else result
 
 
 def _role(trial: Trial) -> str:
@@ -261,10 +266,10 @@ def _role(trial: Trial) -> str:
 
 
 def _without_echoes(
-    problems: list[Problem], seen: list[Problem], result: dict[str, Any]
+    problems: list[Problem], seen: list[Problem], result: RunResult
 ) -> list[Problem]:
-    """A trial that loses a node fails in whatever call it was in, which is no second finding."""
-    is_a_ranks = (result["culprit"] or {}).get("kind") == CulpritKind.RANK
-    if is_a_ranks or not any(problem.kind == LOST_NODE for problem in seen):
+    """Drop the failure that a lost node caused, so that it does not become a second finding."""
+    blames_a_rank = result.culprit is not None and result.culprit.kind == CulpritKind.RANK
+    if blames_a_rank or not any(problem.kind == LOST_NODE for problem in seen):
         return problems
     return [problem for problem in problems if problem.mismatch]

@@ -3,10 +3,10 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from stress.analysis.wording import counted
 from stress.campaign.soak_axes import BATCHES, CASE, FAULT, Cell, Dimension
+from stress.history.results.soak import CoveredValue, SoakCoverage
 from stress.scenario.campaign import MinimumCoverage
 
 # An axis, and one of its choices.
@@ -19,7 +19,7 @@ class Tried:
         self.pairs: set[tuple[Value, Value]] = set()
 
     def add(self, cell: Cell, hollow: bool = False) -> None:
-        """A trial that moves no row has tried its fault, or being empty, and nothing else."""
+        """A hollow trial moves no row, so it counts only for its fault and for empty batches."""
         if hollow:
             cell = {k: v for k, v in cell.items() if k == FAULT or (k, v) == (BATCHES, "empty")}
         self.values.update(cell.items())
@@ -37,7 +37,7 @@ def coverage(
     failed: Tried,
     trials: int,
     inconclusive: int,
-) -> dict[str, Any]:
+) -> SoakCoverage:
     """The `coverage` of a soak's verdict. `trials` counts the inconclusive ones too."""
     possible = [(one.name, name) for one in dimensions for name in one.choices]
     short = [value for value in possible if tried.values[value] < minimum.each]
@@ -57,34 +57,34 @@ def coverage(
     if inconclusive > minimum.inconclusive * trials:
         share = f"{minimum.inconclusive:.0%}"
         missed.append(f"{inconclusive:,} of {counted(trials, 'trial')} said nothing, over {share}")
-    return {
-        "met": not missed,
-        "missed": missed,
-        "values_tried": sum(value in tried.values for value in possible),
-        "values_possible": len(possible),
-        "pairs_tried": pairs_tried,
-        "pairs_possible": pairs_possible,
-        "table": [
-            {
-                "axis": one.name,
-                "value": name,
-                "trials": tried.values[one.name, name],
-                "failed": failed.values[one.name, name],
-                "skipped": name in one.skipped,
-            }
+    return SoakCoverage(
+        met=not missed,
+        missed=missed,
+        values_tried=sum(value in tried.values for value in possible),
+        values_possible=len(possible),
+        pairs_tried=pairs_tried,
+        pairs_possible=pairs_possible,
+        table=[
+            CoveredValue(
+                axis=one.name,
+                value=name,
+                trials=tried.values[one.name, name],
+                failed=failed.values[one.name, name],
+                skipped=name in one.skipped,
+            )
             for one in dimensions
             for name in (*one.choices, *one.skipped)
         ],
-    }
+    )
 
 
 def _is_below(count: int, share: float, total: int) -> bool:
-    """80% is not quite 0.8."""
+    """Allows for the rounding error of a share such as 80%."""
     return count < share * total - 1e-9
 
 
 def _pairs(one: Dimension, other: Dimension) -> int:
-    """An upper bound: it knows which axes meet in a case, and not which values rule others out."""
+    """How many pairs of values two axes have. Some may rule each other out, so it is a bound."""
     if one.name == CASE:
         return len(other.cases) * len(other.choices)
     return len(one.choices) * len(other.choices) if one.cases & other.cases else 0

@@ -10,18 +10,20 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from stress.analysis.signature import Signature
+from stress.campaign.folder import CampaignFolder
 from stress.errors import BadInput, CannotStart
-from stress.history.reader import Folder
-from stress.history.store import Store
+from stress.history.results.base import WhatRan
 from stress.kinds import Word
 
 LOST_NODE = "lost_node"
+# The two owners of a `Sample` that are not nodes. Ledgers store these, so they cannot be reworded.
+THE_DRIVER, THE_REFERENCE_TRIAL = "the driver", "the reference trial"
 _FOLDER, _OWNER_NAME = "ledger", "ledger/driver"
 # An object store cannot append, so the last part is written again after each trial.
 _LINES_IN_A_PART = 64
 
 
-class Result(Word):
+class TrialOutcome(Word):
     CLEAN = "clean"
     CONTAINED = "contained"
     FAILED = "failed"
@@ -67,26 +69,27 @@ class Sample:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Entry:
+    """One trial, as a line of the ledger."""
+
     number: int
     run_id: str
     role: str
-    result: Result
+    result: TrialOutcome
     reason: str
     cell: dict[str, str]
     lethal: bool
     hollow: bool = False
     started: bool
-    # Of the soak's budget, when the trial had ended.
+    # How much of the soak's time had been used when the trial ended.
     elapsed_s: float
     dispatches: int
     # Each node's host.
     hosts: tuple[str, ...]
-    # The trial's backend, transport, hosts, gpus and shared_gpus.
-    ran: dict[str, Any]
+    ran: WhatRan
     problems: tuple[Problem, ...] = ()
     samples: tuple[Sample, ...] = ()
     warnings: tuple[str, ...] = ()
-    # Of a clean trial: epstress's, and those of the libraries that its ranks loaded.
+    # Only in a clean trial: the versions of epstress and of the libraries that its ranks loaded.
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
@@ -98,18 +101,17 @@ _ENTRY = TypeAdapter(Entry)
 
 
 class Ledger:
-    def __init__(self, store: Store, folder: Folder) -> None:
-        self._store = store
-        self._folder = folder
+    def __init__(self, writer: CampaignFolder) -> None:
+        self._writer, self._folder = writer, writer.reader
         self.driver = secrets.token_hex(4)
         self._lines: list[bytes] = []
         self._unwritten: dict[str, bytes] = {}
-        # The trials in that which have a finding.
+        # The trials that have a finding and are not written yet.
         self.unwritten_failures: list[Entry] = []
 
     def claim(self) -> None:
-        """A driver that was taken for dead finds this, and stops. Raises `OSError`."""
-        self._store.put(_OWNER_NAME, self.driver.encode())
+        """Mark this driver as the owner, so that an earlier one stops. Raises `BadInput`."""
+        self._writer.put(_OWNER_NAME, self.driver.encode())
 
     def check_claim(self) -> None:
         owner = None
@@ -118,11 +120,11 @@ class Ledger:
             owner = self._folder.read(_OWNER_NAME)
         if owner not in (None, self.driver.encode()):
             raise CannotStart(
-                f"another driver has resumed {self._store.location}, so this one ends"
+                f"another driver has resumed {self._writer.location}, so this one ends"
             )
 
     def read(self) -> Iterator[Entry]:
-        """In order, a part at a time. Raises `BadInput`."""
+        """The entries in order, read one part at a time. Raises `BadInput`."""
         number = 0
         names = self._folder.files(_FOLDER)
         for name in (name for name in names if name.startswith(f"{_FOLDER}/part-")):
@@ -142,15 +144,15 @@ class Ledger:
 
     def add(self, entry: Entry) -> None:
         part, place = divmod(entry.number, _LINES_IN_A_PART)
-        line = json.dumps(dataclasses.asdict(entry), separators=(",", ":")) + "\n"
+        line = json.dumps(_ENTRY.dump_python(entry), separators=(",", ":")) + "\n"
         self._lines = [*self._lines[:place], line.encode()]
         self._unwritten[f"{_FOLDER}/part-{part:06d}.jsonl"] = b"".join(self._lines)
         if entry.problems:
             self.unwritten_failures.append(entry)
 
     def flush(self) -> None:
-        """Raises `OSError`, and keeps what is left for the next time."""
+        """Write the new entries. After a `BadInput`, the rest are kept for the next call."""
         for name in sorted(self._unwritten):
-            self._store.put(name, self._unwritten[name])
+            self._writer.put(name, self._unwritten[name])
             del self._unwritten[name]
         self.unwritten_failures.clear()

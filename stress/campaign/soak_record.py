@@ -1,61 +1,57 @@
 """Counts a soak's trials, and keeps its verdict up to date."""
 
-import json
 import math
 import shlex
 import time
 from collections.abc import Iterator
 from datetime import datetime, timezone
-from typing import Any
 
 from stress import __version__
 from stress.analysis.wording import counted
-from stress.campaign.series import TRIALS
-from stress.campaign.soak_folder import Earlier, Plan, open_folder, writing
-from stress.campaign.soak_ledger import Entry, Ledger, Result
+from stress.campaign.folder import TRIALS, CampaignFolder
+from stress.campaign.soak_folder import EarlierSoak, SoakPlan, begin_or_resume
+from stress.campaign.soak_ledger import Entry, Ledger, TrialOutcome
 from stress.campaign.soak_tally import Tally
 from stress.campaign.soak_unstored import UnstoredFindings
 from stress.errors import BadInput
-from stress.history.lasting import why_it_vanishes
 from stress.history.reader import Folder
 from stress.history.records import FORMAT
-from stress.history.store import Store
-from stress.history.writer import VERDICT_NAME
+from stress.history.results.base import WhatRan
+from stress.history.results.outline import ResultOutline
+from stress.history.results.soak import BaselineResult, SoakCoverage, SoakFinding, SoakResult
 from stress.kinds import Outcome, Verdict
-from stress.runner.folder import UNFINISHED, checked_run_id, new_run_id
+from stress.runner.folder import UNFINISHED
 from stress.runner.run import Options
 
 _MAX_NAMED = 3
 
 
-class Record:
-    def __init__(self, plan: Plan, options: Options, address: str | None) -> None:
+class SoakRecorder:
+    def __init__(self, plan: SoakPlan, options: Options, address: str | None) -> None:
         """Raises `BadInput`."""
         self._plan, self._space = plan, plan.loaded.space
         self._began_s = time.monotonic()
-        self._earlier: Earlier | None = None
+        self._earlier: EarlierSoak | None = None
         if not plan.resume:
             # Bad input leaves no folder behind.
             self._limits()
-        given_id = options.run_id
-        self.run_id = new_run_id(self._space.name) if given_id is None else checked_run_id(given_id)
-        self._store = Store(options.out, self.run_id, existing=plan.resume)
-        self.folder, self._earlier = open_folder(self._store, plan, options.labels)
+        self._writer = CampaignFolder(options, self._space.name, resume=plan.resume)
+        self.run_id, self.folder = self._writer.run_id, self._writer.reader
+        self._earlier = begin_or_resume(self._writer, plan, options.labels)
         self.budget_s, self.max_trials = self._limits()
         self.warnings = list(self._warnings())
         self._flags = ["--address", address] if address else []
         self._flags += ["--allow-commands"] * options.allow_commands
         self.labels, self._spent_s = options.labels, 0.0
         self._started_at = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-        self.baseline: dict[str, Any] | None = None
-        self.ledger, self.tally = Ledger(self._store, self.folder), Tally(self._space)
-        self._unstored = UnstoredFindings(self._store, self.folder, self.ledger.driver)
+        self.baseline: BaselineResult | None = None
+        self.ledger, self.tally = Ledger(self._writer), Tally(self._space)
+        self._unstored = UnstoredFindings(self._writer, self.ledger.driver)
         self._is_kept = True
         self._take_over()
 
     def _take_over(self) -> None:
-        with writing(self._store):
-            self.ledger.claim()
+        self.ledger.claim()
         for entry in self.ledger.read():
             self.tally.add(entry)
             self._spent_s = entry.elapsed_s
@@ -64,12 +60,11 @@ class Record:
                 raise BadInput(f"{self.folder.location}: its ledger is incomplete")
             self.labels, self._started_at = earlier.labels | self.labels, earlier.started_at
             self._spent_s = max(self._spent_s, earlier.duration_s)
-        with writing(self._store):
-            self._unstored.take_over(self._plan.assume_killed)
+        self._unstored.take_over(self._plan.assume_killed)
         for entry in self._unstored.entries:
             self.tally.add_unstored(entry)
             self.warnings.append(f"an earlier driver could not store the finding of {entry.run_id}")
-        self._put(self.document(UNFINISHED))
+        self._put(self.result(UNFINISHED))
 
     @property
     def elapsed_s(self) -> float:
@@ -80,24 +75,23 @@ class Record:
         return self._earlier is not None or self.tally.trials > 0
 
     def trial_id(self, attempt: int = 1) -> str:
-        """Of the next trial. Ids stay distinct when many soaks are queried together."""
+        """The next trial's id. Ids stay distinct when many soaks are queried together."""
         return f"{self.run_id[:110]}-{self.tally.trials:06d}" + f".{attempt}" * (attempt > 1)
 
     def as_if_ended(self) -> Folder:
-        """For the comparison. The stored verdict must not say `pass` before that is done."""
+        """The folder with a final verdict, for the comparison. The stored one must wait for it."""
         folder = self.folder.child()
-        folder.verdict = self.document(None)
+        folder.verdict = self.result(None).as_json()
         return folder
 
     def make_room(self) -> None:
-        """No trial may start whose result could not be kept. Raises `BadInput`."""
+        """Make sure that the next trial's result can be stored. Raises `BadInput`."""
         self.ledger.check_claim()
-        with writing(self._store):
-            self._flush()
-            self._store.reserve()
+        self._flush()
+        self._writer.reserve_room()
 
     def close(self) -> None:
-        self._store.release()
+        self._writer.release_room()
         entries = self.ledger.unwritten_failures
         if not entries:
             self._unstored.close()
@@ -117,18 +111,18 @@ class Record:
         self.ledger.add(entry)
         self.tally.add(entry)
 
-    def save(self, document: dict[str, Any]) -> str | None:
-        """What went wrong, if anything did. Nothing is lost: the next call writes it all."""
+    def save(self, result: SoakResult) -> str | None:
+        """Returns why the folder could not be written. The next call then writes what is left."""
         self.ledger.check_claim()
         try:
-            self._put(document)
+            self._put(result)
         except BadInput as error:
             return str(error)
         return None
 
-    def document(self, cut_short: str | None) -> dict[str, Any]:
-        """`cut_short` says why the soak is not at its end."""
-        tally, path, scenario = self.tally, self._store.location, self._space.reference.scenario
+    def result(self, cut_short: str | None) -> SoakResult:
+        """The result so far. `cut_short` says why the soak has not finished."""
+        tally, path, scenario = self.tally, self._writer.location, self._space.reference.scenario
         findings = tally.findings(
             lambda trial: self.folder.child(TRIALS, trial).location,
             self._flags,
@@ -143,85 +137,83 @@ class Record:
         baseline = (
             [] if self._plan.baseline is None else ["--baseline", self._plan.baseline.location]
         )
-        return {
-            "format": FORMAT,
-            "type": "soak",
-            "run_id": self.run_id,
-            "path": path,
-            "name": self._space.name,
-            "verdict": verdict.value,
-            "reason": reason,
-            "outcome": outcome.value,
-            "finished": cut_short is None,
-            "cut_short": cut_short,
-            "backend": scenario.backend,
-            "backends": sorted(tally.backends),
-            "nodes": scenario.topology.nodes,
-            "ranks": scenario.topology.ranks,
-            "transport": "none",
-            "hosts": 0,
-            "gpus": 0,
-            "shared_gpus": False,
-            **tally.ran,
-            "versions": dict(tally.versions),
-            "host_trials": dict(tally.host_trials),
-            "host_swaps": tally.swaps,
-            "trials": tally.trials,
-            "counts": dict(tally.counts),
-            "dispatches": tally.dispatches,
-            "findings": findings,
-            "injected": any(finding["injected"] for finding in findings),
-            "coverage": coverage,
-            "drift": tally.drift(),
-            "inconclusive": list(tally.inconclusive),
-            "unstored": list(self._unstored.doubts),
-            "baseline": self.baseline,
-            "baseline_path": self._plan.baseline and self._plan.baseline.location,
-            "warnings": [*self.warnings, *tally.warnings],
-            "seed": self._space.seed,
-            "labels": self.labels,
-            "started_at": self._started_at,
-            "duration_s": round(self.elapsed_s, 3),
-            "budget_s": self.budget_s,
-            "max_trials": self.max_trials,
-            "resumes": 0 if self._earlier is None else self._earlier.resumes + 1,
-            "replay": shlex.join([*again, "--trials", str(max(1, tally.trials))]),
-            "resume": shlex.join([*again, "--resume", *baseline]),
-            "epstress_version": __version__,
-        }
+        nothing = WhatRan(
+            backend=scenario.backend, transport="none", hosts=0, gpus=0, shared_gpus=False
+        )
+        return SoakResult(
+            format=FORMAT,
+            type="soak",
+            run_id=self.run_id,
+            path=path,
+            name=self._space.name,
+            verdict=verdict,
+            reason=reason,
+            outcome=outcome.value,
+            finished=cut_short is None,
+            cut_short=cut_short,
+            backends=sorted(tally.backends),
+            nodes=scenario.topology.nodes,
+            ranks=scenario.topology.ranks,
+            **dict(tally.ran or nothing),
+            versions=dict(tally.versions),
+            host_trials=dict(tally.host_trials),
+            host_swaps=tally.swaps,
+            trials=tally.trials,
+            counts=dict(tally.counts),
+            dispatches=tally.dispatches,
+            findings=findings,
+            injected=any(finding.injected for finding in findings),
+            coverage=coverage,
+            drift=tally.drift(),
+            inconclusive=list(tally.inconclusive),
+            unstored=list(self._unstored.doubts),
+            baseline=self.baseline,
+            baseline_path=self._plan.baseline.location if self._plan.baseline else None,
+            warnings=[*self.warnings, *tally.warnings],
+            seed=self._space.seed,
+            labels=self.labels,
+            started_at=self._started_at,
+            duration_s=round(self.elapsed_s, 3),
+            budget_s=self.budget_s,
+            max_trials=self.max_trials,
+            resumes=0 if self._earlier is None else self._earlier.resumes + 1,
+            replay=shlex.join([*again, "--trials", str(max(1, tally.trials))]),
+            resume=shlex.join([*again, "--resume", *baseline]),
+            epstress_version=__version__,
+        )
 
     def _judge(
-        self, findings: list[dict[str, Any]], coverage: dict[str, Any], cut_short: str | None
+        self, findings: list[SoakFinding], coverage: SoakCoverage, cut_short: str | None
     ) -> tuple[Verdict, str]:
-        """By the first rule that applies."""
-        trials, baseline = counted(self.tally.trials, "trial"), self.baseline or {}
+        """The verdict and its reason, by the first rule that applies."""
+        trials, baseline = counted(self.tally.trials, "trial"), self.baseline
         if findings:
-            names = [finding["signature"] for finding in findings]
+            names = [finding.signature for finding in findings]
             listed = "; ".join(names[:_MAX_NAMED] + ["..."] * (len(names) > _MAX_NAMED))
             return Verdict.FAIL, f"{counted(len(findings), 'finding')} in {trials}: {listed}"
-        if baseline.get("verdict") == Verdict.FAIL:
-            return Verdict.FAIL, f"against the baseline: {baseline['reason']}"
+        if baseline and baseline.verdict is Verdict.FAIL:
+            return Verdict.FAIL, f"against the baseline: {baseline.reason}"
         if cut_short is not None:
             return Verdict.INCONCLUSIVE, cut_short
         if self._unstored.doubts:
             return Verdict.INCONCLUSIVE, f"no finding, but {self._unstored.doubts[0]}"
         if self.tally.mixed is not None:
             return Verdict.INCONCLUSIVE, f"no finding, but not in one build: {self.tally.mixed}"
-        if not coverage["met"]:
+        if not coverage.met:
             return (
                 Verdict.INCONCLUSIVE,
-                f"no finding, but too little was tried: {coverage['missed'][0]}",
+                f"no finding, but too little was tried: {coverage.missed[0]}",
             )
-        if baseline and baseline["verdict"] != Verdict.PASS:
+        if baseline and baseline.verdict != Verdict.PASS:
             return (
                 Verdict.INCONCLUSIVE,
-                f"no finding, but against the baseline: {baseline['reason']}",
+                f"no finding, but against the baseline: {baseline.reason}",
             )
-        if unclear := self.tally.counts[Result.INCONCLUSIVE.value]:
+        if unclear := self.tally.counts[TrialOutcome.INCONCLUSIVE.value]:
             trials += f" ({unclear:,} inconclusive)"
         reason = f"no finding in {trials}"
         if baseline:
-            reason += f"; against the baseline, {baseline['reason']}"
+            reason += f"; against the baseline, {baseline.reason}"
         samples = [self._space.reference, *self._plan.loaded.examples]
         if (every := max(trial.scenario.workload.check_every for trial in samples)) > 1:
             reason += f"; trials checked as few as 1 step in {every}"
@@ -235,7 +227,7 @@ class Record:
             before = given if earlier is None else (earlier.budget_s, earlier.max_trials)
             if any(new and new < (old or math.inf) for new, old in zip(given, before, strict=True)):
                 raise BadInput(
-                    f"{self._store.location}: a resume may extend a soak, but not end it sooner "
+                    f"{self._writer.location}: a resume may extend a soak, but not end it sooner "
                     "than it was meant to: leave --duration and --trials out, or raise them"
                 )
             return plan.duration_s, plan.trials
@@ -246,23 +238,22 @@ class Record:
         return self._space.soak.duration, None
 
     def _warnings(self) -> Iterator[str]:
-        yield from filter(None, [why_it_vanishes(self._store.location)])
+        yield from filter(None, [self._writer.warning])
         yield from self._plan.loaded.warnings
         if (baseline := self._plan.baseline) is not None:
-            like_ours = {"type": "soak", "seed": self._space.seed, "finished": True}
-            if any(baseline.verdict.get(key) != value for key, value in like_ours.items()):
-                yield "the baseline is no finished soak with this seed, so it may not compare"
+            outline = baseline.result(ResultOutline)
+            if (outline.type, outline.seed, outline.finished) != ("soak", self._space.seed, True):
+                yield "the baseline is not a finished soak with this seed, so it may not compare"
 
-    def _put(self, document: dict[str, Any]) -> None:
-        """The verdict goes last, so that it never speaks of what is not there."""
-        with writing(self._store):
-            self._flush()
-            for name, render in self._plan.renderers.items():
-                self._store.put(name, render(document))
-            self._store.put(VERDICT_NAME, (json.dumps(document, indent=2) + "\n").encode())
+    def _put(self, result: SoakResult) -> None:
+        """The verdict is written last, so that it never counts a trial that the ledger lacks."""
+        self._flush()
+        for name, render in self._plan.renderers.items():
+            self._writer.put(name, render(result))
+        self._writer.save(result)
 
     def _flush(self) -> None:
-        """A finding stays on this machine for as long as the ledger lacks it. Raises `OSError`."""
+        """A finding stays on this machine for as long as the ledger lacks it. Raises `BadInput`."""
         if not self.ledger.unwritten_failures:
             self.ledger.flush()
             return

@@ -1,15 +1,22 @@
-"""The sum of a soak's ledger, in a room that does not grow with its trials."""
+"""Running totals of a soak, in constant memory."""
 
 import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from stress.analysis.drift import MIN_SAMPLES, Metric, Series, Trend, growth, trend_of
+from stress.analysis.drift import MIN_SAMPLES, Metric, TimeSeries, Trend, growth, trend_of
 from stress.campaign.soak_coverage import Tried, coverage
-from stress.campaign.soak_ledger import Entry, Problem, Result
+from stress.campaign.soak_ledger import (
+    THE_DRIVER,
+    THE_REFERENCE_TRIAL,
+    Entry,
+    Problem,
+    TrialOutcome,
+)
 from stress.campaign.soak_space import Space, Trial
+from stress.history.results.base import WhatRan
+from stress.history.results.soak import DriftResult, InconclusiveTrial, SoakCoverage, SoakFinding
 
 REFERENCE, DRAWN = "reference", "drawn"
 _DRAWS_FOR_A_REFERENCE = 8
@@ -37,7 +44,7 @@ class _Watched:
     metric: Metric
     of: str
     epoch: str
-    series: Series = field(default_factory=Series)
+    series: TimeSeries = field(default_factory=TimeSeries)
     last_trial: str = ""
 
 
@@ -46,19 +53,19 @@ class Tally:
         self._space = space
         self.trials = 0
         self.last: Entry | None = None
-        self.counts = Counter[str]({result.value: 0 for result in Result})
+        self.counts = Counter[str]({result.value: 0 for result in TrialOutcome})
         self.dispatches = 0
         self.host_trials = Counter[str]()
         self.backends: set[str] = set()
-        # Of the first trial that started.
-        self.ran: dict[str, Any] = {}
+        # What the first trial that started ran on.
+        self.ran: WhatRan | None = None
         self.warnings: list[str] = []
         self._warned: set[str] = set()
         self.swaps = 0
         self.versions: dict[str, str] = {}
-        # How they changed, as they do if a soak is resumed on another image.
+        # How the versions changed, as they do if a soak is resumed on another image.
         self.mixed: str | None = None
-        self.inconclusive: list[dict[str, str]] = []
+        self.inconclusive: list[InconclusiveTrial] = []
         self.covered = Tried()
         self._failed = Tried()
         self._drawn = Tried()
@@ -66,7 +73,7 @@ class Tally:
         self._drew_lethal = False
         self._hosts: tuple[str, ...] = ()
         self._findings: dict[str, _Finding] = {}
-        # Those of trials that an earlier driver could not store, and that were run again.
+        # The findings that an earlier driver could not store. Their trials are run again.
         self._unstored: dict[str, _Finding] = {}
         self._watched: dict[tuple[str, str], _Watched] = {}
         # For each metric, the worst of the series whose process is gone.
@@ -91,8 +98,8 @@ class Tally:
             self._drawn.add(entry.cell, entry.hollow)
             self._draws, self._drew_lethal = self._draws + 1, entry.lethal
         self._draws_since_reference = (self._draws_since_reference + 1) * (entry.role == DRAWN)
-        if entry.result is Result.INCONCLUSIVE:
-            self.inconclusive.append({"trial": entry.run_id, "reason": entry.reason})
+        if entry.result is TrialOutcome.INCONCLUSIVE:
+            self.inconclusive.append(InconclusiveTrial(trial=entry.run_id, reason=entry.reason))
             del self.inconclusive[_MAX_LISTED:]
         elif entry.started:
             self.covered.add(entry.cell, entry.hollow)
@@ -114,8 +121,8 @@ class Tally:
             finding = _Finding(problem, {}, [entry.run_id], set(problem.hosts), count=1)
             self._unstored.setdefault(problem.signature, finding)
 
-    def coverage(self) -> dict[str, Any]:
-        space, inconclusive = self._space, self.counts[Result.INCONCLUSIVE.value]
+    def coverage(self) -> SoakCoverage:
+        space, inconclusive = self._space, self.counts[TrialOutcome.INCONCLUSIVE.value]
         return coverage(
             space.dimensions,
             space.soak.coverage,
@@ -127,8 +134,8 @@ class Tally:
 
     def findings(
         self, path: Callable[[str], str], flags: Sequence[str], with_drift: bool
-    ) -> list[dict[str, Any]]:
-        """`path` gives a trial's folder. Drift can be left out: a trend is open until the end."""
+    ) -> list[SoakFinding]:
+        """`path` gives a trial's folder. Drift is a finding only once the soak has ended."""
         found = list(self._findings.values())
         found += [one for name, one in self._unstored.items() if name not in self._findings]
         for metric in Metric if with_drift else ():
@@ -140,33 +147,33 @@ class Tally:
         # An axis of which one value has been tried says nothing of a finding.
         tried = Counter(axis for axis, _ in self._drawn.values)
         return [
-            {
-                **{
-                    key: getattr(one.first, key)
-                    for key in ("signature", "kind", "phase", "mismatch")
-                },
-                "injected": one.first.injected and not one.came_by_itself,
-                "count": one.count,
-                "first_trial": one.trials[0],
-                "trials": list(one.trials),
-                "after_lethal": one.after_lethal,
-                "message": one.first.message,
-                "hosts": sorted(one.hosts),
-                "common": {k: v for k, v in one.common.items() if one.count > 1 and tried[k] > 1},
-                "path": path(one.trials[0]),
-                "replay": shlex.join(["epstress", "run", path(one.trials[0]), *flags]),
-                "shrink": one.shrinkable
+            SoakFinding(
+                signature=one.first.signature,
+                kind=one.first.kind,
+                phase=one.first.phase,
+                mismatch=one.first.mismatch,
+                injected=one.first.injected and not one.came_by_itself,
+                count=one.count,
+                first_trial=one.trials[0],
+                trials=list(one.trials),
+                after_lethal=one.after_lethal,
+                message=one.first.message,
+                hosts=sorted(one.hosts),
+                common={k: v for k, v in one.common.items() if one.count > 1 and tried[k] > 1},
+                path=path(one.trials[0]),
+                replay=shlex.join(["epstress", "run", path(one.trials[0]), *flags]),
+                shrink=one.shrinkable
                 and shlex.join(["epstress", "shrink", path(one.shrinkable), *flags]),
-            }
+            )
             for one in found
         ]
 
-    def drift(self) -> list[dict[str, Any]]:
+    def drift(self) -> list[DriftResult]:
         """For each metric: the driver, and the node on which it grew most."""
         rows = []
         for metric in Metric:
             watched = [one for one in self._all_watched() if one.metric is metric]
-            on_nodes = [one for one in watched if one.of.startswith("node")]
+            on_nodes = [one for one in watched if one.of not in (THE_DRIVER, THE_REFERENCE_TRIAL)]
             groups = ([one for one in watched if one not in on_nodes], on_nodes)
             worst = [*filter(None, map(self._worst, groups))]
             rows += [self._row(one) for one in worst or [_Watched(metric, "", "")]]
@@ -174,7 +181,7 @@ class Tally:
 
     def _place(self, entry: Entry) -> None:
         self.ran = self.ran or entry.ran
-        self.backends.add(entry.ran["backend"])
+        self.backends.add(entry.ran.backend or "")
         self.host_trials.update(set(entry.hosts))
         for name, version in entry.versions.items():
             if (first := self.versions.setdefault(name, version)) != version and not self.mixed:
@@ -224,18 +231,18 @@ class Tally:
 
         return max(watched, key=badness, default=None)
 
-    def _row(self, watched: _Watched) -> dict[str, Any]:
+    def _row(self, watched: _Watched) -> DriftResult:
         trend, samples = self._trend(watched), watched.series.samples
         why = f"{samples} of the {MIN_SAMPLES} samples needed"
         why += f"; {_NO_LATENCY}" * (watched.metric is Metric.LATENCY)
-        return {
-            "metric": watched.metric.value,
-            "of": watched.of,
-            "unit": watched.metric.unit,
-            "state": "not_judged" if trend is None else "drifted" if trend.drifted else "flat",
-            "first": trend and trend.first,
-            "last": trend and trend.last,
-            "samples": samples,
-            "why": None if trend else why,
-            "series": [list(point) for point in watched.series.points],
-        }
+        return DriftResult(
+            metric=watched.metric.value,
+            of=watched.of,
+            unit=watched.metric.unit,
+            state="not_judged" if trend is None else "drifted" if trend.drifted else "flat",
+            first=trend.first if trend else None,
+            last=trend.last if trend else None,
+            samples=samples,
+            why=None if trend else why,
+            series=[list(point) for point in watched.series.points],
+        )

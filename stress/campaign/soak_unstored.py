@@ -16,9 +16,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from stress.campaign.folder import CampaignFolder
 from stress.campaign.soak_ledger import Entry
-from stress.history.reader import Folder
-from stress.history.store import Store
+from stress.errors import BadInput
 
 _FOLDER = "ledger/drivers"
 
@@ -38,8 +38,8 @@ _NOTE, _ENTRIES = TypeAdapter(_Note), TypeAdapter(tuple[Entry, ...])
 
 
 class UnstoredFindings:
-    def __init__(self, store: Store, folder: Folder, driver: str) -> None:
-        self._store, self._folder, self._driver = store, folder, driver
+    def __init__(self, writer: CampaignFolder, driver: str) -> None:
+        self._writer, self._folder, self._driver = writer, writer.reader, driver
         directory = tempfile.gettempdir()
         self._note = _Note(
             host=socket.gethostname(), directory=directory, directory_id=_id_of(directory)
@@ -51,7 +51,7 @@ class UnstoredFindings:
         self.doubts: list[str] = []
 
     def take_over(self, assume_killed: bool) -> None:
-        """Read the earlier drivers' notes, and leave one. Raises `OSError` or `BadInput`."""
+        """Read the earlier drivers' notes, and leave one. Raises `BadInput`."""
         for name in self._folder.files(_FOLDER):
             if name.endswith(".json"):
                 self._settle(name, assume_killed)
@@ -71,7 +71,7 @@ class UnstoredFindings:
 
     def close(self) -> None:
         """Call this only when every finding is stored."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(BadInput):
             self._put(self._driver, replace(self._note, closed=True))
 
     def _settle(self, name: str, assume_killed: bool) -> None:
@@ -89,8 +89,8 @@ class UnstoredFindings:
             except FileNotFoundError:
                 if not is_here and not assume_killed:
                     self.doubts.append(
-                        f"an earlier driver on {note.host} left no last word, and may have had a "
-                        "finding that it could not store. If its output shows none, resume with "
+                        f"an earlier driver on {note.host} did not end in order, and may have had "
+                        "a finding that it could not store. If its output shows none, resume with "
                         "--assume-killed"
                     )
                     return
@@ -105,7 +105,7 @@ class UnstoredFindings:
         self.entries += note.unstored
 
     def _put(self, driver: str, note: _Note) -> None:
-        self._store.put(f"{_FOLDER}/{driver}.json", _NOTE.dump_json(note))
+        self._writer.put(f"{_FOLDER}/{driver}.json", _NOTE.dump_json(note))
 
 
 def _file_of(driver: str, directory: str) -> Path:

@@ -1,17 +1,18 @@
-"""Watches the nodes during and between trials: what they hold, and whether they are still there."""
+"""Watches a soak's nodes for leaks during and between trials, and notices a node that is lost."""
 
 import gc
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stress.analysis.drift import Metric, Series, growth, trend_of
+from stress.analysis.drift import Metric, TimeSeries, growth, trend_of
 from stress.analysis.signature import Signature
 from stress.analysis.wording import counted
-from stress.campaign.soak_ledger import LOST_NODE, Problem, Sample
+from stress.campaign.soak_ledger import LOST_NODE, THE_DRIVER, THE_REFERENCE_TRIAL, Problem, Sample
+from stress.history.results.run import RunResult
 from stress.kinds import Outcome
 from stress.launch.cluster import Cluster
 from stress.machine.usage import NodeUsage, give_back_free_memory, usage_of
@@ -32,7 +33,7 @@ _LOOK_S = 0.1
 _BUSY_SHARE = 0.15
 
 
-class Vigil:
+class ResourceMonitor:
     def __init__(self, soak: Soak, cluster: Cluster, interrupt: Interrupt, driver: str) -> None:
         self._soak = soak
         self._cluster = cluster
@@ -40,14 +41,14 @@ class Vigil:
         self._driver = driver
         self._pending: dict[Any, int] = {}
         self._asked = (0.0, 0)
-        self._within: defaultdict[tuple[Metric, int | str], Series] = defaultdict(Series)
+        self._within: defaultdict[tuple[Metric, int | str], TimeSeries] = defaultdict(TimeSeries)
         # As they were after the last trial.
         self._usage: dict[int, NodeUsage] = {}
         self._ticks: dict[tuple[Any, ...], tuple[int, int]] = {}
         self._was_quiet = False
         self._gpus: set[str] = set()
         self._told_of_files = False
-        # Of the last trial.
+        # The warnings of the last trial.
         self.warnings: list[str] = []
 
     def begin(self) -> None:
@@ -56,7 +57,7 @@ class Vigil:
         self.warnings = []
 
     def during(self, progress: Progress) -> None:
-        """The library lives in the ranks, which end with the trial. Never waits."""
+        """Sample the ranks, since a leak in the library ends with them. This never blocks."""
         fleet = self._cluster.fleet
         if fleet is None or progress.activity != "running":
             return
@@ -78,16 +79,14 @@ class Vigil:
             self._pending = fleet.ask_usage(fleet.nodes)
 
     def after(
-        self, scenario: Scenario, result: Mapping[str, Any], gpus: Callable[[], set[str]]
+        self, scenario: Scenario, result: RunResult, gpus: Callable[[], set[str]]
     ) -> list[Problem]:
-        """`gpus` reads the UUIDs of those that the trial ran on."""
+        """What the trial lost or left behind. `gpus` reads the UUIDs of the GPUs that it used."""
         fleet = self._cluster.fleet
         if fleet is None or not fleet.infos:
             return []
-        self._gpus = gpus() if result["gpus"] else set()
-        fired = (
-            f for f, one in zip(scenario.faults, result["faults"], strict=True) if one["fired"]
-        )
+        self._gpus = gpus() if result.gpus else set()
+        fired = (f for f, one in zip(scenario.faults, result.faults, strict=True) if one.fired)
         struck = {fault.node for fault in fired if isinstance(fault, KillNode | FreezeNode)}
         nodes = [node for node in fleet.nodes if node not in struck]
         end_s = time.monotonic() + self._soak.grace
@@ -102,17 +101,17 @@ class Vigil:
         self._note_load(fleet)
         lost = [_lost(fleet, node) for node in nodes if node not in usage]
         fleet.reusable &= not lost
-        is_clean = result["outcome"] == Outcome.CLEAN
+        is_clean = result.outcome == Outcome.CLEAN
         return [*lost, *held, *(self._leaks(scenario) if is_clean else ())]
 
-    def samples(self, result: Mapping[str, Any]) -> list[Sample]:
-        """After a reference trial, so that each is taken in the same state."""
+    def samples(self, result: RunResult) -> list[Sample]:
+        """Call this only after a reference trial, so that all samples are of the same state."""
         gc.collect()
         give_back_free_memory()
         fleet, own = self._cluster.fleet, usage_of(os.getpid())
         if fleet is None or own is None:
             return []
-        owners = [("the driver", self._driver, [own])]
+        owners = [(THE_DRIVER, self._driver, [own])]
         samples = []
         for node, usage in sorted(self._usage.items()):
             name = f"node {node} ({fleet.infos[node].host})"
@@ -125,17 +124,16 @@ class Vigil:
             memory, files = sum(u.memory_bytes for u in held), sum(u.descriptors for u in held)
             samples.append(Sample(Metric.HOST_MEMORY, name, epoch, memory))
             samples.append(Sample(Metric.FILE_DESCRIPTORS, name, epoch, files))
-        speed = result["speed"] or {}
-        if self._was_quiet and result["outcome"] == Outcome.CLEAN and not result["shared_gpus"]:
-            round_us = round(speed.get("dispatch_us", 0) + speed.get("combine_us", 0), 1)
+        speed, is_clean = result.speed, result.outcome == Outcome.CLEAN
+        if speed and self._was_quiet and is_clean and not result.shared_gpus:
+            round_us = round((speed.dispatch_us or 0) + (speed.combine_us or 0), 1)
             hosts = ",".join(info.host for info in fleet.infos)
-            samples += [Sample(Metric.LATENCY, "the reference trial", hosts, round_us)] * bool(
-                round_us
-            )
+            if round_us:
+                samples.append(Sample(Metric.LATENCY, THE_REFERENCE_TRIAL, hosts, round_us))
         return samples
 
     def _ask(self, fleet: "Fleet", nodes: list[int]) -> dict[int, NodeUsage]:
-        """Only the time in which this process runs counts against a node."""
+        """Ask each node for its usage. Time in which the driver is frozen is not counted."""
         pending, answers, waited_s = fleet.ask_usage(nodes), dict[int, NodeUsage](), 0.0
         while pending and waited_s < _ANSWER_S:
             began_s = time.monotonic()
@@ -170,7 +168,7 @@ class Vigil:
         ]
 
     def _note_shared_files(self, fleet: "Fleet", usage: dict[int, NodeUsage]) -> None:
-        """No finding: any process of the host may have made them."""
+        """New files in /dev/shm are only a warning, since any process may have made them."""
         for node in sorted(usage.keys() & self._usage.keys()):
             new = sorted(usage[node].shared_files - self._usage[node].shared_files)
             if new and not self._told_of_files:

@@ -2,8 +2,9 @@
 
 import click
 
-from stress.cli.output import json_option, print_json
-from stress.kinds import ExitCode, Verdict
+from stress.cli.destination import FILE, destination, write_file
+from stress.cli.output import conclude, json_option
+from stress.kinds import ExitCode
 
 
 def _fraction(context: click.Context, option: click.Parameter, text: str) -> float:
@@ -62,6 +63,7 @@ def _fraction(context: click.Context, option: click.Parameter, text: str) -> flo
     help="A key of the scenario that differs on purpose, such as faults; or hardware.",
 )
 @click.option("--failures-only", is_flag=True, help="Do not compare speed.")
+@click.option("--html", type=FILE, help="Write one page that works offline.")
 @json_option
 def command(
     base: str,
@@ -72,6 +74,7 @@ def command(
     ceilings: tuple[str, ...],
     ignored: tuple[str, ...],
     failures_only: bool,
+    html: str | None,
     as_json: bool,
 ) -> ExitCode:
     """Hold a new build against its base: failures, speed, versions and environment.
@@ -79,13 +82,11 @@ def command(
     Each is a run, a `run --repeat`, a soak or a folder of runs. It exits 1 on a regression, and
     3 if the two cannot be compared.
     """
-    from rich.console import Console
 
     from stress.campaign.compare import Rules, compare
     from stress.campaign.compare_limits import Limit
     from stress.history.reader import Folder
     from stress.history.writer import VERDICT_NAME
-    from stress.report.compare import print_comparison
 
     given = [("floor", text) for text in floors] + [("ceiling", text) for text in ceilings]
     rules = Rules(
@@ -99,8 +100,10 @@ def command(
         Folder.open(place) if place.endswith(VERDICT_NAME) else Folder.at(place)
         for place in (base, new)
     )
+    page_file = destination("--html", html, [before, after])
     result = compare(before, after, rules)
-    print_comparison(result, Console(stderr=as_json))
-    if as_json:
-        print_json(result)
-    return Verdict(result["verdict"]).exit_code
+    if page_file is not None:
+        from stress.report.html.render import render_comparison
+
+        write_file("--html", page_file, [render_comparison(result)])
+    return conclude(result, as_json)

@@ -6,9 +6,9 @@ import sys
 
 import click
 
-from stress.cli.output import json_option, print_json
+from stress.cli.output import conclude, json_option
 from stress.cli.run_options import hosts_option, options_from, run_options
-from stress.kinds import ExitCode, Verdict
+from stress.kinds import ExitCode
 from stress.runner.interrupt import Interrupt, Interrupted
 
 
@@ -52,15 +52,12 @@ def command(
     if math.isnan(slow_factor):
         raise click.BadParameter("is not a number", param_hint="--slow-factor")
     with Interrupt() as interrupt:
-        from rich.console import Console
-
-        from stress.campaign.isolate import Plan, isolate
+        from stress.campaign.isolate import IsolatePlan, isolate
         from stress.launch.cluster import Cluster
-        from stress.report.isolate import show
         from stress.scenario.document import printable
         from stress.scenario.loading import load_scenario
 
-        plan = Plan(
+        plan = IsolatePlan(
             scenario=None if source is None else load_scenario(source, overrides),
             overrides=overrides,
             hosts=hosts,
@@ -78,7 +75,4 @@ def command(
                 result = isolate(plan, options, cluster, interrupt, say)
         except Interrupted:
             raise click.Abort from None
-        show(result, Console(stderr=as_json))
-        if as_json:
-            print_json(result)
-    return Verdict(result["verdict"]).exit_code
+        return conclude(result, as_json)

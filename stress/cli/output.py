@@ -1,9 +1,14 @@
 """What every command that gives a result shares: `--json` owns stdout."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+from stress.kinds import ExitCode
+
+if TYPE_CHECKING:
+    from stress.history.results.base import CommandResult
 
 json_option = click.option(
     "--json",
@@ -15,3 +20,15 @@ json_option = click.option(
 
 def print_json(document: Any) -> None:
     click.echo(json.dumps(document, indent=2))
+
+
+def conclude(result: "CommandResult", as_json: bool) -> ExitCode:
+    """Print a command's result, and return the exit code of its verdict."""
+    from rich.console import Console
+
+    from stress.report.terminal.printing import print_result
+
+    print_result(result, Console(stderr=as_json))
+    if as_json:
+        print_json(result.as_json())
+    return result.verdict.exit_code

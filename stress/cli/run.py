@@ -6,10 +6,10 @@ from functools import partial
 
 import click
 
-from stress.cli.output import json_option, print_json
+from stress.cli.output import conclude, json_option
 from stress.cli.run_options import options_from, run_options
 from stress.cli.series import MAX_REPEATS, run_series
-from stress.kinds import ExitCode, Verdict
+from stress.kinds import ExitCode
 from stress.runner.interrupt import Interrupt
 
 
@@ -38,9 +38,9 @@ def command(
     with Interrupt() as interrupt:
         from rich.console import Console
 
+        from stress.history.results.run import RunResult
         from stress.launch.cluster import Cluster
         from stress.report.progress import ProgressView
-        from stress.report.summary import print_summary
         from stress.runner.run import run_scenario
         from stress.scenario.loading import load_scenario
 
@@ -48,10 +48,9 @@ def command(
         options = options_from(out, run_id, labels)
         if times is not None:
             from stress.campaign.repeat import failure_in, repeat
-            from stress.report.series import print_repeat
 
             campaign = partial(repeat, scenario, times, wanted=failure_in(source))
-            return run_series(campaign, print_repeat, options, address, interrupt, as_json)
+            return run_series(campaign, options, address, interrupt, as_json)
         stderr = Console(file=sys.stderr)
         # Ray prints some of its warnings on stdout.
         with (
@@ -59,8 +58,5 @@ def command(
             Cluster(address) as cluster,
             ProgressView(scenario, stderr) as view,
         ):
-            result = run_scenario(scenario, options, cluster, interrupt, view)
-        print_summary(result, stderr if as_json else Console())
-        if as_json:
-            print_json(result)
-    return Verdict(result["verdict"]).exit_code
+            document = run_scenario(scenario, options, cluster, interrupt, view)
+        return conclude(RunResult.model_validate(document), as_json)

@@ -3,32 +3,29 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from stress.cli.output import print_json
-from stress.kinds import ExitCode, Verdict
+from stress.cli.output import conclude
+from stress.kinds import ExitCode
 from stress.runner.interrupt import Interrupt
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
     from stress.campaign.series import Session
+    from stress.history.results.base import CommandResult
     from stress.runner.run import Options
 
 MAX_REPEATS = 100_000
 
 
 def run_series(
-    campaign: "Callable[[Session], dict[str, Any]]",
-    show: "Callable[[dict[str, Any], Console], None]",
+    campaign: "Callable[[Session], CommandResult]",
     options: "Options",
     address: str | None,
     interrupt: Interrupt,
     as_json: bool,
 ) -> ExitCode:
-    from rich.console import Console
 
     from stress.campaign.series import Session
     from stress.launch.cluster import Cluster
@@ -40,7 +37,4 @@ def run_series(
     # Ray prints some of its warnings on stdout.
     with contextlib.redirect_stdout(sys.stderr), Cluster(address) as cluster:
         result = campaign(Session(options, cluster, interrupt, say))
-    show(result, Console(stderr=as_json))
-    if as_json:
-        print_json(result)
-    return Verdict(result["verdict"]).exit_code
+    return conclude(result, as_json)

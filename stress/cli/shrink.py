@@ -71,9 +71,8 @@ def command(
     """
     with Interrupt() as interrupt:
         from stress.campaign.shrink import Budget, Failed, shrink
-        from stress.report.shrink import print_shrink
 
         budget = Budget(duration_s=budget_s, runs=max_runs, repeats=repeats)
         campaign = partial(shrink, Failed.read(source, overrides), budget)
         options = options_from(out, run_id, labels)
-        return run_series(campaign, print_shrink, options, address, interrupt, as_json)
+        return run_series(campaign, options, address, interrupt, as_json)

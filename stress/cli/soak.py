@@ -60,18 +60,17 @@ def command(
         raise click.UsageError("--assume-killed is for --resume")
     with Interrupt() as interrupt:
         from stress.campaign.soak import soak
-        from stress.campaign.soak_folder import Plan
+        from stress.campaign.soak_folder import SoakPlan
         from stress.campaign.soak_loading import load_campaign, out_of, soak_folder
         from stress.history.reader import Folder
         from stress.report.junit import JUNIT_NAME, junit
-        from stress.report.soak import print_soak
 
         options = options_from(out, run_id, labels)
         if resume and run_id is None:
             if (folder := soak_folder(source)) is None:
                 raise BadInput("--resume needs a soak's folder as CAMPAIGN, or else its --run-id")
             options = dataclasses.replace(options, out=out_of(folder), run_id=folder.name)
-        plan = Plan(
+        plan = SoakPlan(
             duration_s=None if duration is None else _seconds(duration),
             trials=trials,
             loaded=load_campaign(source, overrides),
@@ -81,7 +80,7 @@ def command(
             renderers={JUNIT_NAME: junit},
         )
         campaign = functools.partial(soak, plan)
-        return run_series(campaign, print_soak, options, address, interrupt, as_json)
+        return run_series(campaign, options, address, interrupt, as_json)
 
 
 def _seconds(text: str) -> float:

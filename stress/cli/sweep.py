@@ -50,8 +50,7 @@ def command(
     with Interrupt() as interrupt:
         from stress.campaign.sweep import sweep
         from stress.campaign.sweep_arms import arms_of
-        from stress.report.sweep import print_sweep
 
         campaign = partial(sweep, arms_of(source, overrides, varied), rounds)
         options = options_from(out, run_id, labels)
-        return run_series(campaign, print_sweep, options, address, interrupt, as_json)
+        return run_series(campaign, options, address, interrupt, as_json)

@@ -15,6 +15,7 @@ from stress.errors import BadInput, suggest
 from stress.history.parquet import schema_of
 from stress.history.parts import PARQUET, READ_ERRORS, check_end, is_part, missing_parts
 from stress.history.records import FORMAT, TABLES
+from stress.history.results.base import AnyModel
 from stress.history.store import place_of
 from stress.history.writer import VERDICT_NAME
 from stress.scenario.document import printable
@@ -27,9 +28,10 @@ ISOLATE_NAME = "isolate.json"
 
 
 class Folder:
-    """A part of a table that cannot be read is left out, and named in `damage`.
+    """A stored folder, open for reading.
 
-    Anything else that cannot be read raises `BadInput`.
+    A part of a table that cannot be read is left out, and named in `damage`. Anything else that
+    cannot be read raises `BadInput`.
     """
 
     def __init__(
@@ -42,7 +44,7 @@ class Folder:
         self.system, self.root = system, root
         # Where it is now. The verdict's `path` is where it was written.
         self.location = str(place)
-        # The same with any credentials: for opening, never for showing.
+        # The location with any credentials in it. Use it to open the folder, and never show it.
         self.as_out = place.whole if isinstance(place, Uri) else str(place)
         self.name = root.rpartition("/")[2]
 
@@ -95,6 +97,10 @@ class Folder:
                 f"{self.location}: this folder has no {VERDICT_NAME}, so it is not a run{hint}"
             )
         return self._document(VERDICT_NAME, data)
+
+    def result(self, model: type[AnyModel]) -> AnyModel:
+        """Its `verdict.json`, validated as `model`."""
+        return model.read(self.verdict, self.child(VERDICT_NAME).location)
 
     @cached_property
     def isolation(self) -> dict[str, Any] | None:

@@ -1,12 +1,18 @@
 """A comparison of two builds, for a terminal."""
 
-from typing import Any
-
 from rich.console import Console
 
+from stress.history.results.compare import (
+    BothMeans,
+    CompareResult,
+    FailureChange,
+    JudgedTime,
+    SetupDifference,
+)
 from stress.report.series import View, number, ran_in_words
 
-_CHANGES = {
+# For each kind of change in a failure: its label, its colour and a remark.
+CHANGES = {
     "new": ("new", "red", ""),
     "worse": ("worse", "red", ""),
     "untried": ("untried", "yellow", "; only in scenarios that BASE did not run"),
@@ -20,68 +26,72 @@ _MAX_DIFFERENCES, _MAX_VALUE_CHARACTERS = 20, 70
 _MAX_MESSAGE_CHARACTERS = 400
 
 
-def print_comparison(document: dict[str, Any], console: Console) -> None:
-    view = View(document, console)
+def print_comparison(result: CompareResult, console: Console) -> None:
+    view = View(result, console)
     view.headline()
-    for label in ("base", "new"):
-        side = document[label]
-        ran = f": {ran_in_words(side, side['runs'])}" if side["runs"] else ""
-        view.lines(label.upper(), [side["path"] + ran])
-    for failure in document["failures"]:
-        label, style, remark = _CHANGES[failure["change"]]
-        view.lines(label, [_failure(failure) + remark, *_messages(failure), failure["path"]], style)
-    if document["speed"]:
-        view.table("speed", _speed_rows(document))
-    view.lines("limit", [limit["said"] for limit in document["limits"]])
-    view.lines("differs", _differences(document["differences"]))
-    doubts = [doubt for doubt in document["doubts"] if doubt != document["reason"]]
+    for label, side in (("BASE", result.base), ("NEW", result.new)):
+        ran = f": {ran_in_words(side, side.runs)}" if side.runs else ""
+        view.lines(label, [side.path + ran])
+    for failure in result.failures:
+        label, style, _ = CHANGES[failure.change]
+        view.lines(label, failure_lines(failure), style)
+    if result.speed:
+        view.table("speed", _speed_rows(result))
+    view.lines("limit", [limit.said for limit in result.limits])
+    view.lines("differs", _differences(result.differences))
+    doubts = [doubt for doubt in result.doubts if doubt != result.reason]
     view.lines("doubt", doubts, "yellow")
     view.footer()
 
 
-def _failure(failure: dict[str, Any]) -> str:
-    base, new = failure["base"], failure["new"]
-    if not base["count"] and not new["count"]:
-        return str(failure["title"])
-    counts = f"{base['count']} of {base['runs']} runs before, {new['count']} of {new['runs']} now"
-    is_open = failure["change"] == "fixed" and not failure["significant"]
-    return f"{failure['title']}: {counts}{', too few to rule out luck' if is_open else ''}"
+def failure_lines(failure: FailureChange) -> list[str]:
+    remark = CHANGES[failure.change][2]
+    return [_failure(failure) + remark, *_messages(failure), failure.path]
 
 
-def _messages(failure: dict[str, Any]) -> list[str]:
-    now, before = failure["message"], failure["base_message"]
-    said = [f"before: {before}", f"now: {now}"] if failure["change"] == "reworded" else [now]
+def _failure(failure: FailureChange) -> str:
+    base, new = failure.base, failure.new
+    if not base.count and not new.count:
+        return failure.title
+    counts = f"{base.count} of {base.runs} runs before, {new.count} of {new.runs} now"
+    is_open = failure.change == "fixed" and not failure.significant
+    return f"{failure.title}: {counts}{', too few to rule out luck' if is_open else ''}"
+
+
+def _messages(failure: FailureChange) -> list[str]:
+    now, before = failure.message, failure.base_message
+    said = [f"before: {before}", f"now: {now}"] if failure.change == "reworded" else [now]
     return [message[:_MAX_MESSAGE_CHARACTERS] for message in said if message]
 
 
-def _speed_rows(document: dict[str, Any]) -> list[tuple[str, ...]]:
-    change = f"change ({document['confidence'] * 100:g}% bounds)"
+def _speed_rows(result: CompareResult) -> list[tuple[str, ...]]:
+    change = f"change ({result.confidence * 100:g}% bounds)"
     rows: list[tuple[str, ...]] = [("", "", "us", "GB/s", change, "runs", "")]
-    changes = sorted([*document["speed"], *document["tails"]], key=lambda one: one["scenario"])
+    changes = sorted([*result.speed, *result.tails], key=lambda one: one.scenario)
     for one in changes:
-        low, high = one["interval"]
+        low, high = one.interval
         rows.append(
             (
-                one["scenario"],
-                one["metric"].removesuffix("_us").replace("_", " "),
+                one.scenario,
+                one.metric.removesuffix("_us").replace("_", " "),
                 _before_and_after(one),
-                _before_and_after(one["gb_per_s"]),
-                f"{one['change']:+.1%} ({low:+.0%} to {high:+.0%})",
-                f"{one['runs']['base']}, {one['runs']['new']}{' in turns' * one['in_turns']}",
-                one["judgement"],
+                _before_and_after(one.gb_per_s),
+                f"{one.change:+.1%} ({low:+.0%} to {high:+.0%})",
+                f"{one.runs.base}, {one.runs.new}{' in turns' * one.in_turns}",
+                one.judgement,
             )
         )
-    several = len({one["scenario"] for one in changes}) > 1
+    several = len({one.scenario for one in changes}) > 1
     return rows if several else [row[1:] for row in rows]
 
 
-def _before_and_after(pair: dict[str, Any] | None) -> str:
-    return "-" if pair is None else f"{number(pair['base'])} -> {number(pair['new'])}"
+def _before_and_after(pair: BothMeans | JudgedTime | None) -> str:
+    return "-" if pair is None else f"{number(pair.base)} -> {number(pair.new)}"
 
 
-def _differences(differences: list[dict[str, Any]]) -> list[str]:
+def _differences(differences: list[SetupDifference]) -> list[str]:
     lines = [
-        f"{one['section']} {one['key']}: {_values(one['base'])} -> {_values(one['new'])}"
+        f"{one.section} {one.key}: {_values(one.base)} -> {_values(one.new)}"
         for one in differences[:_MAX_DIFFERENCES]
     ]
     more = len(differences) - len(lines)

@@ -1,14 +1,14 @@
 """What the terminal views of `run --repeat`, `sweep`, `shrink` and `compare` share."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from stress.analysis.wording import counted
-from stress.kinds import Verdict
+from stress.history.results.base import CommandResult, FolderResult, WhatRan
+from stress.history.results.series import Figure, RepeatResult, SeriesFinding, SeriesResult
 from stress.report.doctor import VERDICT_STYLES
 from stress.scenario.document import printable
 
@@ -17,17 +17,15 @@ _MAX_WARNINGS = 5
 
 
 class View:
-    """Lines with a label. None is wrapped, so that paths and commands can be copied."""
+    """Prints labelled lines. They are never wrapped, so that paths and commands can be copied."""
 
-    def __init__(self, document: dict[str, Any], console: Console) -> None:
-        self._document, self._console = document, console
+    def __init__(self, result: CommandResult, console: Console) -> None:
+        self._result, self._console = result, console
 
-    def headline(self) -> None:
-        document = self._document
-        verdict = Verdict(document["verdict"])
-        name = f"{document['name']}: " if "name" in document else ""
+    def headline(self, name: str | None = None) -> None:
+        verdict, named = self._result.verdict, "" if name is None else f"{name}: "
         title = (verdict.upper(), VERDICT_STYLES[verdict])
-        self._print(Text.assemble(title, printable(f"  {name}{document['reason']}")))
+        self._print(Text.assemble(title, printable(f"  {named}{self._result.reason}")))
 
     def lines(self, label: str, lines: Iterable[str], style: str = "dim") -> None:
         for index, line in enumerate(lines):
@@ -44,52 +42,55 @@ class View:
         )
         self.lines(label, ("  ".join(row).rstrip() for row in padded))
 
-    def ran(self) -> None:
-        if self._document["backend"]:
-            self.lines("ran", [ran_in_words(self._document, self._document["trials"])])
+    def ran(self, series: SeriesResult) -> None:
+        if series.backend:
+            self.lines("ran", [ran_in_words(series, series.trials)])
 
-    def findings(self) -> None:
-        for finding in self._document["findings"]:
-            expected = ", as expected" if finding["expected"] else ""
-            injected = ", injected" if finding.get("injected") else ""
-            said = f"{finding['title']} in {counted(finding['count'], 'run')}{injected}{expected}"
-            self.lines("failure", [said, finding["replay"]], "dim" if expected else "red")
+    def findings(self, findings: Iterable[SeriesFinding]) -> None:
+        for finding in findings:
+            lines = [finding_in_words(finding), finding.replay]
+            self.lines("failure", lines, "dim" if finding.expected else "red")
 
     def footer(self) -> None:
-        self.lines("warning", self._document["warnings"][:_MAX_WARNINGS], "yellow")
-        if "path" in self._document:
-            self.lines("results", [self._document["path"]])
+        self.lines("warning", self._result.warnings[:_MAX_WARNINGS], "yellow")
+        if isinstance(self._result, FolderResult):
+            self.lines("results", [self._result.path])
 
     def _print(self, text: Text) -> None:
         self._console.print(text, soft_wrap=True)
 
 
-def ran_in_words(ran: dict[str, Any], runs: int) -> str:
-    gpus = counted(ran["gpus"], "shared GPU" if ran["shared_gpus"] else "GPU")
-    where = f"{counted(ran['hosts'], 'host')} and {gpus}"
-    return f"{counted(runs, 'run')} of {ran['backend']} over {ran['transport']}, on {where}"
+def finding_in_words(finding: SeriesFinding) -> str:
+    remarks = ", injected" * finding.injected + ", as expected" * finding.expected
+    return f"{finding.title} in {counted(finding.count, 'run')}{remarks}"
+
+
+def ran_in_words(ran: WhatRan, runs: int) -> str:
+    gpus = counted(ran.gpus, "shared GPU" if ran.shared_gpus else "GPU")
+    where = f"{counted(ran.hosts, 'host')} and {gpus}"
+    return f"{counted(runs, 'run')} of {ran.backend} over {ran.transport}, on {where}"
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def with_interval(figure: dict[str, Any] | None) -> str:
+def with_interval(figure: Figure | None) -> str:
     if figure is None:
         return "-"
-    bounds = figure["interval"] and f" ({' to '.join(map(number, figure['interval']))})"
-    return number(figure["value"]) + (bounds or "")
+    bounds = figure.interval and f" ({' to '.join(map(number, figure.interval))})"
+    return number(figure.value) + (bounds or "")
 
 
-def print_repeat(document: dict[str, Any], console: Console) -> None:
-    view = View(document, console)
-    view.headline()
-    view.ran()
-    view.findings()
-    if rate := document["failures_per_million"]:
-        total = f"{document['dispatches']:,}"
+def print_repeat(result: RepeatResult, console: Console) -> None:
+    view = View(result, console)
+    view.headline(result.name)
+    view.ran(result)
+    view.findings(result.findings)
+    if rate := result.failures_per_million:
+        total = f"{result.dispatches:,}"
         view.lines("rate", [f"{with_interval(rate)} failures per million dispatches, of {total}"])
-    speed = document["speed"]
+    speed = result.speed
     times = [key for key in speed if key.endswith("_us")]
     view.table(
         "speed", [(key.removesuffix("_us"), f"{with_interval(speed[key])} us") for key in times]

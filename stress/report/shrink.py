@@ -5,32 +5,35 @@ from typing import Any
 
 from rich.console import Console
 
+from stress.history.results.series import SettingChange, ShrinkResult
 from stress.report.series import View
 
 _MAX_VALUE_CHARACTERS = 50
 
 
-def print_shrink(document: dict[str, Any], console: Console) -> None:
-    view = View(document, console)
-    view.headline()
-    view.ran()
-    if changes := document["did_not_matter"]:
+def print_shrink(result: ShrinkResult, console: Console) -> None:
+    view = View(result, console)
+    view.headline(result.name)
+    view.ran(result)
+    if changes := result.did_not_matter:
         view.lines("cut", ["what turned out not to matter:"])
-        view.table("", [(one["key"], _change(one)) for one in changes])
-    if document["needed"]:
-        view.lines("needed", [f"the failure went with any cut to: {', '.join(document['needed'])}"])
-    if document["flaky"]:
+        view.table("", [(one.key, " -> ".join(before_and_after(one))) for one in changes])
+    if result.needed:
         view.lines(
-            "flaky", ["the failure is a matter of chance: replay it with --repeat"], "yellow"
+            "needed", [f"the failure goes away if any of these is cut: {', '.join(result.needed)}"]
+        )
+    if result.flaky:
+        view.lines(
+            "flaky", ["the failure does not come every time: replay it with --repeat"], "yellow"
         )
     view.footer()
-    if document["reproduced"]:
-        view.lines("replay", [document["replay"]])
+    if result.reproduced:
+        view.lines("replay", [result.replay])
 
 
-def _change(change: dict[str, Any]) -> str:
-    words = _kinds if change["key"] == "faults" else _value
-    return f"{words(change['from'])} -> {words(change['to'])}"
+def before_and_after(change: SettingChange) -> tuple[str, str]:
+    words = _kinds if change.key == "faults" else _value
+    return words(change.before), words(change.after)
 
 
 def _kinds(faults: list[dict[str, Any]]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from stress.report.view.calls import Call, calls_by_rank
-from stress.report.view.run import Run
+from stress.report.view.run import RunView
 from stress.report.view.waiting import Waiting
 
 Event = dict[str, Any]
@@ -19,8 +19,10 @@ _LANES = 8
 _DRIVER, _FIRST_NODE = 1, 2
 
 
-def trace_text(run: Run) -> Iterator[str]:
-    about = {key: run.document[key] for key in ("run_id", "verdict", "reason", "shared_gpus")}
+def trace_text(run: RunView) -> Iterator[str]:
+    about = {
+        key: getattr(run.result, key) for key in ("run_id", "verdict", "reason", "shared_gpus")
+    }
     about["slowest_calls_left_out"] = run.phases.slowest_left_out
     yield '{"displayTimeUnit": "ns", "traceEvents": [\n'
     for index, event in enumerate(_events(run)):
@@ -30,8 +32,8 @@ def trace_text(run: Run) -> Iterator[str]:
     yield f'\n], "metadata": {json.dumps(about)}}}\n'
 
 
-def _events(run: Run) -> Iterator[Event]:
-    shared = " (shared GPU: not the hardware's times)" if run.document["shared_gpus"] else ""
+def _events(run: RunView) -> Iterator[Event]:
+    shared = " (shared GPU: not the hardware's times)" if run.result.shared_gpus else ""
     yield from _named("process", f"driver{shared}", 0, {"pid": _DRIVER})
     for node in range(run.nodes):
         name = " ".join(filter(None, (f"node {node}", run.host_of(node))))
@@ -55,7 +57,7 @@ def _named(what: str, name: str, index: int, track: Event) -> Iterator[Event]:
     yield {"ph": "M", "name": f"{what}_sort_index", **track, "args": {"sort_index": index}}
 
 
-def _track(run: Run, rank: int, lane: int = 0) -> Event:
+def _track(run: RunView, rank: int, lane: int = 0) -> Event:
     """No thread has the number of a process."""
     first_thread = _FIRST_NODE + run.nodes
     return {"pid": _FIRST_NODE + run.node_of(rank), "tid": first_thread + rank * _LANES + lane}
@@ -65,7 +67,7 @@ def _us(seconds: float) -> float:
     return round(seconds * 1e6, 3)
 
 
-def _calls(run: Run, rank: int, calls: list[Call], went_on: bool) -> Iterator[Event]:
+def _calls(run: RunView, rank: int, calls: list[Call], went_on: bool) -> Iterator[Event]:
     role = f" ({run.roles[rank]})" if rank in run.roles else ""
     free_s = [-np.inf]
     for call in calls:
@@ -91,8 +93,8 @@ def _calls(run: Run, rank: int, calls: list[Call], went_on: bool) -> Iterator[Ev
         yield from _named("thread", name, rank * _LANES + lane, _track(run, rank, lane))
 
 
-def _counters(run: Run) -> Iterator[Event]:
-    """What is only summarised: for each node, the slowest of its ranks."""
+def _counters(run: RunView) -> Iterator[Event]:
+    """Counter tracks for the calls that were only summarised: each node's slowest rank."""
     windows = run.phases.windows
     starts_s = windows.times_s - windows.width_s / 2
     for phase in windows.phases:
@@ -109,7 +111,7 @@ def _counters(run: Run) -> Iterator[Event]:
                 }
 
 
-def _instant(run: Run, name: str, category: str, row: dict[str, Any]) -> Event:
+def _instant(run: RunView, name: str, category: str, row: dict[str, Any]) -> Event:
     on_a_rank = row["rank"] is not None and 0 <= row["rank"] < run.ranks
     track = _track(run, row["rank"]) if on_a_rank else {"pid": _DRIVER, "tid": _DRIVER}
     said = {key: value for key, value in row.items() if value not in (None, [])}

@@ -1,4 +1,4 @@
-"""`verdict.json`, and the row of `runs` that says the same."""
+"""Builds a run's result, and the row of `runs` that says the same."""
 
 import dataclasses
 import math
@@ -13,12 +13,28 @@ from stress.analysis.evidence import Culprit
 from stress.analysis.transport import Carrier
 from stress.analysis.verdict import Happened, judge
 from stress.history.records import FORMAT, FailureRow, RunRow
+from stress.history.results.run import (
+    BlamedMachine,
+    CheckCounts,
+    FaultStatus,
+    HardwareFindings,
+    PlacedNode,
+    ReasonCode,
+    RerunResult,
+    RunCulprit,
+    RunFailure,
+    RunResult,
+    RunSpeed,
+    SoftNicTotals,
+    SurvivalResult,
+)
 from stress.kinds import CulpritKind, FailureKind, Phase, Verdict
 from stress.markers import position as at
+from stress.runner.folder import UNFINISHED
 from stress.runner.hardware import Hardware
 from stress.runner.record import Recorder
 from stress.scenario.schema import Scenario
-from stress.scenario.topology import LinkKind
+from stress.scenario.topology import LinkKind, Require
 
 _ALWAYS = ("kind", "step", "phase")
 _NEVER = ("first", "time_s", "node")
@@ -49,10 +65,18 @@ class About:
 def document(
     scenario: Scenario, about: About, record: Recorder, happened: Happened, hardware: Hardware
 ) -> dict[str, Any]:
+    """The run's result as `verdict.json` holds it."""
+    return _result(scenario, about, record, happened, hardware).as_json()
+
+
+def _result(
+    scenario: Scenario, about: About, record: Recorder, happened: Happened, hardware: Hardware
+) -> RunResult:
     verdict, reason = judge(scenario, happened)
+    placement = [PlacedNode(**node) for node in hardware.placement()]
     if happened.culprit is not None and verdict is not Verdict.INCONCLUSIVE:
         # A node's number need not be the one in its host's name, and people drain hosts.
-        hosts = [node["host"] for node in hardware.placement()]
+        hosts = [node.host for node in placement]
         if len(set(hosts)) > 1 and happened.culprit.nodes:
             reason += f"; on {', '.join(hosts[node] for node in happened.culprit.nodes[:4])}"
     failure, gpus = happened.failure, record.gpus
@@ -67,59 +91,74 @@ def document(
     address = [] if about.address is None else ["--address", about.address]
     transport, culprit = happened.transport, happened.culprit
     first_step_s = record.speed.first_step_s
-    return {
-        "format": FORMAT,
-        "run_id": about.run_id,
-        "path": about.path,
-        "name": scenario.name,
-        "reproduction": scenario.reproduction,
-        "verdict": verdict.value,
-        "reason": reason,
-        "outcome": happened.outcome.value,
-        "backend": scenario.backend,
-        "transport": transport.name if transport else "none",
-        "transport_evidence": transport.evidence if isinstance(transport, Carrier) else None,
-        "nodes": scenario.topology.nodes,
-        "ranks": scenario.topology.ranks,
-        "hosts": happened.hosts or 0,
-        "gpus": len(set(gpus.values())),
-        "shared_gpus": shared,
-        "steps_completed": steps,
-        "failure": None if failure is None else _failure(failure, culprit, record),
-        "culprit": None if culprit is None else _culprit(scenario, culprit, record),
-        "injected": happened.injected,
-        "consequences": _consequences(failure, record),
-        "wrong_data": happened.wrong_data and _failure(happened.wrong_data, None, record),
-        "stragglers": sorted(happened.stragglers),
-        "slow_links": about.slow_links,
-        "slow_evidence": about.slow_evidence,
-        "loaded": sorted(about.loaded),
-        "load_evidence": list(about.loaded.values()),
-        "rerun": about.rerun,
-        "survival": _survival(happened),
-        "soft_nic": _soft_nic(scenario, about, record),
-        "checks": {
-            "every": scenario.workload.check_every,
-            "batches": sum(status.checked_batches for status in record.statuses),
-            "rows": record.traffic.rows_checked,
-        },
-        "faults": [
-            {"kind": fault.kind, "fired": index in happened.fired}
+    return RunResult(
+        format=FORMAT,
+        run_id=about.run_id,
+        path=about.path,
+        name=scenario.name,
+        reproduction=scenario.reproduction,
+        verdict=verdict,
+        reason=reason,
+        reason_code=reason_code(scenario, happened),
+        outcome=happened.outcome.value,
+        backend=scenario.backend,
+        transport=transport.name if transport else "none",
+        transport_evidence=transport.evidence if isinstance(transport, Carrier) else None,
+        nodes=scenario.topology.nodes,
+        ranks=scenario.topology.ranks,
+        hosts=happened.hosts or 0,
+        gpus=len(set(gpus.values())),
+        shared_gpus=shared,
+        steps_completed=steps,
+        failure=None if failure is None else _failure(failure, culprit, record),
+        culprit=None if culprit is None else _culprit(scenario, culprit, record),
+        injected=happened.injected,
+        consequences=_consequences(failure, record),
+        wrong_data=_failure(happened.wrong_data, None, record) if happened.wrong_data else None,
+        stragglers=sorted(happened.stragglers),
+        slow_links=about.slow_links,
+        slow_evidence=about.slow_evidence,
+        loaded=sorted(about.loaded),
+        load_evidence=list(about.loaded.values()),
+        rerun=None if about.rerun is None else RerunResult(**about.rerun),
+        survival=_survival(happened),
+        soft_nic=_soft_nic(scenario, about, record),
+        checks=CheckCounts(
+            every=scenario.workload.check_every,
+            batches=sum(status.checked_batches for status in record.statuses),
+            rows=record.traffic.rows_checked,
+        ),
+        faults=[
+            FaultStatus(kind=fault.kind, fired=index in happened.fired)
             for index, fault in enumerate(scenario.faults)
         ],
-        "speed": speed,
-        "placement": hardware.placement(),
-        "hardware": hardware.findings(),
-        "warnings": about.warnings,
-        "seed": scenario.seed,
-        "labels": about.labels,
-        "started_at": about.started_at.isoformat(timespec="milliseconds"),
-        "ray_up_s": about.ray_up_s,
-        "first_step_s": first_step_s if math.isfinite(first_step_s) else None,
-        "duration_s": round(record.now_s(), 3),
-        "replay": shlex.join(["epstress", "run", about.path, *address]),
-        "epstress_version": __version__,
-    }
+        speed=None if speed is None else RunSpeed(**speed),
+        placement=placement,
+        hardware=HardwareFindings(**hardware.findings()),
+        warnings=about.warnings,
+        seed=scenario.seed,
+        labels=about.labels,
+        started_at=about.started_at.isoformat(timespec="milliseconds"),
+        ray_up_s=about.ray_up_s,
+        first_step_s=first_step_s if math.isfinite(first_step_s) else None,
+        duration_s=round(record.now_s(), 3),
+        replay=shlex.join(["epstress", "run", about.path, *address]),
+        epstress_version=__version__,
+    )
+
+
+def reason_code(scenario: Scenario, happened: Happened) -> ReasonCode | None:
+    """A key of `require` decided the verdict if that key alone brings the same verdict about."""
+
+    def judged(require: Require) -> tuple[Verdict, str]:
+        return judge(scenario.model_copy(update={"require": require}), happened)
+
+    actual = judge(scenario, happened)
+    for key, value in scenario.require.model_dump(exclude_none=True).items():
+        if judged(Require(**{key: value})) == actual != judged(Require()):
+            return ReasonCode(f"require.{key}")
+    is_unfinished = actual[0] is Verdict.INCONCLUSIVE and happened.cut_short == UNFINISHED
+    return ReasonCode.UNFINISHED if is_unfinished else None
 
 
 def run_row(result: dict[str, Any], about: About) -> RunRow:
@@ -134,15 +173,15 @@ def run_row(result: dict[str, Any], about: About) -> RunRow:
     )
 
 
-def _failure(row: FailureRow, culprit: Culprit | None, record: Recorder) -> dict[str, Any]:
+def _failure(row: FailureRow, culprit: Culprit | None, record: Recorder) -> RunFailure:
     fields = {
-        name: str(value) if isinstance(value, str) else value
+        name: value
         for name, value in dataclasses.asdict(row).items()
         if name in _ALWAYS or (name not in _NEVER and value not in (None, []))
     }
     if call := _call_in_warm_up(row, culprit, record):
         fields["call"] = call.value
-    return {**fields, "detected_after_s": round(record.detection_s(row), 3)}
+    return RunFailure(**fields, detected_after_s=round(record.detection_s(row), 3))
 
 
 def _call_in_warm_up(row: FailureRow, culprit: Culprit | None, record: Recorder) -> Phase | None:
@@ -159,21 +198,21 @@ def _call_in_warm_up(row: FailureRow, culprit: Culprit | None, record: Recorder)
     return point.phase if is_inside else None
 
 
-def _culprit(scenario: Scenario, culprit: Culprit, record: Recorder) -> dict[str, Any]:
+def _culprit(scenario: Scenario, culprit: Culprit, record: Recorder) -> RunCulprit:
     topology = scenario.topology
     # A link may come with the ranks at its ends, or only with its nodes.
     by_node = {
         node: [r for r in culprit.ranks if topology.node_of(r) == node] or topology.ranks_of(node)
         for node in culprit.nodes
     }
-    machines: list[dict[str, Any]] = [
-        {
-            "node": node,
-            "host": record.facts[ranks[0]].get("host"),
-            "kubernetes_node": record.facts[ranks[0]].get("kubernetes_node"),
-            "gpu_uuids": _distinct(record.facts[rank].get("gpu_uuid") for rank in ranks),
-            "nics": _distinct(record.facts[rank].get("nic") for rank in ranks),
-        }
+    machines = [
+        BlamedMachine(
+            node=node,
+            host=record.facts[ranks[0]].get("host"),
+            kubernetes_node=record.facts[ranks[0]].get("kubernetes_node"),
+            gpu_uuids=_distinct(record.facts[rank].get("gpu_uuid") for rank in ranks),
+            nics=_distinct(record.facts[rank].get("nic") for rank in ranks),
+        )
         for node, ranks in by_node.items()
     ]
     extra: dict[str, Any] = {}
@@ -185,27 +224,28 @@ def _culprit(scenario: Scenario, culprit: Culprit, record: Recorder) -> dict[str
         if len(by_node) > 1:
             kinds.discard(LinkKind.NODE)
         extra["link_kinds"] = sorted(map(str, kinds))
-    return {
-        "kind": culprit.kind.value,
-        "ranks": list(culprit.ranks),
-        "nodes": list(culprit.nodes),
+    return RunCulprit(
+        kind=culprit.kind.value,
+        ranks=list(culprit.ranks),
+        nodes=list(culprit.nodes),
         **extra,
-        "hosts": _distinct(machine["host"] for machine in machines),
-        "kubernetes_nodes": _distinct(machine["kubernetes_node"] for machine in machines),
-        "gpu_uuids": _distinct(uuid for machine in machines for uuid in machine["gpu_uuids"]),
-        "nics": _distinct(nic for machine in machines for nic in machine["nics"]),
-        "machines": machines,
-        "evidence": list(culprit.evidence),
-    }
+        hosts=_distinct(machine.host for machine in machines),
+        kubernetes_nodes=_distinct(machine.kubernetes_node for machine in machines),
+        gpu_uuids=_distinct(uuid for machine in machines for uuid in machine.gpu_uuids),
+        nics=_distinct(nic for machine in machines for nic in machine.nics),
+        machines=machines,
+        evidence=list(culprit.evidence),
+    )
 
 
-def _soft_nic(scenario: Scenario, about: About, record: Recorder) -> dict[str, Any] | None:
+def _soft_nic(scenario: Scenario, about: About, record: Recorder) -> SoftNicTotals | None:
     if about.soft_nic is None:
         return None
     culprit = about.culprit_without_queues
-    return about.soft_nic | {
-        "culprit_without_queues": culprit and _culprit(scenario, culprit, record)
-    }
+    return SoftNicTotals(
+        **about.soft_nic,
+        culprit_without_queues=_culprit(scenario, culprit, record) if culprit else None,
+    )
 
 
 def _distinct(values: Iterable[str | None]) -> list[str]:
@@ -217,13 +257,13 @@ def _consequences(first: FailureRow | None, record: Recorder) -> list[str]:
     return list(dict.fromkeys(kinds))
 
 
-def _survival(happened: Happened) -> dict[str, Any] | None:
+def _survival(happened: Happened) -> SurvivalResult | None:
     if happened.lost is None:
         return None
     survivors = [status for status in happened.statuses if status.rank not in happened.lost]
-    return {
-        "lost": list(happened.lost),
-        "masked": sorted({rank for status in survivors for rank in status.masked}),
-        "steps_completed": min((status.steps for status in survivors), default=0),
-        "problem": happened.survival_problem,
-    }
+    return SurvivalResult(
+        lost=list(happened.lost),
+        masked=sorted({rank for status in survivors for rank in status.masked}),
+        steps_completed=min((status.steps for status in survivors), default=0),
+        problem=happened.survival_problem,
+    )

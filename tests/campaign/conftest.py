@@ -26,8 +26,8 @@ def judge(base, new):
     def judged(**rules):
         result = compare(Folder.at(str(base)), Folder.at(str(new)), Rules(**rules))
         screen = io.StringIO()
-        print_comparison(json.loads(json.dumps(result, allow_nan=False)), Console(file=screen))
-        assert screen.getvalue().startswith(f"{result['verdict'].upper()}  {result['reason']}")
-        return result
+        print_comparison(result, Console(file=screen))
+        assert screen.getvalue().startswith(f"{result.verdict.upper()}  {result.reason}")
+        return json.loads(json.dumps(result.as_json(), allow_nan=False))
 
     return judged

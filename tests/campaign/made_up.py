@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from stress.analysis.trials import Trial
+from stress.history.results.run import RunResult
 from stress.scenario.loading import dump_scenario
 from tests.running import scenario
 
@@ -13,10 +14,17 @@ STALE = {**STALL, "kind": "wrong_result", "buffer": "received", "mismatch": "sta
 
 def verdict(of, failure=None, us=100.0, **changes):
     """What `verdict.json` would hold."""
+    failure = failure and {"step": None, "detected_after_s": 1.0, **failure}
     speed = {"shared_gpu": False, "steps_per_s": 1e6 / (4 * us), "dispatch_us": us}
     return {
         "format": 1,
+        "run_id": "made-up",
         "path": "made-up",
+        "name": of.name,
+        "nodes": of.topology.nodes,
+        "ranks": of.topology.ranks,
+        "hosts": 1,
+        "checks": {"every": 1, "rows": 1},
         "verdict": "fail" if failure else "pass",
         "outcome": "failed" if failure else "clean",
         "reason": "made up",
@@ -37,8 +45,12 @@ def verdict(of, failure=None, us=100.0, **changes):
     }
 
 
+def run_result(of=None, *arguments, **changes):
+    return RunResult(**verdict(of or scenario(), *arguments, **changes))
+
+
 def trial(of, *arguments, **changes):
-    return Trial.of(verdict(of, *arguments, **changes), of)
+    return Trial.of(run_result(of, *arguments, **changes), of)
 
 
 def write_run(parent: Path, of=None, **changes) -> Path:

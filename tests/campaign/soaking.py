@@ -8,7 +8,7 @@ import yaml
 from stress.campaign.series import Session
 from stress.campaign.soak import soak
 from stress.campaign.soak_coverage import Tried
-from stress.campaign.soak_folder import Plan
+from stress.campaign.soak_folder import SoakPlan
 from stress.campaign.soak_loading import load_text
 from stress.report.junit import JUNIT_NAME, junit
 from stress.runner.interrupt import Interrupt
@@ -31,7 +31,7 @@ def draws(space, count):
 
 def run_soak(cluster, out, loaded, say=lambda line: None, interrupt=None, run_id="s", **plan):
     session = Session(Options(out=str(out), run_id=run_id), cluster, interrupt or Interrupt(), say)
-    return soak(Plan(loaded=loaded, renderers={JUNIT_NAME: junit}, **plan), session)
+    return soak(SoakPlan(loaded=loaded, renderers={JUNIT_NAME: junit}, **plan), session).as_json()
 
 
 def stored(folder):

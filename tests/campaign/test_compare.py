@@ -77,7 +77,11 @@ def test_runs_in_turns_cancel_drift(base, new, judge, order, factor, verdict, in
     [
         (STEADY[:4], {}, "BASE has 5 and NEW 4"),
         (STEADY, {"gpus": 8}, "the hardware differs (gpus)"),
-        (STEADY, {"shared_gpus": True, "speed": {"shared_gpu": True}}, "shared a GPU"),
+        (
+            STEADY,
+            {"shared_gpus": True, "speed": {"shared_gpu": True, "steps_per_s": 1}},
+            "shared a GPU",
+        ),
     ],
 )
 def test_speed_that_was_not_judged_is_no_pass(base, new, judge, times, fields, why):

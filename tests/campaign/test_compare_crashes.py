@@ -15,7 +15,7 @@ KNOWN = "ValueError: slot 7 is taken [in pack of buffer.py: take(slot)]"
 
 
 def judged(base, new):
-    return compare(Folder.at(str(base)), Folder.at(str(new)), Rules(failures_only=True))
+    return compare(Folder.at(str(base)), Folder.at(str(new)), Rules(failures_only=True)).as_json()
 
 
 @pytest.mark.parametrize(

@@ -29,11 +29,11 @@ def test_a_finding_is_shrunk_and_replayed(run, cluster, tmp_path):
         faults=[{"kind": "delay", "rank": 1, "duration": "1ms"}],
     )
     result = shrink(Failed.read(found["path"]), Budget(repeats=1), session)
-    assert (result["verdict"], result["finished"]) == ("pass", True)
-    assert set(result["after"].values()) == {0, 1} and result["after"]["faults"] == 0
-    assert "workload.requests" in [change["key"] for change in result["did_not_matter"]]
-    again = repeat(load_scenario(result["scenario"]), 2, session, failure_in(result["path"]))
-    assert (again["reproduced"], again["looked_for"]) == (2, result["looked_for"])
+    assert (result.verdict, result.finished) == ("pass", True)
+    assert set(result.after.as_json().values()) == {0, 1} and result.after.faults == 0
+    assert "workload.requests" in [change.key for change in result.did_not_matter]
+    again = repeat(load_scenario(result.scenario), 2, session, failure_in(result.path))
+    assert (again.reproduced, again.looked_for) == (2, result.looked_for)
 
 
 def test_the_arms_of_a_sweep_are_ordinary_runs_that_compare(cluster, tmp_path):
@@ -43,9 +43,9 @@ def test_the_arms_of_a_sweep_are_ordinary_runs_that_compare(cluster, tmp_path):
     result = sweep(
         arms_of(str(source), [], ["backend_options.reuse_buffers=false,true"]), 1, session
     )
-    assert [arm["failed"] for arm in result["arms"]] == [0, 1]
-    assert not result["distinguishable"]
-    base, new = sorted(result["runs"], key=lambda run: run["verdict"] == "fail")
-    comparison = compare(Folder.open(base["path"]), Folder.open(new["path"]))
-    assert comparison["reason"] == "new failure: wrong_result (stale) in dispatch"
-    assert [one["key"] for one in comparison["differences"]] == ["backend_options.reuse_buffers"]
+    assert [arm.failed for arm in result.arms] == [0, 1]
+    assert not result.distinguishable
+    base, new = sorted(result.runs, key=lambda run: run.verdict == "fail")
+    comparison = compare(Folder.open(base.path), Folder.open(new.path))
+    assert comparison.reason == "new failure: wrong_result (stale) in dispatch"
+    assert [one.key for one in comparison.differences] == ["backend_options.reuse_buffers"]

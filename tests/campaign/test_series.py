@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from stress.analysis.signature import signature_of
+from stress.analysis.signature import Signature
 from stress.campaign import series
 from stress.campaign.repeat import repeat
 from stress.campaign.shrink import Budget, Failed, shrink
@@ -16,16 +16,13 @@ from stress.campaign.sweep import sweep
 from stress.campaign.sweep_arms import arms_of
 from stress.errors import BadInput
 from stress.launch.cluster import Cluster
-from stress.report.series import print_repeat
-from stress.report.shrink import print_shrink
-from stress.report.sweep import print_sweep
+from stress.report.terminal.printing import print_result
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options
 from stress.scenario.loading import load_scenario
 from tests.campaign.made_up import STALE, STALL, verdict, write_campaign, write_run
 from tests.running import scenario, scenario_file
 
-VIEWS = {"repeat": print_repeat, "sweep": print_sweep, "shrink": print_shrink}
 STOPPED = {"verdict": "inconclusive", "outcome": "interrupted"}
 
 
@@ -50,10 +47,10 @@ class Stage:
         options = Options(out=str(self.out), run_id="it")
         session = series.Session(options, Cluster(address), self.interrupt)
         result = campaign(*arguments, session, **more)
-        assert result == self.stored()
-        VIEWS[result["type"]](result, Console(file=screen))
-        assert result["reason"] in screen.getvalue()
-        return result
+        assert result.as_json() == self.stored()
+        print_result(result, Console(file=screen))
+        assert result.reason in screen.getvalue()
+        return self.stored()
 
 
 @pytest.fixture
@@ -68,7 +65,7 @@ def in_turn(*fields):
 
 def test_repeat_counts_only_the_failure_that_is_chased_and_only_runs_that_ended(stage):
     script = in_turn({"failure": STALL}, {}, {"failure": STALE}, STOPPED, {})
-    result = stage.play(script, repeat, scenario(), 5, wanted=signature_of({"failure": STALL}))
+    result = stage.play(script, repeat, scenario(), 5, wanted=Signature("stall", "dispatch"))
     assert result["verdict"] == "fail"
     assert result["reason"].startswith("reproduced 1 of 4 (95% interval 0.6% to 81%); 1 run had")
     assert (result["dispatches"], len(result["findings"])) == (7 + 12 + 7 + 12, 2)
@@ -181,7 +178,7 @@ def test_a_bad_vary_is_refused(stage, varied, words):
 
 
 def failed_run(parent, fired=(), **changes):
-    faults = [{"fired": one} for one in fired]
+    faults = [{"kind": "skip", "fired": one} for one in fired]
     return write_run(parent, scenario(**changes), failure=STALL, faults=faults)
 
 

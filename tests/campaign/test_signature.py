@@ -3,6 +3,7 @@
 import pytest
 
 from stress.analysis.signature import Signature, signature_of
+from tests.campaign.made_up import run_result
 
 QUICK = {"step": "1s", "warmup": "2s"}
 PAIR = {"nodes": 1, "ranks_per_node": 2}
@@ -63,8 +64,8 @@ def test_a_stale_row_is_told_from_an_altered_one(run):
     ],
 )
 def test_a_signature_in_words(failure, words):
-    assert str(signature_of({"failure": failure})) == words
+    assert str(signature_of(run_result(failure=failure))) == words
 
 
 def test_a_clean_run_has_none():
-    assert signature_of({"failure": None}) is None
+    assert signature_of(run_result()) is None

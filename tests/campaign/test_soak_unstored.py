@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from stress.campaign.soak_folder import Plan
-from stress.campaign.soak_ledger import Problem, Result
-from stress.campaign.soak_record import Record
+from stress.campaign.soak_folder import SoakPlan
+from stress.campaign.soak_ledger import Problem, TrialOutcome
+from stress.campaign.soak_record import SoakRecorder
 from stress.history.store import Store
 from stress.runner.run import Options
 from tests.campaign.soaking import campaign, ledger, run_soak
@@ -26,7 +26,9 @@ def machine(tmp_path, monkeypatch):
 
 def driver(out, **plan):
     loaded = campaign(vary={"model.dtype": ["bf16", "fp8"]}, coverage={})
-    return Record(Plan(loaded=loaded, trials=2, **plan), Options(out=str(out), run_id="s"), None)
+    return SoakRecorder(
+        SoakPlan(loaded=loaded, trials=2, **plan), Options(out=str(out), run_id="s"), None
+    )
 
 
 def resumed(out, **plan):
@@ -34,10 +36,10 @@ def resumed(out, **plan):
     record = driver(out, resume=True, **plan)
     count(record)
     count(record, "fp8")
-    document = record.document(None)
+    document = record.result(None)
     assert record.save(document) is None
     record.close()
-    return document
+    return document.as_json()
 
 
 def lose_a_finding(out, monkeypatch):
@@ -45,10 +47,10 @@ def lose_a_finding(out, monkeypatch):
         raise OSError(errno.EIO, "the store is away")
 
     record = driver(out)
-    count(record, word=Result.FAILED, problems=(STALL,))
+    count(record, word=TrialOutcome.FAILED, problems=(STALL,))
     with monkeypatch.context() as patch:
         patch.setattr(Store, "put", refuse)
-        assert "the store is away" in record.save(record.document(None))
+        assert "the store is away" in record.save(record.result(None))
 
 
 def test_a_resume_on_the_same_machine_takes_the_finding_over_for_good(
@@ -91,8 +93,8 @@ def test_an_uncounted_pass_with_a_damaged_part_is_run_again(cluster, tmp_path):
     # This is what a kill leaves between the end of a trial and its count.
     shutil.rmtree(folder / "ledger")
     (folder / "verdict.json").unlink()
-    driver_plan = Plan(loaded=loaded, trials=1, resume=True)
-    Record(driver_plan, Options(out=str(tmp_path), run_id="s"), None)
+    driver_plan = SoakPlan(loaded=loaded, trials=1, resume=True)
+    SoakRecorder(driver_plan, Options(out=str(tmp_path), run_id="s"), None)
     (folder / "trials/s-000000/ranks/part-000000.parquet").write_bytes(b"PAR1")
     result = run_soak(cluster, tmp_path, loaded, resume=True)
     assert [entry["run_id"] for entry in ledger(folder)] == ["s-000000.2"]

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from stress.campaign.soak_vigil import Vigil
+from stress.campaign.soak_vigil import ResourceMonitor
 from stress.machine.usage import NodeUsage, Usage, node_usage
 from stress.runner.interrupt import Interrupt
 from stress.scenario.campaign import Soak
+from tests.campaign.made_up import run_result
 from tests.running import scenario
 
 GIB = 2**30
-SPEED = {"dispatch_us": 70.0, "combine_us": 30.0}
-CLEAN = {"outcome": "clean", "gpus": 1, "shared_gpus": False, "faults": [], "speed": SPEED}
+CLEAN = run_result(us=50.0, gpus=1)
 
 
 class OneNode:
@@ -43,9 +43,11 @@ def reading(ours=GIB, others=GIB, undead=(), own_ticks=0, host_ticks=(0, 0)):
 
 def after_a_second_trial(*readings, grace_s=0.01):
     cluster = SimpleNamespace(fleet=OneNode([reading(), *readings]))
-    vigil = Vigil(Soak(grace=grace_s), cluster, Interrupt(), "driver")
-    assert vigil.after(scenario(), CLEAN, lambda: {"GPU-ours"}) == []
-    return vigil, [one.signature for one in vigil.after(scenario(), CLEAN, lambda: {"GPU-ours"})]
+    monitor = ResourceMonitor(Soak(grace=grace_s), cluster, Interrupt(), "driver")
+    assert monitor.after(scenario(), CLEAN, lambda: {"GPU-ours"}) == []
+    return monitor, [
+        one.signature for one in monitor.after(scenario(), CLEAN, lambda: {"GPU-ours"})
+    ]
 
 
 @pytest.mark.parametrize(
@@ -57,15 +59,15 @@ def after_a_second_trial(*readings, grace_s=0.01):
     ],
 )
 def test_what_a_trial_leaves_is_a_finding_once(left, found):
-    vigil, signatures = after_a_second_trial(left)
+    monitor, signatures = after_a_second_trial(left)
     assert signatures == found
-    assert vigil.after(scenario(), CLEAN, lambda: {"GPU-ours"}) == []
+    assert monitor.after(scenario(), CLEAN, lambda: {"GPU-ours"}) == []
 
 
 def test_a_file_that_is_left_in_shared_memory_is_a_warning():
-    vigil, found = after_a_second_trial(replace(reading(), shared_files=frozenset(["nccl-x"])))
+    monitor, found = after_a_second_trial(replace(reading(), shared_files=frozenset(["nccl-x"])))
     assert found == []
-    assert vigil.warnings == ["/dev/shm of a has 1 file more than before, such as nccl-x"]
+    assert monitor.warnings == ["/dev/shm of a has 1 file more than before, such as nccl-x"]
 
 
 def test_memory_that_is_freed_within_the_grace_is_no_finding():
@@ -74,8 +76,8 @@ def test_memory_that_is_freed_within_the_grace_is_no_finding():
 
 @pytest.mark.parametrize(("own_ticks", "latencies"), [(90, [100.0]), (50, [])])
 def test_latency_is_sampled_only_if_the_soak_had_the_host_to_itself(own_ticks, latencies):
-    vigil, _ = after_a_second_trial(reading(own_ticks=own_ticks, host_ticks=(100, 100)))
-    assert [one.value for one in vigil.samples(CLEAN) if one.metric == "latency"] == latencies
+    monitor, _ = after_a_second_trial(reading(own_ticks=own_ticks, host_ticks=(100, 100)))
+    assert [one.value for one in monitor.samples(CLEAN) if one.metric == "latency"] == latencies
 
 
 def test_a_process_is_read_as_it_is():

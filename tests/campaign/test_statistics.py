@@ -54,7 +54,7 @@ def judgements(generator, slowdown, noise, runs=5):
 
     sides = {"base": side(1), "new": side(1 + slowdown)}
     pairing = Pairing(name="", backend="", has_faults=False, **sides)
-    return {change["judgement"] for change in speed_changes([pairing], 0.1, 0.99)}
+    return {change.judgement for change in speed_changes([pairing], 0.1, 0.99)}
 
 
 @pytest.mark.parametrize("noise", [0.04, 0.3])

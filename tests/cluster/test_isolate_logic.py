@@ -5,7 +5,8 @@ import pytest
 
 from stress.campaign.isolate import link_of
 from stress.campaign.isolate_conclusion import conclude
-from stress.campaign.isolate_search import Trial, pair_rounds, search
+from stress.campaign.isolate_search import GroupTrial, pair_rounds, search
+from tests.campaign.made_up import run_result
 
 
 def names(count):
@@ -19,7 +20,7 @@ def isolate(count, step_s, max_rounds=None, link=lambda group: ""):
         hosts = [host for group in groups for host in group]
         assert len(hosts) == len(set(hosts))
         results = [(group, step_s(group)) for group in groups]
-        return [Trial(g, s and True, s or None, link(g), "why") for g, s in results]
+        return [GroupTrial(g, s and True, s or None, link(g), "why") for g, s in results]
 
     trials = list(search(names(count), run_round, 2.0, max_rounds))
     return conclude(names(count), trials, 2.0), trials
@@ -158,5 +159,5 @@ def test_two_slow_nodes_among_four_are_no_pass():
     ],
 )
 def test_only_gpus_are_joined_by_nvlink(domains, gpus, link):
-    placement = [{"nvlink_domain": domain} for domain in domains]
-    assert link_of({"gpus": gpus, "placement": placement}) == link
+    placement = [{"host": "a", "nvlink_domain": domain} for domain in domains]
+    assert link_of(run_result(gpus=gpus, placement=placement)) == link

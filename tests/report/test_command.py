@@ -8,6 +8,7 @@ import sys
 import pytest
 from pyarrow import fs
 
+from stress.report.results import open_result
 from tests.cluster.test_store import s3  # noqa: F401
 from tests.report.histories import History
 
@@ -47,17 +48,22 @@ def test_a_run_killed_before_any_table_still_has_a_page_and_a_trace(report, trac
     assert {event["ph"] for event in traced(folder)} == {"M"}
 
 
-def test_isolate_and_unknown_campaigns_get_a_summary_and_no_page(report, stall, tmp_path):
-    head = {"format": 1, "run_id": "a", "verdict": "fail", "reason": "drain one"}
-    drain = [{"kind": "node", "hosts": ["h1"], "kubernetes_nodes": [None], "reason": "slow"}]
-    isolation = head | {"drain": drain, "suspects": [], "untested": []}
-    (tmp_path / "isolate.json").write_text(json.dumps(isolation))
+def test_a_campaign_of_a_later_release_gets_a_summary_and_no_page(report, stall, tmp_path):
+    head = {"format": 1, "run_id": "a", "verdict": "fail", "reason": "found it", "type": "bisect"}
+    (tmp_path / "verdict.json").write_text(json.dumps(head))
     code, out, _ = report(tmp_path)
-    assert code == 1 and "node h1: slow" in out
+    assert code == 1 and out.startswith("FAIL  found it")
     code, _, err = report(tmp_path, "--html", tmp_path / "page.html")
     assert code == 2 and f"such as {stall}" in err
-    (stall / "verdict.json").write_text(json.dumps(head | {"type": "bisect"}))
-    assert report(stall)[1].startswith("FAIL  drain one")
+
+
+def test_fields_and_words_of_a_later_release_are_kept(report, stall):
+    failure = json.loads((stall / "verdict.json").read_text())["failure"]
+    rewrite(stall, later={"a": 1}, failure=failure | {"kind": "gremlins", "later": [2]})
+    written = json.loads((stall / "verdict.json").read_text())
+    code, out, err = report(stall, "--json")
+    assert (code, json.loads(out)) == (1, written) and "gremlins in dispatch" in err
+    assert open_result(str(stall)).result.as_json() == written
 
 
 @pytest.mark.parametrize(

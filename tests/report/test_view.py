@@ -6,8 +6,8 @@ import pytest
 
 from stress.report.results import open_result
 from stress.report.view import pairs, phases, scan
-from stress.report.view.run import Role, Run
-from stress.report.view.waiting import Wait, Waiting
+from stress.report.view.run import RankRole, RunView
+from stress.report.view.waiting import RankWait, Waiting
 from tests.report.histories import History
 
 
@@ -17,12 +17,12 @@ def history(tmp_path):
 
 
 def opened(history):
-    return Run(open_result(str(history.write(part=99))))
+    return RunView(open_result(str(history.write(part=99))))
 
 
 def test_ranks_in_a_call_wait_for_the_one_that_is_not(history):
     waiting = Waiting(opened(history.last_rounds().frozen(2)))
-    assert waiting.waits == [Wait((0, 1, 3), (2,), named=False)]
+    assert waiting.waits == [RankWait((0, 1, 3), (2,), named=False)]
     assert [waiting.words(rank) for rank in (0, 2)] == [
         "waits in dispatch",
         "never entered dispatch",
@@ -34,15 +34,15 @@ def test_ranks_in_a_call_wait_for_the_one_that_is_not(history):
 
 def test_a_cut_link_has_no_absent_rank_and_its_ends_are_not_culprits(history):
     run = opened(history.last_rounds().waiting(range(4)).failed("stall", "link", [1, 2]))
-    assert run.roles == {1: Role.LINK_END, 2: Role.LINK_END}
+    assert run.roles == {1: RankRole.LINK_END, 2: RankRole.LINK_END}
     assert (run.link, Waiting(run).waits) == ([0, 1], [])
 
 
 def test_the_peers_that_a_library_names_are_edges_but_not_blame(history):
     history.last_rounds().waiting(range(4)).observed("ep_timeout", rank=0, awaited=[3, 77])
     run = opened(history.failed("ep_timeout", "unknown", [3]))
-    assert run.roles == {3: Role.SUSPECT}
-    assert Waiting(run).waits == [Wait((0,), (3,), named=True)]
+    assert run.roles == {3: RankRole.SUSPECT}
+    assert Waiting(run).waits == [RankWait((0,), (3,), named=True)]
 
 
 def test_a_rank_that_was_noted_early_is_not_waited_for(history):
@@ -51,7 +51,7 @@ def test_a_rank_that_was_noted_early_is_not_waited_for(history):
     history.call(1, "experts", 9.0, 9.1, step=11)
     history.call(2, "combine", 9.8, 9.9, step=19).waiting([3])
     waiting = Waiting(opened(history.failed("process_died", "rank", [2], rank=2, source="exit")))
-    assert waiting.waits == [Wait((3,), (2,), named=False)]
+    assert waiting.waits == [RankWait((3,), (2,), named=False)]
     assert waiting.words(0) == "last calls only summarised"
     assert waiting.words(1) == "last seen after experts of step 11, layer 0"
 
@@ -66,7 +66,7 @@ def test_an_attention_group_does_not_wait_for_ranks_outside_it(history):
         history.call(rank, "sync", 9.0, 9.1).call(rank, "attention", 9.1, 9.2 if rank else None)
     history.call(1, "sync", 9.2).call(2, "sync", 9.2).call(3, "sync", 9.2, 9.3).waiting([3])
     waiting = Waiting(opened(history.failed("stall", "rank", [0])))
-    assert waiting.waits == [Wait((3,), (0,), named=False)]
+    assert waiting.waits == [RankWait((3,), (0,), named=False)]
 
 
 def test_wrong_data_leaves_nobody_waiting(history):

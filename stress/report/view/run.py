@@ -4,13 +4,15 @@ from functools import cached_property
 from typing import Any
 
 from stress.analysis.first_cause import TIMEOUTS
+from stress.errors import BadInput
+from stress.history.results.run import RunResult
 from stress.kinds import CulpritKind, Word
-from stress.report.results import Result
+from stress.report.results import OpenedResult
 from stress.report.view.calls import Call, calls_by_rank
 from stress.report.view.phases import Phases, read_phases
 
 
-class Role(Word):
+class RankRole(Word):
     """What the verdict says of a rank. A report adds no blame of its own."""
 
     CULPRIT = "culprit"
@@ -20,14 +22,17 @@ class Role(Word):
     LOADED = "loaded"
 
 
-class Run:
-    def __init__(self, result: Result) -> None:
-        self.folder, self.document = result.folder, result.document
-        self.ranks: int = self.document["ranks"]
-        self.nodes: int = self.document["nodes"]
-        self.ranks_per_node: int = self.ranks // self.nodes
-        self.failure: dict[str, Any] | None = self.document["failure"]
-        self.culprit: dict[str, Any] = self.document["culprit"] or {}
+class RunView:
+    def __init__(self, opened: OpenedResult) -> None:
+        if not isinstance(opened.result, RunResult):
+            raise BadInput(f"{opened.folder.location} is a {opened.type}, not a run")
+        self.folder, self.result = opened.folder, opened.result
+        self.ranks, self.nodes = self.result.ranks, self.result.nodes
+        self.ranks_per_node = self.ranks // self.nodes
+        self.failure, self.culprit = self.result.failure, self.result.culprit
+        # The rank that saw the first cause. None if the driver did, or if there was none.
+        self.observer = self.failure.rank if self.failure else None
+        self.blames_a_node = self.culprit is not None and self.culprit.kind == CulpritKind.NODE
 
     def node_of(self, rank: int) -> int:
         return rank // self.ranks_per_node
@@ -36,35 +41,35 @@ class Run:
         return range(node * self.ranks_per_node, (node + 1) * self.ranks_per_node)
 
     def host_of(self, node: int) -> str | None:
-        placement = self.document["placement"]
-        return placement[node].get("host") if 0 <= node < len(placement) else None
+        placement = self.result.placement
+        return placement[node].host if 0 <= node < len(placement) else None
 
     @cached_property
-    def roles(self) -> dict[int, Role]:
-        roles = dict.fromkeys(self.document["loaded"], Role.LOADED)
-        roles |= dict.fromkeys(self.document["stragglers"], Role.STRAGGLER)
-        kind = self.culprit.get("kind")
-        if kind in (CulpritKind.RANK, CulpritKind.NODE):
-            roles |= dict.fromkeys(self.culprit["ranks"], Role.CULPRIT)
-        elif kind == CulpritKind.LINK:
-            roles |= dict.fromkeys(self.culprit["ranks"], Role.LINK_END)
-        elif kind is not None:
-            roles |= dict.fromkeys(self.culprit["suspects"], Role.SUSPECT)
+    def roles(self) -> dict[int, RankRole]:
+        roles = dict.fromkeys(self.result.loaded, RankRole.LOADED)
+        roles |= dict.fromkeys(self.result.stragglers, RankRole.STRAGGLER)
+        if (culprit := self.culprit) is not None:
+            if culprit.kind in (CulpritKind.RANK, CulpritKind.NODE):
+                roles |= dict.fromkeys(culprit.ranks, RankRole.CULPRIT)
+            elif culprit.kind == CulpritKind.LINK:
+                roles |= dict.fromkeys(culprit.ranks, RankRole.LINK_END)
+            else:
+                roles |= dict.fromkeys(culprit.suspects, RankRole.SUSPECT)
         return {rank: roles[rank] for rank in sorted(roles) if 0 <= rank < self.ranks}
 
     @property
     def link(self) -> list[int]:
         """The two nodes of the link that is blamed, if one is."""
-        return self.culprit["nodes"] if self.culprit.get("kind") == CulpritKind.LINK else []
+        return self.culprit.nodes if self.culprit and self.culprit.kind == CulpritKind.LINK else []
 
     @property
     def stood_still(self) -> bool:
         """Whether the ranks had been at rest for some time when their last calls were noted."""
-        return self.failure is not None and self.failure["kind"] in TIMEOUTS
+        return self.failure is not None and self.failure.kind in TIMEOUTS
 
     @cached_property
     def phases(self) -> Phases:
-        return read_phases(self.folder, self.ranks, self.document["first_step_s"] or 0.0)
+        return read_phases(self.folder, self.ranks, self.result.first_step_s or 0.0)
 
     @property
     def has_last_calls(self) -> bool:
@@ -84,7 +89,7 @@ class Run:
 
     @cached_property
     def faults(self) -> list[dict[str, Any]]:
-        """The events of those that acted."""
+        """The events of the faults that acted, in order of time."""
         rows = [row for row in self.rows("faults") if row["event"] != "armed"]
         return sorted(rows, key=lambda row: row["time_s"])
 

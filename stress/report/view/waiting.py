@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stress.kinds import CulpritKind, FailureKind
+from stress.kinds import FailureKind
 from stress.report.view.calls import Call, Order
-from stress.report.view.run import Role, Run
+from stress.report.view.run import RankRole, RunView
 from stress.report.view.windows import Floats
 
 # After these the ranks run on, or refuse together.
@@ -31,7 +31,7 @@ _NOT_BEGUN = Stand(False, (-1,), "before init")
 
 
 @dataclass(frozen=True)
-class Wait:
+class RankWait:
     """Each of `ranks` waited for each of `awaited`."""
 
     ranks: tuple[int, ...]
@@ -41,12 +41,12 @@ class Wait:
 
 
 class Waiting:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         self._run = run
         self.applies = (
             run.failure is not None
-            and run.failure["kind"] not in _NO_WAITS
-            and run.failure.get("source") != "markers"
+            and run.failure.kind not in _NO_WAITS
+            and run.failure.source != "markers"
             and (run.has_last_calls or bool(self._named()))
         )
         self._current = [self._current_call(rank) for rank in range(run.ranks)]
@@ -56,7 +56,8 @@ class Waiting:
             call.rank: call
             for call in self._current
             if call and self.applies and call.exit_s is None and call.needs_every_rank
-            if not self.stands[call.rank].unknown and run.roles.get(call.rank) is not Role.CULPRIT
+            if not self.stands[call.rank].unknown
+            and run.roles.get(call.rank) is not RankRole.CULPRIT
         }
         self._saw = {row["rank"]: row["kind"] for row in reversed(run.observations)}
         self.waits = [*self._named(), *self._inferred()] if self.applies else []
@@ -72,9 +73,10 @@ class Waiting:
     @property
     def failed_round(self) -> str:
         """As it ends the name of a call in that round."""
-        failure = self._run.failure or {}
-        step, layer = failure.get("step"), failure.get("layer", 0)
-        return "" if step is None else f" of step {step}, layer {layer}"
+        failure = self._run.failure
+        if failure is None or failure.step is None:
+            return ""
+        return f" of step {failure.step}, layer {failure.layer or 0}"
 
     def words(self, rank: int) -> str:
         """What became of a rank. A call's round goes unsaid if it is the failure's."""
@@ -93,12 +95,8 @@ class Waiting:
     def _missed_call(self, rank: int) -> Call | None:
         """Only of a rank whose record is known to be whole. A silent node's need not be."""
         run, call = self._run, self._current[rank]
-        is_whole = run.stood_still or (run.failure or {}).get("rank") == rank
-        if (
-            not is_whole
-            or run.culprit["kind"] == CulpritKind.NODE
-            or (call and call.exit_s is None)
-        ):
+        is_whole = run.stood_still or run.observer == rank
+        if not is_whole or run.blames_a_node or (call and call.exit_s is None):
             return None
         waits = [wait for wait in self.waits if not wait.named and rank in wait.awaited]
         calls = (self.inside[waiter] for wait in waits for waiter in wait.ranks)
@@ -145,33 +143,33 @@ class Waiting:
         if self.went_on(rank):
             return _WENT_ON
         if call is None:
-            in_init = (self._run.failure or {}).get("phase") == "init"
-            known = self._run.stood_still or self._run.roles.get(rank) is Role.CULPRIT
+            in_init = self._run.failure is not None and self._run.failure.phase == "init"
+            known = self._run.stood_still or self._run.roles.get(rank) is RankRole.CULPRIT
             return _NOT_BEGUN if in_init and known else _UNRECORDED
         left = call.exit_s is not None
         return Stand(False, (*call.order, left), f"{'after' if left else 'in'} {call.place}")
 
-    def _named(self) -> list[Wait]:
+    def _named(self) -> list[RankWait]:
         ranks = range(self._run.ranks)
         return [
-            Wait((row["rank"],), awaited, named=True)
+            RankWait((row["rank"],), awaited, named=True)
             for row in self._run.observations
             if row["rank"] is not None and row["rank"] in ranks
             if (awaited := tuple(peer for peer in row["awaited"] or () if peer in ranks))
         ]
 
-    def _inferred(self) -> list[Wait]:
+    def _inferred(self) -> list[RankWait]:
         """Ranks in a call wait for those furthest behind, who have not entered it."""
         run = self._run
         # Of ranks that were still moving, one may seem behind only for being noted earlier.
         certain = {
             rank: stand
             for rank, stand in enumerate(self.stands)
-            if not stand.unknown and (run.stood_still or run.roles.get(rank) is Role.CULPRIT)
+            if not stand.unknown and (run.stood_still or run.roles.get(rank) is RankRole.CULPRIT)
         }
         if not certain:
             return []
         hindmost = min(certain.values())
         awaited = tuple(rank for rank, stand in certain.items() if stand == hindmost)
         ahead = tuple(rank for rank in self.inside if self.stands[rank] > hindmost)
-        return [Wait(ahead, awaited, named=False)] if ahead else []
+        return [RankWait(ahead, awaited, named=False)] if ahead else []

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stress.analysis.wording import counted, numbered
-from stress.report.page import style
-from stress.report.page.style import INK, MUTED, RED, ROLE_COLORS, Chart, Json, label, plain
-from stress.report.view.run import Role, Run
+from stress.report.html import style
+from stress.report.html.style import INK, MUTED, RED, ROLE_COLORS, Chart, Json, label, plain
+from stress.report.view.run import RankRole, RunView
 from stress.report.view.waiting import Waiting
 
 _TITLE = "Who waits for whom"
@@ -22,12 +22,12 @@ _NAMES_X, _PILL_X, _HEAD_Y, _PILL_Y, _GAP_Y = 250, 164, 44, 30, 10
 @dataclass(frozen=True)
 class _Pill:
     ranks: tuple[int, ...]
-    role: Role | None
+    role: RankRole | None
     x: float
     y: float
 
 
-def graph(run: Run, waiting: Waiting) -> Chart:
+def graph(run: RunView, waiting: Waiting) -> Chart:
     if not waiting.applies:
         why = "The ranks' last calls are not in the history."
         if run.has_last_calls:
@@ -37,7 +37,7 @@ def graph(run: Run, waiting: Waiting) -> Chart:
 
 
 class _Graph:
-    def __init__(self, run: Run, waiting: Waiting) -> None:
+    def __init__(self, run: RunView, waiting: Waiting) -> None:
         self._run, self._waiting = run, waiting
         self._stands = sorted(set(waiting.stands))
         columns = {stand: min(at, _COLUMNS - 1) for at, stand in enumerate(self._stands)}
@@ -124,9 +124,9 @@ class _Graph:
     def _draw_pill(self, pill: _Pill) -> None:
         strong, fill = ROLE_COLORS[pill.role] if pill.role else ("#9aa5b4", "white")
         ink = strong if pill.role else INK
-        if pill.role is Role.CULPRIT:
+        if pill.role is RankRole.CULPRIT:
             fill, ink = strong, "white"
-        dash = "dash" if pill.role is Role.SUSPECT else "solid"
+        dash = "dash" if pill.role is RankRole.SUSPECT else "solid"
         x, y, line = pill.x, pill.y, {"color": strong, "width": 1.5, "dash": dash}
         corners = x - _PILL_X / 2, x + _PILL_X / 2, y - _PILL_Y / 2, y + _PILL_Y / 2
         self._shapes.append(style.box(*corners, fill, line=line))

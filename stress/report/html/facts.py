@@ -5,17 +5,20 @@ from collections import defaultdict
 from typing import Any
 
 from stress.analysis.wording import numbered
-from stress.report.view.run import Run
+from stress.history.reader import Folder
+from stress.report.view.run import RunView
 from stress.scenario.loading import RESOLVED_NAME
 
 MAX_OBSERVATIONS, MAX_LOGS, LOG_LINES, MAX_VALUES = 40, 3, 40, 4
 _MAX_SCENARIO_CHARACTERS = 20_000
 _SHOWN = ("failures", "faults", "phases", "ranks", "traffic")
 # A page gets passed around, so it leaves out the variables that have no bearing on the exchange.
-_BEARING = re.compile(r"(NCCL|NVSHMEM|EP|DEEPEP|DEEP_EP|CUDA|GLOO|TORCH|PYTORCH|UCX|FI|MLX5)_")
+EXCHANGE_VARIABLE = re.compile(
+    r"(NCCL|NVSHMEM|EP|DEEPEP|DEEP_EP|CUDA|GLOO|TORCH|PYTORCH|UCX|FI|MLX5)_"
+)
 
 
-def observations(run: Run) -> dict[str, Any]:
+def observations(run: RunView) -> dict[str, Any]:
     """Those that differ only in their numbers are one line, in the words of the earliest."""
     alike = defaultdict(list)
     for row in run.observations:
@@ -29,21 +32,20 @@ def observations(run: Run) -> dict[str, Any]:
     return {"lines": lines, "left_out": len(alike) - len(lines)}
 
 
-def logs(run: Run) -> list[tuple[str, str]]:
-    """The ends of the logs of the ranks that were named, and of the first witness."""
-    witness = (run.failure or {}).get("rank")
-    ranks = [*list(run.roles)[: MAX_LOGS - 1], *([] if witness is None else [witness])]
+def logs(run: RunView) -> list[tuple[str, str]]:
+    """The ends of the logs of the ranks that were named, and of the first to see it fail."""
+    ranks = [*list(run.roles)[: MAX_LOGS - 1], *([] if run.observer is None else [run.observer])]
     found = []
     for rank in dict.fromkeys(ranks):
         text = (run.folder.read(f"logs/rank-{rank}.log") or b"").decode(errors="replace")
         if lines := text.splitlines()[-LOG_LINES:]:
-            role = run.roles.get(rank, "first witness")
+            role = run.roles.get(rank, "first to see the failure")
             found.append((f"rank {rank} ({role})", "\n".join(line[:1000] for line in lines)))
     return found
 
 
-def scenario_text(run: Run) -> str:
-    text = (run.folder.read(RESOLVED_NAME) or b"").decode(errors="replace")
+def scenario_text(folder: Folder) -> str:
+    text = (folder.read(RESOLVED_NAME) or b"").decode(errors="replace")
     return text if len(text) <= _MAX_SCENARIO_CHARACTERS else f"{text[:_MAX_SCENARIO_CHARACTERS]}…"
 
 
@@ -55,7 +57,9 @@ def environment(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for row in started:
         own = {"GPU": row["gpu_name"], **dict(row["versions"])}
         own["libraries"] = "\n".join(row["libraries"] or ())
-        own |= {name: value for name, value in sorted(row["env"] or ()) if _BEARING.match(name)}
+        own |= {
+            name: value for name, value in sorted(row["env"] or ()) if EXCHANGE_VARIABLE.match(name)
+        }
         for name, value in own.items():
             if value:
                 facts[name][row["rank"]] = value
@@ -70,17 +74,17 @@ def environment(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(found, key=lambda fact: len(fact["shown"]) == 1)
 
 
-def gaps(run: Run, rows: list[dict[str, Any]]) -> list[str]:
+def gaps(run: RunView, rows: list[dict[str, Any]]) -> list[str]:
     """What a reader must know before trusting the charts."""
     notes = []
-    if run.document["outcome"] == "interrupted":
+    if run.result.outcome == "interrupted":
         notes.append(
             "The run was cut short, or is still going. Its last seconds may be missing below."
         )
     # A table with no rows has a part too.
     if lost := [name for name in _SHOWN if not run.folder.parts(name)]:
         notes.append(f"The folder has lost these tables, so the page has gaps: {', '.join(lost)}.")
-    if run.document["shared_gpus"]:
+    if run.result.shared_gpus:
         notes.append("Ranks shared a GPU in turns: no time on this page describes the hardware.")
     if overrun := [row["rank"] for row in rows if row["marker_overruns"]]:
         notes.append(f"Some calls of {numbered('rank', overrun)} were overwritten unread.")

@@ -9,18 +9,15 @@ from typing import Any
 import numpy as np
 
 from stress.analysis.wording import counted
-from stress.errors import BadInput
 from stress.history.reader import Folder
+from stress.history.results.soak import DriftResult, SoakResult
 from stress.kinds import Verdict
-from stress.report.page import facts, style
-from stress.report.page.run import incident
-from stress.report.page.style import Chart, lasting, plain
-from stress.report.results import Result, result_in
+from stress.report.html import facts, style
+from stress.report.html.run import MAX_DRAWN, trial_incident
+from stress.report.html.style import Chart, lasting, plain
 from stress.report.soak import drift_in_words
-from stress.report.view.run import Run
-from stress.report.view.waiting import Waiting
 
-MAX_DRAWN, MAX_DRIFTS = 3, 6
+MAX_DRIFTS = 6
 _BINS = 80
 _RESULTS = {
     "failed": style.RED,
@@ -31,64 +28,52 @@ _RESULTS = {
 _SCALES = {"bytes": ("MiB", 2**20), "us": ("µs", 1)}
 
 
-def soak_content(result: Result) -> dict[str, Any]:
-    document, entries = result.document, list(_ledger(result.folder))
-    findings = [
-        finding | (_drawn(result.folder, finding) if index < MAX_DRAWN else {})
-        for index, finding in enumerate(document["findings"])
-    ]
+def soak_content(folder: Folder, result: SoakResult) -> dict[str, Any]:
+    entries = list(_ledger(folder))
     axes = defaultdict(list)
-    for cell in document["coverage"]["table"]:
-        axes[cell["axis"]].append(cell)
-    varied = {axis for axis, cells in axes.items() if sum(bool(c["trials"]) for c in cells) > 1}
-    for finding in findings:
-        finding["common"] = {k: v for k, v in finding["common"].items() if k in varied}
-    drifts = _telling_first([drift for drift in document["drift"] if drift["series"]])
-    unmeasured = [_drift(drift) for drift in document["drift"] if not drift["series"]]
-    regressions = _regressions(document)
+    for cell in result.coverage.table:
+        axes[cell.axis].append(cell)
+    varied = {axis for axis, cells in axes.items() if sum(bool(c.trials) for c in cells) > 1}
+    findings = [
+        one.model_copy(update={"common": {k: v for k, v in one.common.items() if k in varied}})
+        for one in result.findings
+    ]
+    drifts = _drifted_first([drift for drift in result.drift if drift.series])
+    unmeasured = [_drift(drift) for drift in result.drift if not drift.series]
+    regressions = _regressions(result)
     return {
-        "headline": _headline(document, bool(regressions)),
+        "headline": _headline(result, bool(regressions)),
         "regressions": regressions,
         "findings": findings,
+        "drawn": [
+            trial_incident(folder, one.first_trial, one.kind) for one in findings[:MAX_DRAWN]
+        ],
         "trials": _trials(entries),
         "axes": axes,
-        "environment": facts.environment(_ranks_of_a_trial(result.folder, entries)),
+        "environment": facts.environment(_ranks_of_a_trial(folder, entries)),
         "drifts": [_drift(drift) for drift in drifts[:MAX_DRIFTS]],
         "unmeasured": unmeasured[:MAX_DRIFTS],
         "drifts_left_out": len(drifts[MAX_DRIFTS:] + unmeasured[MAX_DRIFTS:]),
     }
 
 
-def _regressions(document: dict[str, Any]) -> list[str]:
-    baseline = document.get("baseline") or {}
-    if baseline.get("verdict") != Verdict.FAIL:
+def _regressions(result: SoakResult) -> list[str]:
+    baseline = result.baseline
+    if baseline is None or baseline.verdict is not Verdict.FAIL:
         return []
-    return list(baseline.get("regressions") or [baseline["reason"]])
+    return baseline.regressions or [baseline.reason]
 
 
-def _headline(document: dict[str, Any], has_regressed: bool) -> str:
-    findings, trials = document["findings"], counted(document["trials"], "trial")
+def _headline(result: SoakResult, has_regressed: bool) -> str:
+    findings, trials = result.findings, counted(result.trials, "trial")
     if not findings:
         return "Regression against the baseline" if has_regressed else f"No finding in {trials}"
     said = f"{counted(len(findings), 'finding')} in {trials}"
     return f"{said}, and a regression against the baseline" if has_regressed else said
 
 
-def _drawn(folder: Folder, finding: dict[str, Any]) -> dict[str, Any]:
-    if not finding.get("first_trial"):
-        return {}
-    try:
-        run = Run(result_in(folder.child("trials", finding["first_trial"])))
-        # Otherwise the trial's culprit is the fault that it was given, and not what was found.
-        if (run.failure or {}).get("kind") != finding["kind"]:
-            return {}
-        return {"incident": incident(run, Waiting(run))}
-    except BadInput as error:
-        return {"unread": str(error)}
-
-
 def _ledger(folder: Folder) -> Iterator[dict[str, Any]]:
-    """Without the samples, which grow with the nodes."""
+    """Each trial's id, outcome and time. The samples are left out to save memory."""
     for name in (name for name in folder.files("ledger") if name.endswith(".jsonl")):
         for line in filter(bytes.strip, (folder.read(name) or b"").split(b"\n")):
             try:
@@ -98,13 +83,13 @@ def _ledger(folder: Folder) -> Iterator[dict[str, Any]]:
                 folder.note_damage(name, f"{folder.child(name).location}: a line is damaged")
 
 
-def _telling_first(drifts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _drifted_first(drifts: list[DriftResult]) -> list[DriftResult]:
     """Those that drifted, and then each metric in turn."""
     turns: Counter[str] = Counter()
     keys = []
     for drift in drifts:
-        turns[drift["metric"]] += 1
-        keys.append((drift["state"] != "drifted", turns[drift["metric"]]))
+        turns[drift.metric] += 1
+        keys.append((drift.state != "drifted", turns[drift.metric]))
     return [drifts[index] for index in sorted(range(len(drifts)), key=keys.__getitem__)]
 
 
@@ -152,22 +137,22 @@ def _trials(entries: list[dict[str, Any]]) -> Chart:
     return Chart("trials", title, notes, figure)
 
 
-def _drift(drift: dict[str, Any]) -> Chart:
+def _drift(drift: DriftResult) -> Chart:
     title = " of ".join(
-        filter(None, (drift["metric"].replace("_", " ").replace("gpu", "GPU"), drift["of"]))
+        filter(None, (drift.metric.replace("_", " ").replace("gpu", "GPU"), drift.of))
     )
     notes = [drift_in_words(drift)]
-    if not drift["series"]:
+    if not drift.series:
         return Chart("drift", title, notes)
-    unit, size = _SCALES.get(drift["unit"], (plain(drift["unit"]), 1))
-    color = {"drifted": style.RED, "flat": "#3b78c9"}.get(drift["state"], style.STAGE_COLOR)
-    line = {"type": "scatter", "mode": "lines+markers", "line": {"color": color}}
-    line |= {"x": [time_s for time_s, _ in drift["series"]], "marker": {"size": 4}}
-    values = [value / size for _, value in drift["series"]]
+    unit, size = _SCALES.get(drift.unit, (plain(drift.unit), 1))
+    color = {"drifted": style.RED, "flat": "#3b78c9"}.get(drift.state, style.STAGE_COLOR)
+    line: style.Json = {"type": "scatter", "mode": "lines+markers", "line": {"color": color}}
+    line |= {"x": [time_s for time_s, _ in drift.series], "marker": {"size": 4}}
+    values = [value / size for _, value in drift.series]
     figure = style.figure(
         [line | {"y": values, "hovertemplate": "%{y:,.4~r} at %{x:,.0f} s<extra></extra>"}],
         170,
         xaxis=style.axis("seconds into the soak"),
         yaxis=style.axis(unit, range=[0, 1.15 * max(values) or 1]),
     )
-    return Chart("drift", title, notes, figure, timed=drift["metric"] == "latency")
+    return Chart("drift", title, notes, figure, timed=drift.metric == "latency")

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from stress.report.page import style
-from stress.report.page.style import ROLE_COLORS, Chart, Json, largest, lasting, numbers
+from stress.report.html import style
+from stress.report.html.style import ROLE_COLORS, Chart, Json, largest, lasting, numbers
 from stress.report.view.pairs import Pairs
-from stress.report.view.run import Run
+from stress.report.view.run import RunView
 from stress.report.view.waiting import Waiting
 from stress.report.view.windows import WAITING, Floats, median_rank
 
@@ -19,7 +19,7 @@ _GREENS = ["#f2f8f6", "#9dd2c3", "#2a9181", "#0b4038"]
 _HEIGHT_PX, _MAX_POINTERS = 360, 16
 
 
-def traffic_map(run: Run, pairs: Pairs) -> Chart:
+def traffic_map(run: RunView, pairs: Pairs) -> Chart:
     title = "Traffic, rank to rank"
     if not pairs.rows.any():
         return Chart("traffic", title, ["No checked row is in the history."])
@@ -28,7 +28,7 @@ def traffic_map(run: Run, pairs: Pairs) -> Chart:
     return Chart("traffic", title, notes, figure)
 
 
-def wait_maps(run: Run, waiting: Waiting, pairs: Pairs) -> list[Chart]:
+def wait_maps(run: RunView, waiting: Waiting, pairs: Pairs) -> list[Chart]:
     title, axes = "Waits, rank to rank", ("rank waited for", "waiting rank")
     shares, charts = waiting.arrival_shares(), []
     if shares is None:
@@ -49,7 +49,7 @@ def wait_maps(run: Run, waiting: Waiting, pairs: Pairs) -> list[Chart]:
     return charts
 
 
-def load_map(run: Run) -> Chart:
+def load_map(run: RunView) -> Chart:
     rows = run.phases.windows.mean("rows", "experts")
     if not np.isfinite(rows).any():
         return Chart("load", "Expert load", ["No checked step is in the history."])
@@ -63,7 +63,7 @@ def load_map(run: Run) -> Chart:
     return Chart("load", "Expert load", [*notes, *_grouping(run, "ranks")], figure)
 
 
-def lateness_map(run: Run) -> Chart:
+def lateness_map(run: RunView) -> Chart:
     windows, title = run.phases.windows, "Late arrivals"
     means = [windows.mean("duration_s", phase) for phase in WAITING if phase in windows.phases]
     waited_s = np.sum(means, axis=0)
@@ -84,39 +84,39 @@ def lateness_map(run: Run) -> Chart:
     return Chart("lateness", title, notes, figure, timed=True)
 
 
-def _group_size(run: Run) -> int:
+def _group_size(run: RunView) -> int:
     """Ranks to a cell: whole nodes, or a whole part of one."""
     least = math.ceil(run.ranks / MAX_CELLS)
     per_node = run.ranks_per_node
     return next(n for n in range(least, run.ranks + 1) if not per_node % n or not n % per_node)
 
 
-def _grouping(run: Run, what: str) -> list[str]:
+def _grouping(run: RunView, what: str) -> list[str]:
     size = _group_size(run)
     count = size**2 if what == "pairs" else size
     return [f"A cell shows the largest of {count} {what}."] if size > 1 else []
 
 
-def _of_pairs(run: Run, pairs: Pairs) -> list[str]:
+def _of_pairs(run: RunView, pairs: Pairs) -> list[str]:
     late = (
         f"The table is large, so only what was written from {pairs.since_s or 0:,.0f} s on is read."
     )
     return [*([late] if pairs.since_s is not None else []), *_grouping(run, "pairs")]
 
 
-def _grouped(run: Run, values: Floats, axis: int) -> Floats:
+def _grouped(run: RunView, values: Floats, axis: int) -> Floats:
     """By the largest, since a mean would hide one rank among its neighbours."""
     return np.fmax.reduceat(values, np.arange(0, run.ranks, _group_size(run)), axis=axis)
 
 
-def _rank_axis(run: Run, title: str, **more: Any) -> Json:
+def _rank_axis(run: RunView, title: str, **more: Any) -> Json:
     nodes_to_a_tick = math.ceil(run.nodes / 8)
     step = 1 if run.ranks <= 16 else run.ranks_per_node * nodes_to_a_tick
     step = step if run.nodes > 1 else math.ceil(run.ranks / 16)
     return style.axis(title, tick0=0, dtick=step, showgrid=False, **more)
 
 
-def _heat(run: Run, values: Floats, colors: list[str], unit: str, top: float) -> Json:
+def _heat(run: RunView, values: Floats, colors: list[str], unit: str, top: float) -> Json:
     size = _group_size(run)
     return {
         "type": "heatmap",
@@ -132,7 +132,7 @@ def _heat(run: Run, values: Floats, colors: list[str], unit: str, top: float) ->
 
 
 def _rank_by_rank(
-    run: Run,
+    run: RunView,
     values: Floats,
     colors: list[str],
     unit: str,
@@ -162,7 +162,7 @@ def _rank_by_rank(
     )
 
 
-def _rank_by_time(run: Run, values: Floats, colors: list[str], unit: str, top: float) -> Json:
+def _rank_by_time(run: RunView, values: Floats, colors: list[str], unit: str, top: float) -> Json:
     windows = run.phases.windows
     heat = _heat(run, _grouped(run, values, 0), colors, unit, top)
     said = f"{'near ' if heat['dy'] > 1 else ''}rank %{{y:.0f}} at %{{x:.2f}} s<br>%{{z:,}} {unit}"
@@ -182,6 +182,6 @@ def _rank_by_time(run: Run, values: Floats, colors: list[str], unit: str, top: f
     )
 
 
-def _pointers(run: Run) -> list[tuple[int, str]]:
+def _pointers(run: RunView) -> list[tuple[int, str]]:
     named = [(rank, ROLE_COLORS[role][0]) for rank, role in run.roles.items()]
     return named if len(named) <= _MAX_POINTERS else []

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stress.report.view.run import Role, Run
+from stress.report.view.run import RankRole, RunView
 from stress.report.view.windows import Floats
 from stress.scenario.document import printable
 
@@ -30,11 +30,11 @@ PHASE_COLORS = {
 STAGE_COLOR = "#6b7280"
 # The strong colour, and a tint of it.
 ROLE_COLORS = {
-    Role.CULPRIT: (RED, "#fde4e5"),
-    Role.LINK_END: ("#74494d", "#fdeeee"),
-    Role.SUSPECT: ("#a86500", "#fff2d1"),
-    Role.STRAGGLER: ("#8241c4", "#f1e6fc"),
-    Role.LOADED: ("#4d6b2f", "#ecf4e2"),
+    RankRole.CULPRIT: (RED, "#fde4e5"),
+    RankRole.LINK_END: ("#74494d", "#fdeeee"),
+    RankRole.SUSPECT: ("#a86500", "#fff2d1"),
+    RankRole.STRAGGLER: ("#8241c4", "#f1e6fc"),
+    RankRole.LOADED: ("#4d6b2f", "#ecf4e2"),
 }
 _UNITS = (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6))
 
@@ -83,7 +83,7 @@ def upright(x: float, color: str, dash: str, xref: str = "x") -> Json:
     return box(x, x, 0, 1, color, type="line", line=line, xref=xref, yref="paper")
 
 
-def events(run: Run) -> list[Json]:
+def events(run: RunView) -> list[Json]:
     """Lines for an axis of the whole run: dotted for a fault, dashed for the failure."""
     fired = [row["time_s"] for row in run.faults if row["event"] == "fired"]
     failed = [] if run.failed_s is None else [upright(run.failed_s, INK, "dash")]

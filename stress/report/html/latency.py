@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from stress.report.page import style
-from stress.report.page.style import Chart, Json, lasting, numbers
-from stress.report.view.run import Run
+from stress.report.html import style
+from stress.report.html.style import Chart, Json, lasting, numbers
+from stress.report.view.run import RunView
 from stress.report.view.windows import median_rank
 
 _TITLE = "Latency over time"
@@ -12,7 +12,7 @@ _LINES = (("p50", "solid", 2.2), ("p99", "dash", 1.4), ("max", "dot", 1.2))
 _GAP = 0.045
 
 
-def latency(run: Run) -> Chart:
+def latency(run: RunView) -> Chart:
     windows = run.phases.windows
     if not (phases := windows.phases):
         return Chart("latency", _TITLE, ["No call of a step is in the history."])

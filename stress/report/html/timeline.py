@@ -4,11 +4,10 @@ import math
 from collections import defaultdict
 
 from stress.analysis.wording import counted
-from stress.kinds import CulpritKind
-from stress.report.page import style
-from stress.report.page.framing import Axis, axes_for, ranks_to_show
-from stress.report.page.style import INK, MUTED, ROLE_COLORS, Chart, Json, label, lasting, plain
-from stress.report.view.run import Role, Run
+from stress.report.html import style
+from stress.report.html.framing import TimeAxis, axes_for, ranks_to_show
+from stress.report.html.style import INK, MUTED, ROLE_COLORS, Chart, Json, label, lasting, plain
+from stress.report.view.run import RankRole, RunView
 from stress.report.view.waiting import Waiting
 
 # Shares of the width: the calls, the standstill, and then each rank's state in words.
@@ -18,14 +17,14 @@ _MAX_FAULTS = 50
 _TOP_PX, _BOTTOM_PX = 46, 44
 
 
-def timeline(run: Run, waiting: Waiting) -> Chart:
+def timeline(run: RunView, waiting: Waiting) -> Chart:
     if not any(run.calls):
         return Chart("timeline", "Timeline", ["The history holds no call of any rank."])
     return _Timeline(run, waiting).chart()
 
 
 class _Timeline:
-    def __init__(self, run: Run, waiting: Waiting) -> None:
+    def __init__(self, run: RunView, waiting: Waiting) -> None:
         self._run, self._waiting = run, waiting
         self._rows = {rank: row for row, rank in enumerate(ranks_to_show(run, waiting))}
         self._failed_s = run.failed_s if run.has_last_calls else None
@@ -132,7 +131,7 @@ class _Timeline:
         return bars
 
     def _bar(
-        self, phase: str, pattern: str, spans: list[tuple[int, float, float, str]], axis: Axis
+        self, phase: str, pattern: str, spans: list[tuple[int, float, float, str]], axis: TimeAxis
     ) -> Json:
         color = style.PHASE_COLORS.get(phase, style.STAGE_COLOR)
         hatch = {"shape": pattern, "fgcolor": color, "bgcolor": "white", "size": 6, "solidity": 0.3}
@@ -155,7 +154,7 @@ class _Timeline:
             "marker": {"color": color} | ({"pattern": hatch} if pattern else {}),
         }
 
-    def _axis_of(self, time_s: float) -> Axis:
+    def _axis_of(self, time_s: float) -> TimeAxis:
         return self._axes[-1] if time_s > self._axes[0].end_s else self._axes[0]
 
     def _faults(self) -> list[Json]:
@@ -186,7 +185,7 @@ class _Timeline:
         if self._failed_s is None or self._run.failure is None:
             return
         axis = self._axis_of(self._failed_s)
-        x, text = axis.x(self._failed_s), f"<b>{plain(self._run.failure['kind'])}</b> seen"
+        x, text = axis.x(self._failed_s), f"<b>{plain(self._run.failure.kind)}</b> seen"
         self._shapes.append(style.upright(x, INK, "dash", axis.name))
         if axis.start_s <= self._failed_s:
             above = {"xref": axis.name, "yref": "paper", "yanchor": "bottom"}
@@ -203,6 +202,6 @@ class _Timeline:
             notes.append("Only the first calls were kept singly; later ones are summarised.")
         if any(row["rank"] is None for row in run.faults):
             notes.append("Ranks are held, outside any call, while a cluster fault is applied.")
-        if Role.CULPRIT in run.roles.values() and run.culprit["kind"] == CulpritKind.NODE:
+        if RankRole.CULPRIT in run.roles.values() and run.blames_a_node:
             notes.append("The last calls of a node that stopped answering may be missing.")
         return notes

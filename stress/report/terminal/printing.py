@@ -1,0 +1,40 @@
+"""Prints any result in the layout of the command that made it."""
+
+from rich.console import Console
+
+from stress.history.results.base import CommandResult
+from stress.history.results.compare import CompareResult
+from stress.history.results.isolate import IsolateResult
+from stress.history.results.run import RunResult
+from stress.history.results.series import RepeatResult, ShrinkResult, SweepResult
+from stress.history.results.soak import SoakResult
+from stress.report.compare import print_comparison
+from stress.report.isolate import print_isolate
+from stress.report.series import View, print_repeat
+from stress.report.shrink import print_shrink
+from stress.report.soak import print_soak
+from stress.report.summary import print_summary
+from stress.report.sweep import print_sweep
+
+
+def print_result(result: CommandResult, console: Console) -> None:
+    match result:
+        case RunResult():
+            print_summary(result, console)
+        case SoakResult():
+            print_soak(result, console)
+        case RepeatResult():
+            print_repeat(result, console)
+        case SweepResult():
+            print_sweep(result, console)
+        case ShrinkResult():
+            print_shrink(result, console)
+        case IsolateResult():
+            print_isolate(result, console)
+        case CompareResult():
+            print_comparison(result, console)
+        case _:
+            # A later release has added this type of result.
+            view = View(result, console)
+            view.headline(getattr(result, "name", None))
+            view.footer()
