@@ -17,7 +17,7 @@ _SHUFFLES, _SHUFFLES_AT_ONCE = 20_000, 1000
 
 
 def proportion_interval(hits: int, runs: int, confidence: float = 0.95) -> tuple[float, float]:
-    """Clopper and Pearson's, which holds for any number of runs."""
+    """The Clopper-Pearson interval, which holds for any number of runs."""
     tail = (1 - confidence) / 2
     ways = np.array([_log_comb(runs, k) for k in range(hits + 1)])
 
@@ -75,7 +75,7 @@ class Estimate:
         return cls(float(logs.mean()), float(logs.std(ddof=1)) / len(logs) ** 0.5, len(logs) - 1)
 
     def over(self, other: "Estimate") -> "Estimate":
-        """Welch's: the two sides may differ in their noise."""
+        """The ratio of two estimates, by Welch's method, so their noise may differ."""
         error = math.hypot(self.log_error, other.log_error)
         spread = sum(side.log_error**4 / side.freedom for side in (self, other))
         freedom = error**4 / spread if spread else self.freedom + other.freedom
@@ -86,7 +86,7 @@ class Estimate:
         return math.exp(self.log_value)
 
     def interval(self, tail: float) -> tuple[float, float]:
-        """The truth is beyond each end with chance `tail`."""
+        """The bounds that the true value exceeds, on each side, with chance `tail`."""
         margin = min(50.0, t_quantile(tail, self.freedom) * self.log_error)
         return math.exp(self.log_value - margin), math.exp(self.log_value + margin)
 

@@ -28,8 +28,7 @@ from stress.runner.folder import UNFINISHED
 from stress.runner.interrupt import Interrupted
 from stress.runner.run import run_scenario
 
-# How long the store may be away before the soak gives up.
-_STORE_AWAY_S, _RETRY_S = 60.0, 0.5
+_RETRY_S = 0.5
 
 
 def soak(plan: SoakPlan, session: Session) -> SoakResult:
@@ -147,7 +146,7 @@ class _Soak:
 
     def _run(self, trial: Trial) -> RunResult:
         """Run the trial. An earlier attempt at it keeps its folder, so this takes a new name."""
-        record, end_s = self._record, time.monotonic() + _STORE_AWAY_S
+        record, end_s = self._record, time.monotonic() + self._plan.store_away_s
         labels = {**record.labels, "soak": record.run_id, "role": _role(trial)}
         attempt = 1
         while True:
@@ -250,7 +249,7 @@ class _Soak:
             record.baseline = BaselineResult(verdict=Verdict.INCONCLUSIVE, reason=str(error))
 
     def _finish(self, cut_short: str | None) -> SoakResult:
-        record, end_s = self._record, time.monotonic() + _STORE_AWAY_S
+        record, end_s = self._record, time.monotonic() + self._plan.store_away_s
         result = record.result(cut_short)
         while error := record.save(result):
             if self._interrupt.reason or time.monotonic() > end_s:

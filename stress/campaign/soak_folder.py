@@ -27,6 +27,8 @@ class SoakPlan:
     # The user confirms that no earlier driver on another machine had a finding it could not store.
     assume_killed: bool = False
     baseline: Folder | None = None
+    # How long the folder may refuse writes before the soak gives up.
+    store_away_s: float = 60.0
     # More files to write beside `verdict.json`: each name, and what makes the file from the result.
     renderers: Mapping[str, Callable[[SoakResult], bytes]] = field(default_factory=dict)
 

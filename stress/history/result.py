@@ -37,7 +37,7 @@ class Culprit:
 
 
 class Result:
-    """True only if the verdict is `pass`, so `assert run(...)` lets nothing inconclusive by."""
+    """A run or a campaign. It is true only if it passed, so `assert` rejects inconclusive too."""
 
     def __init__(self, folder: Folder, document: dict[str, Any]) -> None:
         self._folder = folder

@@ -15,7 +15,7 @@ from stress.history.reader import SCHEMAS, Folder
 from stress.history.writer import VERDICT_NAME
 from stress.scenario.document import printable
 
-# An object store takes its time over each file, not over many.
+# An object store is slow for each file, so many are read at once.
 _PARALLEL_READS = 16
 _ALWAYS_WRITTEN = ("runs", "ranks", "phases", "traffic", "faults", "failures")
 
@@ -23,7 +23,7 @@ _ALWAYS_WRITTEN = ("runs", "ranks", "phases", "traffic", "faults", "failures")
 @dataclass
 class Found:
     root: Folder
-    # Each by its path from the root, which no two share, as they may a run id.
+    # Keyed by the path from the root, because two folders may share a run id.
     folders: dict[str, Folder] = field(default_factory=dict)
     # For each table, the folder and the whole path of each part.
     parts: dict[str, list[tuple[str, str]]] = field(default_factory=lambda: defaultdict(list))
@@ -72,7 +72,7 @@ def leave_out_damaged(found: Found, tables: Iterable[str]) -> bool:
 
 
 def _add_parts(found: Found, names: list[str], unreadable: set[str]) -> None:
-    """A copy that is not whole must not pass for a run with nothing to show."""
+    """List each run's parts, and note any that are missing, as in an incomplete copy."""
     tables: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in names:
         above, leaf = posixpath.split(name)

@@ -13,7 +13,7 @@ class Named:
     sql: str
 
 
-# A rerun repeats its run's failure. A failure that was asked for says nothing of a machine.
+# A rerun only repeats its run's failure, and an injected failure is not the machine's fault.
 _TRIALS = """
     with trials as (
         select *, folder in (select folder from faults where event = 'fired') as injected

@@ -32,7 +32,7 @@ _SQL_TYPES = {"string": "varchar", "int64": "bigint", "bool": "boolean"}
 
 
 def tables_of(found: Found) -> dict[str, Any]:
-    """Nothing of the history is read until a query scans it."""
+    """The tables by name. No row is read until a query scans it."""
     return {**{name: _dataset(found, name) for name in HISTORY}, "verdicts": _verdicts(found)}
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from stress.campaign import soak_vigil
 from stress.campaign.soak_loading import load_campaign, out_of, soak_folder
 from stress.cli.soak import command
 from stress.errors import BadInput
@@ -87,9 +86,8 @@ def test_a_finding_outlasts_a_full_disk_or_its_loss_is_told(cluster, tmp_path, m
 
     with monkeypatch.context() as patch:
         patch.setattr("tempfile.tempdir", str(tmp_path))
-        patch.setattr("stress.campaign.soak._STORE_AWAY_S", 0)
         patch.setattr(Path, "write_bytes", until_the_second_trial)
-        result = run_soak(cluster, tmp_path, loaded, trials=3)
+        result = run_soak(cluster, tmp_path, loaded, trials=3, store_away_s=0)
     assert (result["verdict"], result["trials"]) == ("fail", 2)
     assert any("do not resume" in said for said in result["warnings"]) == (code == errno.EIO)
     assert len(list(folder.glob("trials/*"))) == 2
@@ -141,7 +139,7 @@ def test_a_node_that_is_lost_between_trials_or_in_one_is_one_finding(cluster, tm
 
 
 def test_a_library_that_leaks_in_its_ranks_is_found(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(soak_vigil, "_SAMPLE_EVERY_S", 0)
+    monkeypatch.setattr("stress.campaign.soak_vigil._SAMPLE_EVERY_S", 0)
     monkeypatch.setattr("stress.analysis.drift.MIN_SAMPLES", 5)
     base = {**PAIR, "backend": "tests.campaign.leaking:LeaksDescriptors", "model": {"layers": 1}}
     slow = {"delay": {"duration": "100ms", "step": 0, "until_step": 29}}

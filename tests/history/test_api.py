@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from stress import api
-from stress.runner.run import _Run
+from stress.runner.interrupt import Interrupt
 from tests.history.folders import write_run
 from tests.running import ROOT, SMALL
 
@@ -34,8 +34,14 @@ def test_keys_and_overrides_are_run_and_an_unfired_fault_is_not_true(shared_ray,
 
 
 def test_ctrl_c_saves_the_run_and_then_reaches_the_caller(shared_ray, tmp_path, monkeypatch):
-    tick = _Run._tick
-    monkeypatch.setattr(_Run, "_tick", lambda run: signal.raise_signal(signal.SIGINT) or tick(run))
+    check = Interrupt.check
+
+    def after_a_signal(interrupt):
+        if interrupt.reason is None:
+            signal.raise_signal(signal.SIGINT)
+        check(interrupt)
+
+    monkeypatch.setattr(Interrupt, "check", after_a_signal)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -20,9 +20,8 @@ def test_a_disk_that_fills_keeps_what_was_written_and_the_rest_goes_elsewhere(
     history.put_verdict({"format": 1, "verdict": "inconclusive"})
     history.start()
     # Every write to this device fails as on a full disk.
-    monkeypatch.setattr("stress.history.store._partial", lambda name: f".{name}")
     monkeypatch.setattr("pathlib.Path.unlink", lambda *_, **__: None)
-    (tmp_path / "out/run/faults/.part-000001.parquet").symlink_to("/dev/full")
+    (tmp_path / f"out/run/faults/.part-000001.parquet.{os.getpid()}.tmp").symlink_to("/dev/full")
     history.append([FaultRow(fault=0, kind="kill", event="fired", time_s=1.0)])
     history.put_verdict({"format": 1, "verdict": "pass"})
     assert not history.close()

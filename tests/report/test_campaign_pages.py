@@ -1,6 +1,7 @@
 """The pages of repeat, sweep, shrink, isolate and compare, on made-up runs."""
 
 import html
+import json
 import re
 from pathlib import Path
 
@@ -155,6 +156,15 @@ def test_an_injected_failure_is_never_called_reproduced(pages, kind):
     pages.fields = {"injected": True}
     said = main_of(getattr(pages, kind)()).lower()
     assert "injected in" in said and "reproduced" not in said
+
+
+def test_a_failure_that_an_earlier_release_may_have_injected_is_only_called_seen(pages):
+    pages.repeat()
+    file = pages.out / "it/verdict.json"
+    file.write_text(
+        json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "injected"})
+    )
+    assert headline(pages.page_of(file)) == "Seen in 3 of 12 runs"
 
 
 def test_a_moved_campaign_still_draws_its_failure_and_a_lost_run_is_told(pages):

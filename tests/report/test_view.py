@@ -77,7 +77,7 @@ def test_wrong_data_leaves_nobody_waiting(history):
 
 @pytest.mark.parametrize("seconds", [8, 100, 3000])
 def test_merging_bins_keeps_the_means_and_the_longest_call(history, monkeypatch, seconds):
-    monkeypatch.setattr(scan, "_ROWS_AT_ONCE", 1)
+    monkeypatch.setattr(scan, "ROWS_AT_ONCE", 1)
     for part, start_s in enumerate(np.linspace(1, seconds, 8)):
         history.summary(1, "dispatch", start_s, start_s + 0.1, 1e-3, count=30, max_s=part + 1.0)
         history.summary(1, "dispatch", start_s, start_s + 0.1, 5e-3, count=10)
@@ -123,7 +123,7 @@ def test_reading_the_end_of_traffic_favours_no_receiver(history, monkeypatch):
 
 @pytest.mark.parametrize("merged", [False, True])
 def test_a_part_that_lacks_a_later_column_is_read_with_the_others(history, monkeypatch, merged):
-    monkeypatch.setattr(scan, "_MAX_ROWS_AHEAD", 0 if merged else 100)
+    monkeypatch.setattr(scan, "MAX_ROWS_AHEAD", 0 if merged else 100)
     part = history.call(0, "dispatch", 1.0, 2.0).write() / "phases" / "part-000000.parquet"
     pq.write_table(pq.read_table(part).drop_columns("microbatch"), part)
     calls = opened(history.call(0, "combine", 2.0, 3.0)).calls[0]

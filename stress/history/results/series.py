@@ -43,7 +43,8 @@ class SeriesResult(WhatRan, FolderResult):
     type: str
     name: str
     finished: bool
-    injected: bool = False
+    # None if the release that stored it did not say.
+    injected: bool | None = None
     trials: int
     runs: list[SeriesRun]
     labels: dict[str, str]

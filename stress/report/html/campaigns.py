@@ -19,24 +19,30 @@ from stress.history.results.series import (
     SweepResult,
 )
 from stress.kinds import Verdict
-from stress.report import compare, isolate, series, shrink, sweep
+from stress.report.compare import CHANGES, failure_lines
 from stress.report.html.facts import EXCHANGE_VARIABLE, scenario_text
 from stress.report.html.run import MAX_DRAWN, trial_incident
+from stress.report.isolate import hosts_in_words, labelled_findings
+from stress.report.series import finding_in_words, number, ran_in_words, with_interval
+from stress.report.shrink import before_and_after
+from stress.report.sweep import effects_in_words
 
 # The templates use the same words as the terminal.
 WORDING = {
     "NOTHING_LEARNT": NOTHING_LEARNT,
-    "before_and_after": shrink.before_and_after,
-    "failure_lines": compare.failure_lines,
-    "finding_in_words": series.finding_in_words,
-    "hosts_in_words": isolate.hosts_in_words,
-    "number": series.number,
-    "ran_in_words": series.ran_in_words,
+    "before_and_after": before_and_after,
+    "failure_lines": failure_lines,
+    "finding_in_words": finding_in_words,
+    "hosts_in_words": hosts_in_words,
+    "number": number,
+    "ran_in_words": ran_in_words,
     "run_id_in": run_id_in,
     "signature": Signature.from_stored,
-    "with_interval": series.with_interval,
+    "with_interval": with_interval,
 }
 _MAX_HOSTS_IN_GRID = 128
+# By `injected`. Where that is not known, a failure may not be called reproduced.
+_HOW_IT_CAME = {True: "injected", False: "reproduced", None: "seen"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ def repeat_content(folder: Folder, result: RepeatResult) -> dict[str, Any]:
     if not result.counted:
         headline = "No run gave a result"
     elif result.reproduced:
-        how = "Injected" if result.injected else "Reproduced"
+        how = _HOW_IT_CAME[result.injected].capitalize()
         headline = f"{how} in {result.reproduced:,} of {counted(result.counted, 'run')}"
     else:
         what = "Not reproduced" if result.findings or result.looked_for else "No failure"
@@ -71,7 +77,7 @@ def sweep_content(folder: Folder, result: SweepResult) -> dict[str, Any]:
         headline = "The arms cannot be told apart" if result.effects else "Nothing was compared"
     return {
         "headline": headline,
-        "effects": sweep.effects_in_words(result.effects),
+        "effects": effects_in_words(result.effects),
         # The bars of one metric share a scale.
         "longest_us": {
             metric: _largest(arm.speed.get(metric) for arm in result.arms)
@@ -93,13 +99,14 @@ def shrink_content(folder: Folder, result: ShrinkResult) -> dict[str, Any]:
     examples = [run_id_in(result.example)] if result.example else []
     return {
         "headline": headline,
+        "how": _HOW_IT_CAME[result.injected],
         "drawn": [trial_incident(folder, one, result.looked_for.kind) for one in examples],
         "scenario": scenario_text(folder),
     }
 
 
 def isolate_content(result: IsolateResult) -> dict[str, Any]:
-    findings = isolate.labelled_findings(result)
+    findings = labelled_findings(result)
     if result.drain:
         names = " and ".join(" ↔ ".join(finding.hosts) for finding in result.drain[:2])
         headline = f"Drain {names}" + (
@@ -108,7 +115,11 @@ def isolate_content(result: IsolateResult) -> dict[str, Any]:
     elif result.suspects:
         headline = "There were failures, but no culprit"
     else:
-        headline = "Nothing to drain" if result.verdict is Verdict.PASS else "Not all is cleared"
+        headline = (
+            "Nothing to drain"
+            if result.verdict is Verdict.PASS
+            else "Some hosts or links are not cleared"
+        )
     labels = {frozenset(finding.hosts): label for label, finding in findings}
     tries = defaultdict(list)
     for trial in result.trials:
@@ -136,7 +147,7 @@ def compare_content(result: CompareResult) -> dict[str, Any]:
         "headline": headline,
         "times": times,
         "reach": reach,
-        "changes": compare.CHANGES,
+        "changes": CHANGES,
         "differences": shown,
     }
 

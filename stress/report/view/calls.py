@@ -49,7 +49,7 @@ class Call(NamedTuple):
 
 
 def calls_by_rank(table: pa.Table, ranks: int) -> list[list[Call]]:
-    """Each rank's, in the order entered. Of a call that is there twice, the copy that ended."""
+    """Each rank's calls in order. If a call is stored twice, the copy that ended is kept."""
     found: list[dict[tuple[str, float], Call]] = [{} for _ in range(ranks)]
     for call in _calls(table.sort_by([("rank", "ascending"), ("enter_s", "ascending")])):
         if call.exit_s is not None or (call.phase, call.enter_s) not in found[call.rank]:

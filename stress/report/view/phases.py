@@ -18,11 +18,11 @@ _DETAILS = ("summary", "first", "last", "slowest")
 @dataclass(frozen=True)
 class Phases:
     windows: Windows
-    # The calls that are kept singly, by why they are.
+    # The calls that are stored one by one, grouped by why they were kept.
     first: pa.Table
     last: pa.Table
     slowest: pa.Table
-    # More were kept than `slowest` holds.
+    # How many more slow calls are stored than `slowest` holds.
     slowest_left_out: int
 
 

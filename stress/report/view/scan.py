@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from stress.history.reader import SCHEMAS, Folder
 
 # Enough to be worth a NumPy call, and few enough for its arrays to be reused and stay in cache.
-_ROWS_AT_ONCE = 60_000
-# Of one thread.
-_MAX_ROWS_AHEAD = 2_000_000
+ROWS_AT_ONCE = 60_000
+# The most rows that one thread reads ahead.
+MAX_ROWS_AHEAD = 2_000_000
 # Threads, and parts for each at a time. On a disk, one part is too little to be worth handing
 # over. An object store takes its time over each file, not over many.
 _LOCAL, _REMOTE = (2, 16), (8, 1)
@@ -32,10 +32,10 @@ def chunks(folder: Folder, parts: Sequence[str], columns: list[str]) -> Iterator
     """
     pieces, rows = [], 0
     for piece in _pieces(folder, parts, columns):
-        for start in range(0, len(piece), _ROWS_AT_ONCE):
-            pieces.append(piece.slice(start, _ROWS_AT_ONCE))
+        for start in range(0, len(piece), ROWS_AT_ONCE):
+            pieces.append(piece.slice(start, ROWS_AT_ONCE))
             rows += len(pieces[-1])
-            if rows >= _ROWS_AT_ONCE:
+            if rows >= ROWS_AT_ONCE:
                 yield pa.concat_tables(pieces)
                 pieces, rows = [], 0
     if rows:
@@ -54,7 +54,7 @@ def _pieces(folder: Folder, parts: Sequence[str], columns: list[str]) -> Iterato
     threads, per_task = _LOCAL if folder.system.type_name == "local" else _REMOTE
 
     def read(some: Sequence[str]) -> Iterable[pa.Table]:
-        return chain(*[_read(folder, part, schema, _MAX_ROWS_AHEAD // per_task) for part in some])
+        return chain(*[_read(folder, part, schema, MAX_ROWS_AHEAD // per_task) for part in some])
 
     reads: deque[Future[Iterable[pa.Table]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
@@ -88,7 +88,7 @@ def _in_batches(folder: Folder, part: str, schema: pa.Schema) -> Iterator[pa.Tab
         file = pq.ParquetFile(
             source, pre_buffer=False, buffer_size=2**20, page_checksum_verification=True
         )
-        for batch in file.iter_batches(_ROWS_AT_ONCE, columns=schema.names):
+        for batch in file.iter_batches(ROWS_AT_ONCE, columns=schema.names):
             yield _as(schema, pa.Table.from_batches([batch]))
 
 

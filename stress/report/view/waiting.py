@@ -11,7 +11,7 @@ from stress.report.view.calls import Call, Order
 from stress.report.view.run import RankRole, RunView
 from stress.report.view.windows import Floats
 
-# After these the ranks run on, or refuse together.
+# After these failures nobody waits: the ranks run on, or all stop at once.
 _NO_WAITS = (FailureKind.WRONG_RESULT, FailureKind.DP_BATCH_MISMATCH)
 _CLOCK_SLACK_S = 1e-6
 
@@ -63,7 +63,7 @@ class Waiting:
         self.waits = [*self._named(), *self._inferred()] if self.applies else []
 
     def went_on(self, rank: int) -> bool:
-        """Its agent's account of its last calls was a little older than its summaries."""
+        """Whether the rank ended more calls after its last calls were recorded."""
         run = self._run
         if run.stood_still or not run.has_last_calls:
             return False
@@ -72,14 +72,14 @@ class Waiting:
 
     @property
     def failed_round(self) -> str:
-        """As it ends the name of a call in that round."""
+        """The failure's step and layer, in the words that end the name of a call."""
         failure = self._run.failure
         if failure is None or failure.step is None:
             return ""
         return f" of step {failure.step}, layer {failure.layer or 0}"
 
     def words(self, rank: int) -> str:
-        """What became of a rank. A call's round goes unsaid if it is the failure's."""
+        """What became of a rank. The step and layer are left out if they are the failure's."""
         saw = self._saw.get(rank)
         if not self.applies:
             return f"saw {saw}" if saw else ""
@@ -93,7 +93,7 @@ class Waiting:
         return re.sub(rf"{self.failed_round}\b", "", words)
 
     def _missed_call(self, rank: int) -> Call | None:
-        """Only of a rank whose record is known to be whole. A silent node's need not be."""
+        """The call that a rank never entered. None unless its record is known to be whole."""
         run, call = self._run, self._current[rank]
         is_whole = run.stood_still or run.observer == rank
         if not is_whole or run.blames_a_node or (call and call.exit_s is None):

@@ -97,7 +97,7 @@ class Windows:
 
 
 def median_rank(values: Floats) -> Floats:
-    """For each bin. The upper median, so that of two ranks the one that waits sets the standard."""
+    """The upper median of each bin, so that with two ranks it is the one that waits."""
     with warnings.catch_warnings():
         # A bin in which no call ended is a gap in the chart.
         warnings.simplefilter("ignore", RuntimeWarning)
