@@ -26,7 +26,7 @@ from stress.scenario.schema import Scenario
 if TYPE_CHECKING:
     from stress.launch.fleet import Fleet
 
-_SAMPLE_EVERY_S = 1.0
+SAMPLE_EVERY_S = 1.0
 _ANSWER_S = 30.0
 _LOOK_S = 0.1
 # With more of a host's cores at other work, a call's time says nothing of the library.
@@ -71,7 +71,7 @@ class ResourceMonitor:
                 self._within[Metric.GPU_MEMORY, gpu].add(progress.elapsed_s, used)
         asked_s, steps = self._asked
         if (
-            progress.elapsed_s - asked_s >= _SAMPLE_EVERY_S
+            progress.elapsed_s - asked_s >= SAMPLE_EVERY_S
             and progress.steps > steps
             and not self._pending
         ):
@@ -182,7 +182,7 @@ class ResourceMonitor:
         leaks = {}
         for (metric, owner), series in self._within.items():
             is_a_gpu = metric is Metric.GPU_MEMORY
-            if _may_grow(scenario, metric) or (is_a_gpu and owner not in self._gpus):
+            if may_grow(scenario, metric) or (is_a_gpu and owner not in self._gpus):
                 continue
             trend = trend_of(series, metric, getattr(self._soak.drift, metric.value))
             if trend is not None and trend.drifted:
@@ -210,7 +210,7 @@ class ResourceMonitor:
         )
 
 
-def _may_grow(scenario: Scenario, metric: Metric) -> bool:
+def may_grow(scenario: Scenario, metric: Metric) -> bool:
     """An allocator's cache grows with each new size of batch, and on a GPU of what arrives."""
     if metric is Metric.FILE_DESCRIPTORS:
         return False

@@ -139,7 +139,7 @@ def test_a_node_that_is_lost_between_trials_or_in_one_is_one_finding(cluster, tm
 
 
 def test_a_library_that_leaks_in_its_ranks_is_found(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("stress.campaign.soak_vigil._SAMPLE_EVERY_S", 0)
+    monkeypatch.setattr("stress.campaign.soak_vigil.SAMPLE_EVERY_S", 0)
     monkeypatch.setattr("stress.analysis.drift.MIN_SAMPLES", 5)
     base = {**PAIR, "backend": "tests.campaign.leaking:LeaksDescriptors", "model": {"layers": 1}}
     slow = {"delay": {"duration": "100ms", "step": 0, "until_step": 29}}

@@ -81,10 +81,10 @@ def test_counters_and_xids_are_kept_at_each_moment_and_a_culprit_is_a_machine(
     gained = {"node": 1, "host": "pod1", "nic": "mlx5_2:1", "gained": {"sequence_errors": 30}}
     assert (findings["nics"], findings["xids_readable"]) == ([gained], False)
     culprit = _culprit(wanted, Culprit(kind=CulpritKind.RANK, ranks=(6,), nodes=(1,)), record)
-    named = [culprit[key] for key in ("hosts", "kubernetes_nodes", "gpu_uuids", "nics")]
+    named = [getattr(culprit, key) for key in ("hosts", "kubernetes_nodes", "gpu_uuids", "nics")]
     assert named == [["pod1"], ["metal1"], ["GPU-2"], ["mlx5_2:1"]]
     link = Culprit(kind=CulpritKind.LINK, ranks=(2, 6), nodes=(0, 1))
-    assert _culprit(wanted, link, record)["link_kinds"] == ["rail"]
+    assert _culprit(wanted, link, record).link_kinds == ["rail"]
 
 
 def in_domain(tree, domain):

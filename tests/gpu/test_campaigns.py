@@ -42,7 +42,7 @@ def test_a_finding_is_shrunk(run, session):
     delay = {"kind": "delay", "rank": 1, "duration": "1ms"}
     found = run(**planted("altered", topology=topology, faults=[delay]))
     assert found["failure"]["mismatch"] == "altered"
-    result = shrink(Failed.read(found["path"]), Budget(repeats=1), session)
+    result = shrink(Failed.read(found["path"]), Budget(repeats=1), session).as_json()
     assert (result["verdict"], result["finished"]) == ("pass", True)
     assert [result["after"][key] for key in ("ranks", "steps", "faults")] == [1, 1, 0]
 
@@ -50,8 +50,8 @@ def test_a_finding_is_shrunk(run, session):
 def test_a_sweep_names_the_option_that_matters(session, tmp_path):
     varied = ["backend_options.bug=none,altered", "backend_options.return_recv_hook=false,true"]
     result = sweep(arms_of(str(scenario_file(tmp_path, **planted("none"))), [], varied), 4, session)
-    assert [arm["failed"] for arm in result["arms"]] == [0, 0, 4, 4]
-    assert result["causes"] == ["backend_options.bug"]
+    assert [arm.failed for arm in result.arms] == [0, 0, 4, 4]
+    assert result.causes == ["backend_options.bug"]
 
 
 def test_ranks_of_later_runs_find_dynamo_loaded(run):
@@ -65,10 +65,10 @@ def test_ranks_of_later_runs_find_dynamo_loaded(run):
 def test_compare_finds_the_call_that_is_slower(session):
     workload = {"steps": 2000, "cuda_graph": True}
     base, new = (
-        Folder.open(repeat(scenario(**planted(bug, workload=workload)), 5, session, None)["path"])
+        Folder.open(repeat(scenario(**planted(bug, workload=workload)), 5, session, None).path)
         for bug in ("none", "slow")
     )
-    judged = {one["metric"]: one["judgement"] for one in compare(base, new)["speed"]}
+    judged = {one.metric: one.judgement for one in compare(base, new).speed}
     assert judged == {"dispatch_us": "slower", "combine_us": "same", "step_us": "slower"}
 
 
@@ -77,10 +77,10 @@ def test_compare_finds_the_call_that_is_slower(session):
     ("bug", "found"), [("none", []), ("leak", ["drift (gpu_memory) within a trial"])]
 )
 def test_a_soak_finds_gpu_memory_that_grows(cluster, tmp_path, monkeypatch, bug, found):
-    monkeypatch.setattr("stress.campaign.soak_vigil._SAMPLE_EVERY_S", 0)
+    monkeypatch.setattr("stress.campaign.soak_vigil.SAMPLE_EVERY_S", 0)
     base = planted(bug, model={"layers": 1}, workload={"cuda_graph": False})
     # Memory is judged only where sizes are fixed, which a back end of one's own cannot promise.
-    monkeypatch.setattr("stress.campaign.soak_vigil._may_grow", lambda *_: False)
+    monkeypatch.setattr("stress.campaign.soak_vigil.may_grow", lambda *_: False)
     slow = {"delay": {"duration": "200ms", "step": 0, "until_step": 39}}
     loaded = campaign(base=base, vary={"workload.steps": [40]}, faults=slow)
     result = run_soak(cluster, tmp_path, loaded, trials=2)

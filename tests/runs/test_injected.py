@@ -23,7 +23,7 @@ RANK, LINK = {"rank": 1, "step": 2}, {"link": [0, 1], "step": 2}
 def shown(view, document):
     screen = io.StringIO()
     view(document, Console(file=screen))
-    return screen.getvalue().replace(document["path"], "")
+    return screen.getvalue().replace(dict(document)["path"], "")
 
 
 @pytest.mark.parametrize(
@@ -75,10 +75,10 @@ def test_the_scenario_of_a_triage_does_not_reproduce_its_own_fault(cluster, tmp_
         expect.culprit.rank=1"""
     session = Session(Options(out=str(tmp_path)), cluster, Interrupt())
     result = repeat(load_scenario(path, on_cpus.split()), 1, session)
-    assert (result["verdict"], result["injected"]) == ("pass", True)
-    assert result["failures_per_million"] is None
-    assert result["reason"].startswith("injected 1 of 1: ")
-    (trial,) = api.load(result["path"]).trials()
+    assert (result.verdict, result.injected) == ("pass", True)
+    assert result.failures_per_million is None
+    assert result.reason.startswith("injected 1 of 1: ")
+    (trial,) = api.load(result.path).trials()
     assert trial.injected is True
     for text in (shown(print_repeat, result), shown(print_summary, trial.document)):
         assert "nothing is learnt" in text and "reproduced" not in text

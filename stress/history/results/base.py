@@ -34,10 +34,6 @@ class ResultModel(BaseModel):
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True, by_alias=True)
 
-    def __getitem__(self, key: str) -> Any:
-        """One field as JSON, for callers that are not typed."""
-        return self.as_json()[key]
-
 
 class CommandResult(ResultModel):
     """The fields that the result of every command has."""
