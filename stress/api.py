@@ -7,29 +7,39 @@ import json
 import os
 import signal
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stress.backends.spec import BackendSpec
+from stress.backends.violation import Violation
 from stress.errors import BadInput, CannotStart
 from stress.exchange.protocol import PROTOCOL_VERSION, Batch, Exchange, Received, Setup
 from stress.history.result import Culprit, Failure, Result
+from stress.scenario.problems import FieldError
+from stress.scenario.schema import Scenario
+from stress.scenario.units import Bytes, Count, Seconds, Section
 from stress.triage.diagnosis import triage
 from stress.triage.findings import Diagnosis
 
-if TYPE_CHECKING:
-    from stress.scenario.schema import Scenario
-
 __all__ = [
     "PROTOCOL_VERSION",
+    "BackendSpec",
     "BadInput",
     "Batch",
+    "Bytes",
     "CannotStart",
+    "Count",
     "Culprit",
     "Diagnosis",
     "Exchange",
     "Failure",
+    "FieldError",
     "Received",
     "Result",
+    "Scenario",
+    "Seconds",
+    "Section",
     "Setup",
+    "Violation",
     "load",
     "run",
     "triage",
@@ -80,7 +90,7 @@ def load(location: str | os.PathLike[str]) -> Result:
 
 def _scenario(
     source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any]
-) -> "Scenario":
+) -> Scenario:
     from stress.scenario.loading import load_scenario, parse_scenario
 
     changes = [

@@ -1,6 +1,5 @@
 """Whether a clean run with requests went on for long enough to carry the load that it asked for."""
 
-from stress.scenario.rank_faults import LongContext
 from stress.scenario.schema import Scenario
 from stress.traffic.plan import Plan
 
@@ -9,7 +8,9 @@ def load_left_out(scenario: Scenario, steps: int) -> str | None:
     """The plan is a function of the scenario, so it says what these steps held."""
     if scenario.workload.requests is None:
         return None
-    prompts = {i: one for i, one in enumerate(scenario.faults) if isinstance(one, LongContext)}
+    prompts = {
+        i: one.added_request[0] for i, one in enumerate(scenario.faults) if one.added_request
+    }
     plan, served = Plan(scenario), False
     for _ in range(steps):
         for batch in next(plan).batches:
@@ -18,9 +19,9 @@ def load_left_out(scenario: Scenario, steps: int) -> str | None:
                 del prompts[index]
         if served and not prompts:
             return None
-    for index, fault in prompts.items():
+    for index, tokens in prompts.items():
         return (
-            f"the run ended before the {fault.tokens:,} tokens of faults[{index}] were prefilled: "
+            f"the run ended before the {tokens:,} tokens of faults[{index}] were prefilled: "
             "give it more steps"
         )
     return "every request was turned away" if plan.turned_away else None

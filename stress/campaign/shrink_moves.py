@@ -13,7 +13,7 @@ from typing import Any
 
 from stress.campaign.settings import Data, data_of
 from stress.campaign.shrink_ranks import fewer_ranks
-from stress.scenario.rdma import MAX_HOLDS
+from stress.scenario.rdma_schedule import MAX_HOLDS
 from stress.scenario.schema import Scenario
 from stress.softnic.holds import holds_of
 from stress.traffic.plan import Plan

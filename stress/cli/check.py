@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from stress.analysis.wording import counted, shape_of
+from stress.backends.violation import Violation
 from stress.cli.output import json_option, print_json
 from stress.cli.run_options import set_option
 from stress.errors import BadInput
@@ -13,7 +14,6 @@ from stress.kinds import ExitCode
 from stress.limits import predict
 from stress.limits.reach import out_of_reach
 from stress.limits.requests import walk
-from stress.limits.violation import Violation
 from stress.scenario.document import printable
 from stress.scenario.loading import IsACampaign, load_scenario
 from stress.scenario.schema import Scenario

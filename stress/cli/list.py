@@ -2,20 +2,21 @@
 
 import inspect
 import typing
-from typing import Any
 
 import click
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from stress.backends.registry import backend_names, backend_spec
 from stress.cli.output import json_option, print_json
-from stress.scenario.backends import BACKENDS
+from stress.errors import CannotStart
+from stress.faults.registry import fault_kinds
 from stress.scenario.campaign_loading import builtin_campaigns, parse_campaign, read_campaign
+from stress.scenario.document import printable
 from stress.scenario.loading import builtin_scenarios, load_scenario
 from stress.scenario.presets import PRESETS
 from stress.scenario.routing import Routing
-from stress.scenario.schema import Fault
 
 
 @click.command("list")
@@ -29,9 +30,9 @@ def command(as_json: bool) -> None:
             name: parse_campaign(*read_campaign(str(path))).campaign.description or ""
             for name, path in builtin_campaigns().items()
         },
-        "backends": {name: backend.summary for name, backend in BACKENDS.items()},
-        "faults": _kinds(Fault),
-        "routings": _kinds(Routing),
+        "backends": {name: _backend_summary(name) for name in backend_names()},
+        "faults": {kind: _summary(fault) for kind, fault in fault_kinds().items()},
+        "routings": _routings(),
         "presets": {
             name: "hidden {hidden}, top-{num_topk} of {num_experts}, {layers} layers".format(
                 **shape
@@ -56,10 +57,20 @@ def command(as_json: bool) -> None:
     Console().print(table)
 
 
-def _kinds(annotated_union: Any) -> dict[str, str]:
-    """Each kind's name and the first paragraph of its docstring."""
-    kinds = {}
-    for kind in typing.get_args(typing.get_args(annotated_union)[0]):
-        (name,) = typing.get_args(kind.model_fields["kind"].annotation)
-        kinds[name] = " ".join((inspect.getdoc(kind) or "").partition("\n\n")[0].split())
-    return kinds
+def _backend_summary(name: str) -> str:
+    try:
+        return backend_spec(name).summary
+    except CannotStart as error:
+        return printable(str(error))
+
+
+def _routings() -> dict[str, str]:
+    return {
+        typing.get_args(routing.model_fields["kind"].annotation)[0]: _summary(routing)
+        for routing in typing.get_args(typing.get_args(Routing)[0])
+    }
+
+
+def _summary(kind: type) -> str:
+    """The first paragraph of its docstring."""
+    return " ".join((inspect.getdoc(kind) or "").partition("\n\n")[0].split())

@@ -1,1 +1,1 @@
-"""Each kind of fault: arm, fire, undo."""
+"""The kinds of fault. Each class in a module of this folder that has a `kind` is one."""

@@ -27,8 +27,8 @@ _LOOK_S = 0.01
 _MAX_OUTPUT_BYTES = 300
 
 
-class News(NamedTuple):
-    # `failed`: it was not applied. `stuck`: not undone.
+class FaultUpdate(NamedTuple):
+    # `failed` means that the fault was not applied, and `stuck` that it was not undone.
     event: Literal["fired", "failed", "undone", "stuck"]
     detail: str = ""
 
@@ -38,7 +38,7 @@ class News(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class ProcessOrder:
     kind: Literal["command", "kill_node", "freeze_node"]
     duration_s: float | None = None
     inject: tuple[str, ...] = ()
@@ -49,10 +49,10 @@ class Order:
     agent_start_ticks: int = 0
 
 
-class Guard:
-    """The asking end. No method waits for the fault."""
+class FaultProcess:
+    """Starts that process and reads its updates. No method waits for the fault."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: ProcessOrder) -> None:
         self._order = order
         self._process: subprocess.Popen[bytes] | None = None
         self._unread = b""
@@ -68,7 +68,7 @@ class Guard:
             start_new_session=True,
         )
 
-    def news(self) -> list[News]:
+    def updates(self) -> list[FaultUpdate]:
         process = self._process
         if process is None or process.stdout is None or process.stdout.closed:
             return []
@@ -77,14 +77,14 @@ class Guard:
             return []
         said = process.stdout.read(2**16)
         *lines, self._unread = (self._unread + said).split(b"\n")
-        news = [News(*json.loads(line)) for line in lines]
+        updates = [FaultUpdate(*json.loads(line)) for line in lines]
         if not said:
-            news.append(News("stuck", "the process that was to undo it has died"))
-        if news and news[-1].is_last:
+            updates.append(FaultUpdate("stuck", "the process that was to undo it has died"))
+        if updates and updates[-1].is_last:
             self.end()
             process.stdout.close()
             process.wait()
-        return news
+        return updates
 
     def end(self) -> None:
         if self._process is not None and self._process.stdin is not None:
@@ -101,26 +101,26 @@ def main(text: str) -> None:
     signal.set_wakeup_fd(wake)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
-    order, endings = Order(**json.loads(text)), [sys.stdin.fileno(), signalled]
+    order, endings = ProcessOrder(**json.loads(text)), [sys.stdin.fileno(), signalled]
     if order.kind == "command":
         _command(order, endings)
     else:
         _node(order, endings)
 
 
-def _say(news: News) -> None:
+def _say(update: FaultUpdate) -> None:
     with contextlib.suppress(OSError):
-        os.write(sys.stdout.fileno(), json.dumps(news).encode() + b"\n")
+        os.write(sys.stdout.fileno(), json.dumps(update).encode() + b"\n")
 
 
-def _command(order: Order, endings: list[int]) -> None:
+def _command(order: ProcessOrder, endings: list[int]) -> None:
     problem = _run(order.inject, order.timeout_s, endings)
-    _say(News("failed", problem) if problem else News("fired"))
+    _say(FaultUpdate("failed", problem) if problem else FaultUpdate("fired"))
     if not problem:
         select.select(endings, [], [], order.duration_s)
     # A command that failed may have done half of its work.
     problem = _run(order.heal, order.timeout_s, [])
-    _say(News("stuck", problem) if problem else News("undone"))
+    _say(FaultUpdate("stuck", problem) if problem else FaultUpdate("undone"))
 
 
 def _run(words: tuple[str, ...], timeout_s: float, endings: list[int]) -> str | None:
@@ -153,21 +153,21 @@ def _run(words: tuple[str, ...], timeout_s: float, endings: list[int]) -> str | 
     return f"{shown} exited with code {process.returncode}{f': {said}' if said else ''}"
 
 
-def _node(order: Order, endings: list[int]) -> None:
+def _node(order: ProcessOrder, endings: list[int]) -> None:
     agent = look_up(order.agent_pid)
     if agent is None or agent.start_ticks != order.agent_start_ticks:
-        _say(News("failed", "the node's agent had already gone"))
+        _say(FaultUpdate("failed", "the node's agent had already gone"))
     else:
         # The agent goes first, or it would report what happens to its ranks.
         _signal([agent], signal.SIGSTOP)
         processes = [agent, *descendants(agent.pid)]
         _signal(processes, signal.SIGKILL if order.kind == "kill_node" else signal.SIGSTOP)
-        _say(News("fired"))
+        _say(FaultUpdate("fired"))
         if order.kind == "freeze_node":
             select.select(endings, [], [], order.duration_s)
             # And it wakes last, or it would find its ranks stopped.
             _signal(processes[::-1], signal.SIGCONT)
-    _say(News("undone"))
+    _say(FaultUpdate("undone"))
 
 
 def _signal(processes: list[Process], number: int) -> None:
@@ -176,3 +176,6 @@ def _signal(processes: list[Process], number: int) -> None:
         if now is not None and now.start_ticks == process.start_ticks:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, number)
+
+
+Guard, Order = FaultProcess, ProcessOrder

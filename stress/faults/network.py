@@ -1,7 +1,7 @@
-"""Faults that a lab applies for us: what to ask for, and the lease that keeps one in force.
+"""What a fault can ask of a lab, and the lease that keeps the fault in force.
 
 The lab's supervisor owns the switch and the raylets, so it is the one that changes them. A fault
-lasts only as long as the connection that asked for it. So it heals when its holder dies, however
+lasts only as long as the connection that asked for it. So it heals when the asker dies, however
 that happens, and if the supervisor dies the whole network goes with it.
 """
 
@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stress.errors import CannotStart
-from stress.scenario.cluster_faults import AnyNetworkFault, Flap, Loss, Throttle
 
 LAB_NODE_VARIABLE = "EPSTRESS_LAB_NODE"
 # A memory file system that exists only inside a lab.
@@ -27,7 +26,7 @@ MAX_MESSAGE_BYTES = 65536
 
 
 @dataclass(frozen=True)
-class Request:
+class LabRequest:
     """One fault, in the lab's own node numbers."""
 
     kind: Literal["partition", "loss", "throttle", "flap", "kill_node", "freeze_node"]
@@ -42,17 +41,9 @@ class Request:
     up_s: float = 0.0
 
 
-def network_request(fault: AnyNetworkFault, lab_nodes: Sequence[int]) -> Request:
-    """`lab_nodes` has the lab node of each of the scenario's nodes."""
-    return Request(
-        fault.kind,
-        paths=tuple((lab_nodes[a], lab_nodes[b]) for a, b in fault.paths(len(lab_nodes))),
-        duration_s=fault.duration,
-        fraction=fault.fraction if isinstance(fault, Loss) else 1.0,
-        rate_bytes_per_s=fault.rate if isinstance(fault, Throttle) else 0.0,
-        down_s=fault.down if isinstance(fault, Flap) else 0.0,
-        up_s=fault.up if isinstance(fault, Flap) else 0.0,
-    )
+def network_request(fault: Any, lab_nodes: Sequence[int]) -> LabRequest:
+    request: LabRequest = fault.lab_request(dict(enumerate(lab_nodes)))
+    return request
 
 
 def lab_node() -> int | None:
@@ -61,10 +52,10 @@ def lab_node() -> int | None:
     return int(index) if index.isdecimal() and LAB_SOCKET.is_socket() else None
 
 
-class Lease:
+class LabLease:
     """A fault in force. It has been applied when the constructor returns."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: LabRequest) -> None:
         if lab_node() is None:
             raise CannotStart(
                 f"fault '{request.kind}' changes the network, so it runs only inside "
@@ -105,7 +96,7 @@ class Lease:
             self._socket.shutdown(socket.SHUT_WR)
             self._take_count()
 
-    def __enter__(self) -> "Lease":
+    def __enter__(self) -> "LabLease":
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -131,3 +122,7 @@ class Lease:
 
 def both_ways(a: int, b: int) -> tuple[tuple[int, int], ...]:
     return ((a, b), (b, a))
+
+
+Lease = LabLease
+Request = LabRequest

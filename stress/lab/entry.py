@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from stress.errors import BadInput, CannotStart
-from stress.faults.network import Request
+from stress.faults.network import LabRequest
 from stress.lab import tools
 from stress.lab.nodes import require_jobs_api, search_path
 
@@ -23,7 +23,7 @@ def shell_exit_code(returncode: int) -> int:
     return returncode if returncode >= 0 else 128 - returncode
 
 
-def run_in_lab(nodes: int, faults: list[Request], command: list[str]) -> int:
+def run_in_lab(nodes: int, faults: list[LabRequest], command: list[str]) -> int:
     """Run `command` on the head of a new lab, and return its exit code once the lab is gone."""
     _check(command)
     unshare = [tools.find("unshare"), *_namespace_options()]

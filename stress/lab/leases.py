@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from stress.errors import CannotStart
-from stress.faults.network import LAB_SOCKET, MAX_MESSAGE_BYTES, REPLY_DEADLINE_S, Request
+from stress.faults.network import LAB_SOCKET, MAX_MESSAGE_BYTES, REPLY_DEADLINE_S, LabRequest
 from stress.lab import switch
 from stress.lab.nodes import HEAD, signal_all
 
@@ -24,13 +24,13 @@ def serve(nodes: int) -> None:
 
     def accept() -> None:
         while True:
-            holder = _Holder(listener.accept()[0], nodes)
+            holder = _LeaseServer(listener.accept()[0], nodes)
             threading.Thread(target=holder.serve, daemon=True).start()
 
     threading.Thread(target=accept, daemon=True).start()
 
 
-class _Holder:
+class _LeaseServer:
     def __init__(self, connection: socket.socket, nodes: int) -> None:
         self._connection = connection
         self._nodes = nodes
@@ -42,7 +42,7 @@ class _Holder:
         with self._connection:
             self._connection.settimeout(REPLY_DEADLINE_S)
             try:
-                request = Request(**json.loads(self._connection.recv(MAX_MESSAGE_BYTES)))
+                request = LabRequest(**json.loads(self._connection.recv(MAX_MESSAGE_BYTES)))
                 self._say(packets=self._apply(request))
             except (CannotStart, OSError, TypeError, ValueError) as error:
                 self._say(error=str(error))
@@ -52,7 +52,7 @@ class _Holder:
                 while self._connection.recv(MAX_MESSAGE_BYTES):
                     pass
 
-    def _apply(self, request: Request) -> int | None:
+    def _apply(self, request: LabRequest) -> int | None:
         for node in (request.node, *(end for path in request.paths for end in path)):
             if node not in range(self._nodes):
                 raise CannotStart(f"this lab has nodes 0 to {self._nodes - 1}, and no node {node}")

@@ -14,7 +14,7 @@ import time
 from typing import NoReturn
 
 from stress.errors import CannotStart
-from stress.faults.network import LAB_NODE_VARIABLE, Lease, Request
+from stress.faults.network import LAB_NODE_VARIABLE, LabLease, LabRequest
 from stress.kinds import ExitCode
 from stress.lab import leases, wiring
 from stress.lab.entry import RELAYED_SIGNALS, shell_exit_code
@@ -51,7 +51,7 @@ class _Relay:
         os._exit(ExitCode.INCONCLUSIVE)
 
 
-def _supervise(lifeline: int, count: int, faults: list[Request], command: list[str]) -> int:
+def _supervise(lifeline: int, count: int, faults: list[LabRequest], command: list[str]) -> int:
     started_s = time.monotonic()
     relay = _Relay(lifeline)
     try:
@@ -61,7 +61,7 @@ def _supervise(lifeline: int, count: int, faults: list[Request], command: list[s
         nodes = Nodes(count)
         nodes.start()
         os.environ[LAB_NODE_VARIABLE] = str(HEAD)
-        standing = [Lease(fault) for fault in faults]
+        standing = [LabLease(fault) for fault in faults]
     except CannotStart as error:
         print(f"cannot start: {error}", file=sys.stderr)
         return ExitCode.INCONCLUSIVE
@@ -77,7 +77,7 @@ def main() -> NoReturn:
     if os.getpid() != 1:
         sys.exit("This is a part of `epstress lab`, and runs only in the namespaces that it makes.")
     lifeline, count, listed, *command = sys.argv[1:]
-    faults = [Request(**fields) for fields in json.loads(listed)]
+    faults = [LabRequest(**fields) for fields in json.loads(listed)]
     supervisor = os.fork()
     if supervisor == 0:
         try:

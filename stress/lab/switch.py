@@ -10,7 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from stress.faults.network import Request
+from stress.faults.network import LabRequest
 from stress.lab.tools import call
 from stress.lab.wiring import DATA_MTU, data_port
 
@@ -29,7 +29,7 @@ def _number() -> int:
 
 
 def impair(
-    request: Request, applied: Callable[[Callable[[], int]], None], hold: Callable[[float], bool]
+    request: LabRequest, applied: Callable[[Callable[[], int]], None], hold: Callable[[float], bool]
 ) -> int:
     """Apply a fault until its lease ends, and return the number of packets that it acted on.
 

@@ -5,13 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from stress.faults.base import Fault
+from stress.fields.steps import STEP_PHASES
 from stress.history.records import FaultRow
-from stress.kinds import Phase
 from stress.launch.reports import Arrivals
 from stress.markers.board import Board, FaultEvent
-from stress.scenario.cluster_faults import ClusterFault
-from stress.scenario.rank_faults import STEP_PHASES, Freeze, RankFault
-from stress.scenario.route_faults import Drop
 from stress.scenario.schema import Scenario
 
 _RECORDED = (FaultEvent.ARMED, FaultEvent.FIRED, FaultEvent.UNDONE)
@@ -46,25 +44,18 @@ class FaultLedger:
         self._origin_ns = origin_ns
         self._rank = rank
         self._node = scenario.topology.node_of(rank)
-        self._faults: dict[int, RankFault | Drop] = {
-            index: fault
-            for index, fault in enumerate(scenario.faults)
-            if (isinstance(fault, RankFault) and fault.rank == rank)
-            or (isinstance(fault, Drop) and fault.from_rank == rank)
+        self._faults = {
+            index: fault for index, fault in enumerate(scenario.faults) if fault.firing_rank == rank
         }
         self._told: set[tuple[int, FaultEvent]] = set()
-        self.may_thaw = any(isinstance(f, Freeze) and f.duration for f in self._faults.values())
+        self.may_thaw = any(fault.thaw_after_s for fault in self._faults.values())
 
     def thaw_is_due(self, now_ns: int) -> bool:
         """Stays true until the rank has woken, so a SIGCONT that came too early is repeated."""
         for index, fault in self._faults.items():
-            if isinstance(fault, Freeze) and fault.duration:
+            if after_s := fault.thaw_after_s:
                 fired, undone = self._board.faults[index, [FaultEvent.FIRED, FaultEvent.UNDONE]]
-                if (
-                    fired
-                    and not undone
-                    and now_ns + self._origin_ns >= fired + fault.duration * 1e9
-                ):
+                if fired and not undone and now_ns + self._origin_ns >= fired + after_s * 1e9:
                     return True
         return False
 
@@ -88,14 +79,13 @@ class FaultLedger:
 
 def fault_row(
     index: int,
-    fault: RankFault | ClusterFault | Drop,
+    fault: Fault,
     event: FaultEvent,
     time_s: float,
     nodes: list[int],
     rank: int | None = None,
 ) -> FaultRow:
-    phase, layer = (Phase.DISPATCH, 0) if isinstance(fault, Drop) else (fault.phase, fault.layer)
-    in_a_step = phase in STEP_PHASES
+    in_a_step = fault.phase in STEP_PHASES
     return FaultRow(
         fault=index,
         kind=fault.kind,
@@ -104,6 +94,6 @@ def fault_row(
         rank=rank,
         nodes=nodes,
         step=fault.step if in_a_step else None,
-        layer=layer if in_a_step else None,
-        phase=Phase(phase),
+        layer=fault.layer if in_a_step else None,
+        phase=fault.phase,
     )

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from stress.limits import deepep_low_latency, deepep_normal
-from stress.limits.violation import Violation
+from stress.backends.violation import Violation
 from stress.scenario.schema import Scenario
 
 _CONTEXT_BYTES = 2**29
@@ -28,20 +27,11 @@ def violations(scenario: Scenario, gpu_bytes: int) -> Iterator[Violation]:
 
 def rank_bytes(scenario: Scenario) -> int:
     """The library's buffer, the batches, and the received rows with their expert outputs."""
-    ranks, capacity = scenario.topology.ranks, scenario.capacity
-    # Each token reaches at least one rank, and without a sync there is room for the worst case.
-    rows, buffer = sum(scenario.tokens) // ranks, 0
-    if scenario.workload.requests is not None:
-        # No batch need be the largest that the scheduler allows.
-        rows = 0
-    if scenario.backend in ("deepep-ll", "deepep-auto"):
-        rows = scenario.experts_per_rank * ranks * capacity
-        buffer = deepep_low_latency.buffer_bytes(scenario)
-    elif scenario.backend == "deepep":
-        rows = ranks * capacity if scenario.workload.cuda_graph else rows
-        buffer = sum(deepep_normal.buffer_bytes(scenario))
-    elif scenario.backend == "deepep-v2":
-        rows = rows if scenario.options.do_cpu_sync else ranks * capacity
-        buffer = ranks * capacity * scenario.row_bytes[0]
+    spec = scenario.backend_info
+    rows = spec.padded_rows(scenario)
+    if rows is None:
+        # Each token reaches at least one rank. With requests, no batch need be the largest allowed.
+        has_requests = scenario.workload.requests is not None
+        rows = 0 if has_requests else sum(scenario.tokens) // scenario.topology.ranks
     tensors = (rows + max(scenario.tokens)) * sum(scenario.row_bytes)
-    return _CONTEXT_BYTES + buffer + scenario.workload.microbatches * tensors
+    return _CONTEXT_BYTES + spec.buffer_bytes(scenario) + scenario.workload.microbatches * tensors

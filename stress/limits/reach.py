@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stress.limits.violation import Violation
+from stress.backends.violation import Violation
 from stress.scenario.schema import Scenario
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stress.limits.violation import Violation
-from stress.scenario.schema import MAX_STEPS, Scenario
+from stress.backends.violation import Violation
+from stress.scenario.schema import Scenario
+from stress.scenario.workload import MAX_STEPS
 from stress.traffic.plan import Plan, Step
 
 INT32_LIMIT = 2**31
@@ -13,7 +14,6 @@ _ELEMENT_BYTES = 2
 # In requests that are scheduled, which take about half a second.
 _WALK_BUDGET = 2_000_000
 _COST_OF_A_GROUP = 50
-_FIXED_CAPACITY = ("deepep-ll", "deepep-auto", "deepep-v2")
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,7 @@ def _crossed(
             yield Violation(
                 "dummy_batch", field, f"at step {at}, {broken}", "use unpadded", at, limit
             )
-    uses_normal_kernels = scenario.backend == "deepep-auto" and step.prefill
-    if scenario.backend in _FIXED_CAPACITY and not uses_normal_kernels:
+    if scenario.backend_info.enforces_capacity(step.prefill):
         tokens, capacity = max(plan.rank_tokens(step)), scenario.capacity
         if tokens > capacity:
             message = f"at step {at}, {tokens:,} tokens do not fit a buffer made for {capacity:,}"

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from stress.backends.registry import exchange_class
 from stress.errors import CannotStart
 from stress.exchange.protocol import Exchange, Setup
-from stress.exchange.registry import exchange_class
 from stress.machine.environment import effective_environment, loaded_libraries, without_secrets
 from stress.markers.board import Board
 from stress.rank.job import Job
-from stress.scenario.rank_faults import RankFault
 from stress.scenario.schema import Scenario
 from stress.softnic.port import soft_port
 
@@ -35,7 +34,7 @@ def connect(
 ) -> Exchange:
     """`note` is told what is known before the rendezvous, which may never end."""
     scenario = job.scenario
-    backend = exchange_class(scenario)
+    backend = exchange_class(scenario.backend_info, scenario.route)
     device = _take_gpu(job, rank) if backend.needs_gpu else _stay_on_cpu(scenario)
     note(_facts(device, {}))
     setup = Setup(
@@ -71,7 +70,7 @@ def facts_of(exchange: Exchange, versions: Mapping[str, str] | None = None) -> d
 
 
 def group_timeout_s(scenario: Scenario) -> float:
-    return scenario.declared_option("timeout") or _longer_than_any_deadline_s(scenario)
+    return scenario.backend_info.group_timeout_s(scenario) or _longer_than_any_deadline_s(scenario)
 
 
 def _facts(device: torch.device, versions: dict[str, str]) -> dict[str, Any]:
@@ -89,7 +88,7 @@ def _facts(device: torch.device, versions: dict[str, str]) -> dict[str, Any]:
 
 def _stay_on_cpu(scenario: Scenario) -> torch.device:
     for fault in scenario.faults:
-        if isinstance(fault, RankFault) and fault.needs_gpu:
+        if fault.needs_gpu:
             raise CannotStart(f"fault {fault.kind} needs a GPU, and {scenario.backend} uses none")
     if scenario.workload.cuda_graph:
         raise CannotStart(f"cuda_graph needs a GPU, and {scenario.backend} uses none")
@@ -113,7 +112,7 @@ def _take_gpu(job: Job, rank: int) -> torch.device:
     if not count:
         cpu_build = f" (torch {torch.__version__} is built without CUDA)"
         missing.append(f"a CUDA GPU{'' if torch.version.cuda else cpu_build}")
-    packages = filter(None, ("triton", scenario.backend_info.package))
+    packages = ("triton", *scenario.backend_info.packages)
     missing += [f"the {name} package" for name in packages if not importlib.util.find_spec(name)]
     if missing:
         raise CannotStart(

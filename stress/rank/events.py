@@ -5,8 +5,8 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
+from stress.fields.steps import Operation
 from stress.rank.compute.operations import operation_of
-from stress.scenario.serving import Operation
 
 _MAX_ENTRIES = 4096
 _MAX_FACT_CHARACTERS, _MAX_TRACEBACK_CHARACTERS = 2**15, 2**17

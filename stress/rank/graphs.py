@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from stress.faults.injector import Due, Injector
+from stress.rank.injector import Due, Injector
 from stress.rank.rounds import Rounds
 from stress.rank.work import Work
 from stress.scenario.schema import Scenario

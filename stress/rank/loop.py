@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from stress.exchange.protocol import Exchange
-from stress.faults.injector import Injector
 from stress.kinds import Phase
 from stress.markers import position as at
 from stress.markers.board import Board, Slot
@@ -14,6 +13,7 @@ from stress.markers.ring import RingWriter
 from stress.rank.compute import libraries
 from stress.rank.connect import connect, facts_of, group_timeout_s
 from stress.rank.host_work import HostWork
+from stress.rank.injector import Injector
 from stress.rank.job import Job
 from stress.rank.recipe import Recipe
 from stress.rank.rounds import Rounds

@@ -6,9 +6,9 @@ from typing import TypeVar
 import torch
 
 from stress.exchange.protocol import Batch, Exchange, Received
-from stress.faults.injector import Due, Injector
 from stress.kinds import Phase
 from stress.markers.position import Point
+from stress.rank.injector import Due, Injector
 from stress.rank.work import Work
 
 T = TypeVar("T")

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 
 from stress.exchange.protocol import Exchange, Received
-from stress.faults.injector import Due, Injector
+from stress.fields.steps import Operation
 from stress.kinds import Phase
 from stress.markers.load import Load
 from stress.markers.position import Point
 from stress.rank.compute.layer import Layer
 from stress.rank.compute.operations import Operations
+from stress.rank.injector import Due, Injector
 from stress.rank.rounds import Rounds
 from stress.rank.step_sync import BatchMismatch, StepSync
 from stress.rank.work import Work
 from stress.scenario.schema import Scenario
-from stress.scenario.serving import Operation
 from stress.traffic.plan import Plan, Step
 from stress.traffic.scheduler import GroupBatch
 

@@ -1,17 +1,16 @@
-"""Fires each cluster fault when every rank stands at its gate, and undoes it."""
+"""Fires each cluster fault once every rank is waiting for it, and undoes it."""
 
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from stress.faults.guardian import News
+from stress.faults.cluster_fault import ClusterFault, cluster_faults
+from stress.faults.guardian import FaultUpdate
 from stress.launch.ledger import fault_row
 from stress.markers.board import FaultEvent
-from stress.runner.holders import Holder, LabHolder, holders_for, refuse_faults
+from stress.runner.active_faults import ActiveFault, LabFault, active_faults, refuse_faults
 from stress.runner.record import Recorder
 from stress.runner.soft_nic import SoftNic
-from stress.scenario.cluster_faults import PHASES, ClusterFault, Command, FreezeNode, KillNode
-from stress.scenario.rdma import RdmaFault
 from stress.scenario.schema import Scenario
 
 if TYPE_CHECKING:
@@ -26,12 +25,12 @@ _LOOK_S = 0.01
 
 
 @dataclass
-class _Cue:
+class _ScheduledFault:
     index: int
     fault: ClusterFault
-    holder: Holder
+    active: ActiveFault
     started: bool = False
-    # It is in force, or never will be.
+    # Whether it is known to be in force, or known to have failed.
     settled: bool = False
     released: bool = False
     over: bool = False
@@ -50,7 +49,7 @@ class Conductor:
         self._scenario = scenario
         self._fleet = fleet
         self._record = record
-        self._cues: dict[int, _Cue] = {}
+        self._scheduled: dict[int, _ScheduledFault] = {}
         # Until then the ranks were kept waiting by us, which is no stall.
         self.held_until_s = 0.0
         # Faults that did not act, or may still be in force.
@@ -58,100 +57,100 @@ class Conductor:
 
     def arm(self, nic: SoftNic | None, allow_commands: bool) -> None:
         """Raises `CannotStart` if a fault cannot act where the agents are."""
-        for index, holder in holders_for(self._scenario, self._fleet, nic, allow_commands).items():
-            fault = self._scenario.faults[index]
-            assert isinstance(fault, ClusterFault)
-            self._cues[index] = _Cue(index, fault, holder)
-            self._note(self._cues[index], FaultEvent.ARMED)
+        faults = cluster_faults(self._scenario.faults)
+        chosen = active_faults(self._scenario, self._fleet, nic, allow_commands)
+        for index, active in chosen.items():
+            self._scheduled[index] = _ScheduledFault(index, faults[index], active)
+            self._note(self._scheduled[index], FaultEvent.ARMED)
 
     def tick(self, may_fire: bool) -> None:
         """Without `may_fire`, ranks that come to a gate are just let through."""
-        for cue in self._cues.values():
-            self._listen(cue)
+        for entry in self._scheduled.values():
+            self._listen(entry)
         due = self._due()
         if not due:
             return
         self.held_until_s = self._record.now_s()
         # Faults of one place fire in order, and all before any rank goes on: a node that the
         # first has frozen would never come to the second's gate.
-        for cue in due:
-            if may_fire and not (cue.started or cue.settled):
-                self._start(cue)
-            if cue.started and not cue.settled:
+        for entry in due:
+            if may_fire and not (entry.started or entry.settled):
+                self._start(entry)
+            if entry.started and not entry.settled:
                 return
-        for cue in due:
-            cue.released = True
+        for entry in due:
+            entry.released = True
             # A frozen agent gets this when it wakes.
-            self._fleet.call_all("release", cue.index, timeout_s=0)
+            self._fleet.call_all("release", entry.index, timeout_s=0)
 
     def count_packets(self) -> None:
         """Called before any probe or stop, since only the run's own packets show a fault acting."""
-        for cue in self._cues.values():
-            if isinstance(cue.holder, LabHolder):
-                cue.holder.count_packets()
+        for entry in self._scheduled.values():
+            if isinstance(entry.active, LabFault):
+                entry.active.count_packets()
 
     def end(self, hurried: bool = False) -> None:
         """Undo what is in force, the latest first."""
-        for cue in self._cues.values():
-            if not cue.started:
-                cue.holder.end()
-        in_force = [cue for cue in self._cues.values() if cue.started and not cue.over]
+        for entry in self._scheduled.values():
+            if not entry.started:
+                entry.active.end()
+        in_force = [entry for entry in self._scheduled.values() if entry.started and not entry.over]
         hurried_end_s = time.monotonic() + _HURRIED_UNDO_S
-        for cue in sorted(in_force, key=self._fired_order, reverse=True):
-            patience_s = _UNDO_S + (cue.fault.timeout if isinstance(cue.fault, Command) else 0)
+        for entry in sorted(in_force, key=self._fired_order, reverse=True):
+            patience_s = _UNDO_S + entry.fault.undo_timeout_s
             end_s = hurried_end_s if hurried else time.monotonic() + patience_s
-            cue.holder.end()
-            while not self._listen(cue) and time.monotonic() < end_s:
+            entry.active.end()
+            while not self._listen(entry) and time.monotonic() < end_s:
                 time.sleep(_LOOK_S)
-            if not cue.over:
-                self._take(cue, News("stuck", "it was still being undone when the run ended"))
+            if not entry.over:
+                self._take(
+                    entry, FaultUpdate("stuck", "it was still being undone when the run ended")
+                )
 
-    def _start(self, cue: _Cue) -> None:
-        fault, fired = cue.fault, (self._scenario.faults[index] for index in self._record.fired)
-        dead = {*self._fleet.lost, *(one.node for one in fired if isinstance(one, KillNode))}
-        if isinstance(fault, KillNode | FreezeNode) and fault.node in dead:
-            self._take(cue, News("failed", f"node {fault.node} was already dead"))
+    def _start(self, entry: _ScheduledFault) -> None:
+        fired = (self._scenario.faults[index] for index in self._record.fired)
+        dead = {*self._fleet.lost, *(one.killed_node for one in fired)}
+        node = entry.fault.stopped_node
+        if node is not None and node in dead:
+            self._take(entry, FaultUpdate("failed", f"node {node} was already dead"))
             return
-        cue.started = True
-        cue.holder.start()
-        self._listen(cue)
+        entry.started = True
+        entry.active.start()
+        self._listen(entry)
 
-    def _fired_order(self, cue: _Cue) -> tuple[int, int, int, int]:
-        return cue.fault.step, cue.fault.layer, PHASES.index(cue.fault.phase), cue.index
+    def _fired_order(self, entry: _ScheduledFault) -> tuple[int, int, int, int]:
+        fault = entry.fault
+        return fault.step, fault.layer, ClusterFault.phases.index(fault.phase), entry.index
 
-    def _due(self) -> list[_Cue]:
-        waiting = [cue for cue in self._cues.values() if not cue.released]
-        begun = next((cue for cue in waiting if cue.started), None)
+    def _due(self) -> list[_ScheduledFault]:
+        waiting = [entry for entry in self._scheduled.values() if not entry.released]
+        begun = next((entry for entry in waiting if entry.started), None)
         if begun is None:
             node_of, lost = self._scenario.topology.node_of, self._fleet.lost
             live = [s for s in self._record.statuses if not (s.ended or node_of(s.rank) in lost)]
             gates = {status.gate for status in live}
-            begun = next((cue for cue in waiting if gates == {cue.index}), None)
-        return [cue for cue in waiting if begun is not None and cue.place == begun.place]
+            begun = next((entry for entry in waiting if gates == {entry.index}), None)
+        return [entry for entry in waiting if begun is not None and entry.place == begun.place]
 
-    def _listen(self, cue: _Cue) -> bool:
-        if cue.started and not cue.over:
-            for news in cue.holder.news():
-                self._take(cue, news)
-        return cue.over
+    def _listen(self, entry: _ScheduledFault) -> bool:
+        if entry.started and not entry.over:
+            for update in entry.active.updates():
+                self._take(entry, update)
+        return entry.over
 
-    def _take(self, cue: _Cue, news: News) -> None:
-        cue.settled = True
-        cue.over = news.is_last
-        if news.event == "fired":
-            self._note(cue, FaultEvent.FIRED)
-        elif news.event == "failed":
-            self.problems.append(f"{cue.name} did not act: {news.detail}")
-            self._record.retract_firing(cue.index)
-        elif news.event == "stuck":
-            self.problems.insert(0, f"{cue.name} may still be in force: {news.detail}")
+    def _take(self, entry: _ScheduledFault, update: FaultUpdate) -> None:
+        entry.settled = True
+        entry.over = update.is_last
+        if update.event == "fired":
+            self._note(entry, FaultEvent.FIRED)
+        elif update.event == "failed":
+            self.problems.append(f"{entry.name} did not act: {update.detail}")
+            self._record.retract_firing(entry.index)
+        elif update.event == "stuck":
+            self.problems.insert(0, f"{entry.name} may still be in force: {update.detail}")
         else:
-            self._note(cue, FaultEvent.UNDONE)
+            self._note(entry, FaultEvent.UNDONE)
 
-    def _note(self, cue: _Cue, event: FaultEvent) -> None:
-        record, fault, nodes = self._record, cue.fault, cue.fault.nodes
-        if isinstance(fault, RdmaFault):
-            nodes = sorted(
-                set(map(self._scenario.topology.node_of, (fault.from_rank, fault.to_rank)))
-            )
-        record.append([fault_row(cue.index, fault, event, record.now_s(), nodes)])
+    def _note(self, entry: _ScheduledFault, event: FaultEvent) -> None:
+        record, nodes = self._record, entry.fault.nodes(self._scenario.topology)
+        record.append([fault_row(entry.index, entry.fault, event, record.now_s(), nodes)])

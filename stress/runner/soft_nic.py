@@ -9,13 +9,12 @@ import yaml
 from stress.analysis.evidence import Culprit, Evidence
 from stress.analysis.fabric import is_a_timeout, nic_had_paused
 from stress.errors import CannotStart
-from stress.faults.guardian import News
+from stress.faults.guardian import FaultUpdate
 from stress.history.records import FailureRow, QueueRow
 from stress.history.writer import HistoryWriter
 from stress.kinds import FailureKind
 from stress.markers.position import Schedule
 from stress.runner.record import Recorder
-from stress.scenario.rank_faults import FillMemory
 from stress.scenario.schema import Scenario
 from stress.softnic.counters import Counters
 from stress.softnic.process import Question, Status
@@ -76,7 +75,7 @@ class SoftNic:
 
     def rule_out(self, evidence: Evidence, first: FailureRow, culprit: Culprit) -> None:
         """Raises if the soft NIC, and not what is under test, may be the cause of this failure."""
-        fills_memory = any(isinstance(fault, FillMemory) for fault in self._scenario.faults)
+        fills_memory = any(fault.fills_gpu_memory for fault in self._scenario.faults)
         if first.kind == FailureKind.OUT_OF_MEMORY and first.step is None and not fills_memory:
             ranks = self._scenario.topology.ranks
             raise CannotStart(f"the GPU has too little memory for {ranks} ranks: {first.message}")
@@ -179,29 +178,29 @@ class SoftNic:
         record.observe(row, record.now_s() - record.progress_s[sender])
 
 
-class NicFault:
-    """Holds one fault on the soft NIC, as the conductor's other holders do theirs."""
+class SoftNicFault:
+    """The `ActiveFault` that the soft NIC applies."""
 
     def __init__(self, nic: SoftNic, index: int) -> None:
         self._nic, self._index = nic, index
-        self._news: list[News] = []
+        self._updates: list[FaultUpdate] = []
         self._in_force = False
 
     def start(self) -> None:
         self._in_force = self._nic.arm(self._index)
-        failed = [News("failed", "the soft NIC did not answer"), News("undone")]
-        self._news += [News("fired")] if self._in_force else failed
+        failed = [FaultUpdate("failed", "the soft NIC did not answer"), FaultUpdate("undone")]
+        self._updates += [FaultUpdate("fired")] if self._in_force else failed
 
-    def news(self) -> list[News]:
+    def updates(self) -> list[FaultUpdate]:
         if self._index in self._nic.status.over:
             self.end()
-        news, self._news = self._news, []
-        return news
+        updates, self._updates = self._updates, []
+        return updates
 
     def end(self) -> None:
         """It ends with the NIC's process at the latest."""
         if self._in_force:
             self._in_force = False
             if self._index not in self._nic.status.acted:
-                self._news.append(News("failed", "no request of the run met it"))
-            self._news.append(News("undone"))
+                self._updates.append(FaultUpdate("failed", "no request of the run met it"))
+            self._updates.append(FaultUpdate("undone"))

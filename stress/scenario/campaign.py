@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from stress.scenario.expect import Expect
 from stress.scenario.problems import FieldError
-from stress.scenario.schema import Expect, Scenario
+from stress.scenario.schema import Scenario
 from stress.scenario.units import (
     Bytes,
     Count,

@@ -1,6 +1,5 @@
 """YAML as plain values, with the line that each came from."""
 
-import codecs
 import itertools
 import json
 import re
@@ -64,9 +63,8 @@ def read_text(path: FilePath) -> str:
 def decode(data: bytes, source: str) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise BadInput(f"{source}: is larger than the limit of {MAX_FILE_BYTES} bytes")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{source}:{line}: is not UTF-8 text; save the file as UTF-8") from None
@@ -90,23 +88,6 @@ def parse(text: str, source: str, at: Path = (), numbered: bool = True) -> Docum
         builder.document.origins[at] = builder.place(node.start_mark)
         builder.document.root = builder.build(node, at)
     return builder.document
-
-
-def parse_json(text: str) -> Any:
-    """Raises `ValueError`, also for a key that is given twice."""
-    try:
-        return json.loads(text, object_pairs_hook=_each_key_once)
-    except RecursionError:
-        raise ValueError("it nests too deep") from None
-
-
-def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ValueError(f"the key {key!r:.60} is given twice")
-        mapping[key] = value
-    return mapping
 
 
 def _hint(problem: str, text: str) -> str:

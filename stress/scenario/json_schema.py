@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from stress.scenario.backends import BACKENDS, PLUGIN_PATTERN
+from stress.backends.registry import CLASS_PATTERN, backend_names, usable_backends
 from stress.scenario.presets import NO_PRESET, PRESETS
 
 Schema = dict[str, Any]
@@ -73,8 +73,8 @@ _VALIDATORS: dict[str, Callable[[Schema], Schema]] = {
     "parse_rate": _with_unit("[a-zA-Z/]+"),
     "_bound": lambda _: _with_unit("[a-zA-Zµ%]*")({"type": "number", "minimum": 0}),
     "convert": lambda _: {"anyOf": [_COUNT, {"type": "array", "items": _COUNT}]},
-    "backend_name": lambda _: _or({"type": "string", "pattern": f"^{PLUGIN_PATTERN}$"})(
-        _any_case(list(BACKENDS))
+    "backend_name": lambda _: _or({"type": "string", "pattern": f"^{CLASS_PATTERN}$"})(
+        _any_case(backend_names())
     ),
     "_fold_kind": _kind_alone,
     "_from_number": _or(_COUNT),
@@ -144,7 +144,7 @@ def _flat(forms: list[Schema]) -> list[Schema]:
 def _backend_options(definitions: Schema) -> list[Schema]:
     """Which keys `backend_options` has follows from `backend`."""
     rules = []
-    for name, backend in BACKENDS.items():
+    for name, backend in usable_backends().items():
         options = backend.options.model_json_schema(schema_generator=_AsWritten)
         definitions |= options.pop("$defs", {})
         rules.append(

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from stress.backends.registry import backend_name, backend_spec
 from stress.errors import BadInput, suggest
-from stress.scenario.backends import is_plugin
 from stress.scenario.document import Document, dotted, parse, printable, read_text
 from stress.scenario.explain import explain
 from stress.scenario.overrides import apply_override
@@ -66,7 +66,7 @@ def validated(model: type[_Model], document: Document, source: str) -> _Model:
     """Completes `document` first: its name, and the files that it refers to."""
     noun = model.__name__.lower()
     document.root.setdefault("name", Path(source).stem[:100] or noun)
-    inline_deepep_config(document, Path(source).parent)
+    _inline_file_options(document, Path(source).parent)
     inline_recordings(document, Path(source).parent)
     document.root = without_nulls(document.root)
     try:
@@ -109,19 +109,24 @@ def _locate(source: str) -> Path:
     raise BadInput(f"{printable(source)[:200]}: no such file, run or built-in scenario.{hint}")
 
 
-def inline_deepep_config(document: Document, folder: Path) -> None:
-    """Like SGLang's flag, the option is JSON or a JSON file. Nodes have no copy of the file."""
-    if is_plugin(document.root.get("backend")):
-        return
+def _inline_file_options(document: Document, folder: Path) -> None:
+    """An option that names a JSON file is replaced by its text, since the nodes have no copy."""
     options = document.root.get("backend_options")
-    value = options.get("deepep_config") if isinstance(options, dict) else None
-    if isinstance(value, str) and not value.lstrip().startswith("{"):
-        origin = document.origin(("backend_options", "deepep_config"))
-        base = Path() if origin.startswith("--set") else folder
-        try:
-            options["deepep_config"] = read_text(base / value)
-        except (BadInput, ValueError) as error:
-            raise BadInput(f"{origin}: backend_options.deepep_config: {error}") from None
+    if not isinstance(options, dict):
+        return
+    try:
+        spec = backend_spec(backend_name(document.root.get("backend")))
+    except ValueError:
+        # Validation reports a bad name, with its line.
+        return
+    for key in spec.file_options:
+        if isinstance(value := options.get(key), str) and not value.lstrip().startswith("{"):
+            origin = document.origin(("backend_options", key))
+            base = Path() if origin.startswith("--set") else folder
+            try:
+                options[key] = read_text(base / value)
+            except (BadInput, ValueError) as error:
+                raise BadInput(f"{origin}: backend_options.{key}: {error}") from None
 
 
 def without_nulls(value: Any) -> Any:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stress.errors import BadInput
+from stress.fields.strict_json import parse_json
 from stress.scenario import tables
-from stress.scenario.document import parse_json
 from stress.scenario.numerals import decimal_mark, is_number, number_of, unsure_mark
 
 MAX_TABLE_BYTES = 64 * 2**20

@@ -53,6 +53,12 @@ class Model(Section):
     def physical_experts(self) -> int:
         return self.num_experts + self.redundant_experts
 
+    def local_heads(self, attention_tp: int) -> int:
+        return self.heads // attention_tp
+
+    def local_kv_heads(self, attention_tp: int) -> int:
+        return max(1, self.kv_heads // attention_tp)
+
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, value: Any) -> Any:

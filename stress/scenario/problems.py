@@ -1,6 +1,7 @@
 """How a validator points at the field that is wrong."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
@@ -25,6 +26,16 @@ class Nested(FieldError):
         super().__init__(path, str(error))
         self.section = section
         self.error = error
+
+
+@contextlib.contextmanager
+def inside(*path: str | int) -> Iterator[None]:
+    """Puts `path` before the path of a `FieldError` that the block raises."""
+    try:
+        yield
+    except FieldError as error:
+        error.path = (*path, *error.path)
+        raise
 
 
 def require_below(path: Path, value: int, count: int, noun: str) -> None:

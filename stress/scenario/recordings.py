@@ -13,8 +13,7 @@ from stress.scenario import tables
 from stress.scenario.document import Document, dotted, printable
 from stress.scenario.loads import amount, read_loads
 from stress.scenario.numerals import MARKS, decimal_mark, is_number, number_of, unsure_mark
-from stress.scenario.requests import MAX_LENGTH
-from stress.scenario.units import fold_case, parse_seconds
+from stress.scenario.units import MAX_LENGTH, fold_case, parse_seconds
 
 # As many as fit a resolved scenario.
 MAX_TRACE_ROWS = 30_000

@@ -6,10 +6,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from stress.scenario.numerals import DecimalMark
 from stress.scenario.problems import ByKind, FieldError
-from stress.scenario.units import Count, Seconds, Section
-
-MAX_LENGTH = 2**24
-Length = Annotated[Count, Field(le=MAX_LENGTH)]
+from stress.scenario.units import MAX_LENGTH as MAX_LENGTH
+from stress.scenario.units import Count, Length, Seconds, Section
 
 
 class Fixed(Section):

@@ -1,76 +1,31 @@
 """A scenario: what to run, on what, what to break and what to expect."""
 
-import math
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from stress.kinds import CulpritKind, FailureKind, Phase
-from stress.scenario.backends import Backend, backend_name, describe_backend
-from stress.scenario.cluster_faults import AnyClusterFault
+from stress.backends.registry import backend_name, backend_spec
+from stress.backends.spec import BackendSpec
+from stress.faults.base import Fault
+from stress.faults.registry import fault_kinds, one_of
+from stress.kinds import FailureKind
+from stress.scenario import consistency
+from stress.scenario.expect import Expect, ExpectedCulprit
 from stress.scenario.model import Model
-from stress.scenario.problems import ByKind, FieldError, one_or_many
-from stress.scenario.rank_faults import AnyRankFault
-from stress.scenario.rdma import AnyRdmaFault, RdmaSchedule
-from stress.scenario.requests import Requests
-from stress.scenario.route_faults import Drop
-from stress.scenario.routing import Routing, Uniform, non_negative
-from stress.scenario.serving import Compute, Operation, Scheduler, Sizes
+from stress.scenario.problems import FieldError, inside
+from stress.scenario.rdma_schedule import RdmaSchedule
+from stress.scenario.serving import Compute, Scheduler, Sizes
+from stress.scenario.serving_rules import check_serving
 from stress.scenario.topology import Require, Topology
-from stress.scenario.units import (
-    AnyCase,
-    Count,
-    Index,
-    Seconds,
-    SecondsOrZero,
-    Section,
-)
+from stress.scenario.units import AnyCase, Index, Seconds, SecondsOrZero, Section
+from stress.scenario.workload import MAX_STEPS, MAX_TOKENS, Workload
 
-# These follow from how markers and row stamps are packed.
-MAX_STEPS = 2**36
-MAX_TOKENS = 2**20
+__all__ = ["MAX_STEPS", "MAX_TOKENS", "Deadlines", "Expect", "ExpectedCulprit", "Scenario"]
 
-DEFAULT_STEPS = 100
-DEFAULT_TOKENS = 128
-# The same timeout holds in warm-up, where ranks compile kernels for different times.
-_MIN_V2_TIMEOUT_S = 30.0
-Fault = Annotated[
-    AnyRankFault | AnyClusterFault | AnyRdmaFault | Drop, Field(discriminator="kind"), ByKind
-]
-
-
-class Workload(Section):
-    steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
-    duration: Seconds | None = None
-    tokens_per_rank: Annotated[int | list[int], one_or_many(non_negative)] = DEFAULT_TOKENS
-    requests: Requests | None = None
-    scheduler: Scheduler | None = None
-    compute: Compute | None = None
-    max_tokens_per_rank: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
-    routing: Routing = Uniform()
-    overlap: Annotated[Literal["none", "two_batch"], AnyCase] = "none"
-    cuda_graph: bool = False
-    check_every: Annotated[Count, Field(le=2**30)] = 1
-
-    @property
-    def microbatches(self) -> int:
-        return 2 if self.overlap == "two_batch" else 1
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_an_end(cls, value: Any) -> Any:
-        if isinstance(value, dict) and value.get("requests") is not None:
-            # So that a resolved scenario spells them out.
-            value = {"scheduler": {}, "compute": {}, **value}
-        if isinstance(value, dict) and value.get("steps") is value.get("duration") is None:
-            return {**value, "steps": DEFAULT_STEPS}
-        return value
-
-    @model_validator(mode="after")
-    def _has_one_end(self) -> "Workload":
-        if self.steps is not None and self.duration is not None:
-            raise FieldError(("duration",), "give steps or duration, not both")
-        return self
+if TYPE_CHECKING:
+    AnyFault = Fault
+else:
+    AnyFault = one_of(fault_kinds().values())
 
 
 class Deadlines(Section):
@@ -85,48 +40,11 @@ class Deadlines(Section):
     linger: SecondsOrZero | None = None
 
 
-class ExpectedCulprit(Section):
-    kind: Annotated[CulpritKind, AnyCase] | None = None
-    rank: Index | None = None
-    ranks: list[Index] | None = None
-    node: Index | None = None
-    nodes: list[Index] | None = None
-    link: Annotated[list[Index], Field(min_length=2, max_length=2)] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_kind(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _says_something(self) -> "ExpectedCulprit":
-        if not self.model_dump(exclude_none=True):
-            raise FieldError((), "name a rank, a node, a link or a kind")
-        return self
-
-
-class Expect(Section):
-    """With no key but `stragglers`, a clean run is expected."""
-
-    failure: Annotated[FailureKind, AnyCase] | None = None
-    culprit: ExpectedCulprit | None = None
-    step: Index | None = None
-    phase: Annotated[Phase, AnyCase] | None = None
-    # The one that really faulted, as a sync after each operation shows.
-    operation: Annotated[Operation, AnyCase] | None = None
-    stragglers: list[Index] | None = None
-
-    @property
-    def a_failure(self) -> bool:
-        keys = (self.failure, self.culprit, self.step, self.phase, self.operation)
-        return any(key is not None for key in keys)
-
-
 class Scenario(Section):
     name: Annotated[str, Field(min_length=1, max_length=100)] = "scenario"
     description: str | None = None
-    # Of an incident: whether upstream code fails by itself, a fault provokes a real library's
-    # error, or the scheduler follows an engine's rule.
+    # How an incident is reproduced: upstream code fails by itself, a fault provokes a real
+    # library's error, or the scheduler follows an engine's rule.
     reproduction: Annotated[Literal["real_bug", "injected", "modelled"], AnyCase] | None = None
     # The failures that this run tries to provoke with no fault.
     hunt: list[Annotated[FailureKind, AnyCase]] | None = None
@@ -142,12 +60,12 @@ class Scenario(Section):
     guard_pages: bool = False
     rdma_schedule: RdmaSchedule = "prompt"
     deadlines: Deadlines = Deadlines()
-    faults: Annotated[list[Fault], Field(max_length=1000)] = []
+    faults: Annotated[list[AnyFault], Field(max_length=1000)] = []
     expect: Expect = Expect()
 
     @property
-    def backend_info(self) -> Backend:
-        return describe_backend(self.backend)
+    def backend_info(self) -> BackendSpec:
+        return backend_spec(self.backend)
 
     @property
     def options(self) -> Any:
@@ -166,9 +84,8 @@ class Scenario(Section):
     @property
     def capacity(self) -> int:
         """The tokens per rank that buffers are made for."""
-        if self.backend == "deepep-auto" and self.workload.requests is not None:
-            return self.workload.max_tokens_per_rank or self.scheduler.low_latency_capacity
-        return self.workload.max_tokens_per_rank or max(1, *self.tokens)
+        given = self.workload.max_tokens_per_rank
+        return given or self.backend_info.default_capacity(self) or max(1, *self.tokens)
 
     @property
     def scheduler(self) -> Scheduler:
@@ -184,11 +101,11 @@ class Scenario(Section):
 
     @property
     def local_heads(self) -> int:
-        return self.model.heads // self.scheduler.attention_tp
+        return self.model.local_heads(self.scheduler.attention_tp)
 
     @property
     def local_kv_heads(self) -> int:
-        return max(1, self.model.kv_heads // self.scheduler.attention_tp)
+        return self.model.local_kv_heads(self.scheduler.attention_tp)
 
     @property
     def experts_per_rank(self) -> int:
@@ -204,15 +121,12 @@ class Scenario(Section):
     @property
     def survives(self) -> bool:
         """Whether the library is set to drop a dead peer and go on."""
-        return bool(getattr(self.options, "enable_shrink", False))
+        return self.backend_info.survives_peer_loss(self)
 
     @property
     def library_timeout_s(self) -> float | None:
         """When the library's kernels give up on a peer. None if the watchdog need not wait."""
-        if self.backend == "deepep-v2":
-            given: float | None = self.options.num_gpu_timeout_secs
-            return math.ceil(given or max(self.deadlines.step + 5, _MIN_V2_TIMEOUT_S))
-        return self.backend_info.fixed_timeout_s
+        return self.backend_info.timeout_s(self)
 
     @property
     def patience_s(self) -> float:
@@ -220,22 +134,9 @@ class Scenario(Section):
         timeout_s = self.library_timeout_s
         return 0.0 if timeout_s is None else timeout_s * 1.2 + 5
 
-    def declared_option(self, name: str, default: Any = None) -> Any:
-        """One that epstress defines for this back end. A plug-in's of that name is its own."""
-        is_declared = name in self.backend_info.options.model_fields
-        return getattr(self.options, name) if is_declared else default
-
     def rdma_peers(self, rank: int) -> list[int]:
         """The other ranks to which this one's kernels post RDMA requests."""
-        topology = self.topology
-        size, others = topology.ranks_per_node, [r for r in range(topology.ranks) if r != rank]
-        if self.declared_option("allow_nvlink_for_low_latency_mode") is False:
-            return others
-        # The normal and the hybrid kernels cross to the same GPU of another node, which forwards.
-        is_hybrid = self.declared_option("allow_hybrid_mode", False) is not False
-        on_rails = self.backend == "deepep" or is_hybrid
-        far = [peer for peer in others if peer // size != rank // size]
-        return [peer for peer in far if peer % size == rank % size] if on_rails else far
+        return self.backend_info.rdma_peers(self, rank)
 
     @field_validator("env")
     @classmethod
@@ -247,7 +148,33 @@ class Scenario(Section):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Scenario":
-        from stress.scenario.consistency import check_consistency
-
-        check_consistency(self)
+        spec, topology, model, workload = (
+            self.backend_info,
+            self.topology,
+            self.model,
+            self.workload,
+        )
+        consistency.check_backend(spec, self.backend_options, self.route, workload)
+        consistency.check_soft_nic(spec, topology, model, self.rdma_schedule)
+        check_serving(
+            workload,
+            model,
+            topology,
+            spec,
+            self.expect,
+            guard_pages=self.guard_pages,
+            survives=self.survives,
+        )
+        consistency.check_tokens(self.tokens, topology)
+        consistency.check_routing(workload.routing, model, topology, self.experts_per_rank)
+        spec.check_against(self)
+        for index, fault in enumerate(self.faults):
+            with inside("faults", index):
+                fault.check_against(self)
+        if self.hunt and self.expect.a_failure:
+            raise FieldError(
+                ("hunt",), "a hunt may end either way: leave the failure out of expect"
+            )
+        with inside("expect"):
+            self.expect.check_against(topology)
         return self

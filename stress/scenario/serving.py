@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from stress.kinds import Word
 from stress.scenario.units import AnyCase, Count, Section, fold_case
 
 _Tokens = Annotated[Count, Field(le=2**19)]
@@ -24,26 +23,6 @@ _BUCKETS = {
     "vllm": (1, 2, 4, *range(8, 513, 8)),
     "sglang": (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 513, 16)),
 }
-
-
-class Operation(Word):
-    """The pieces of a layer that can be told apart after a CUDA error."""
-
-    PROJECTION = "attention.projection"
-    INDEXER = "attention.indexer"
-    EXPAND_KV = "attention.expand_kv"
-    PREFILL = "attention.prefill"
-    QUERY_BMM = "attention.query_bmm"
-    DECODE = "attention.decode"
-    VALUE_BMM = "attention.value_bmm"
-    OUTPUT = "attention.output"
-    ALL_REDUCE = "attention.all_reduce"
-    SHARED_EXPERTS = "experts.shared"
-    ROUTED_EXPERTS = "experts.routed"
-    DISPATCH = "dispatch"
-    COMBINE = "combine"
-    # Whatever ran between the others: markers, row checks and copies of metadata.
-    CHECKS = "checks"
 
 
 class Scheduler(Section):

@@ -1,70 +1,84 @@
 """The rules that tie requests, their scheduler and their compute to the rest of a scenario."""
 
+import itertools
 from collections.abc import Iterator
 
-from stress.kinds import Phase
+from stress.backends.spec import BackendSpec
+from stress.scenario.expect import Expect
+from stress.scenario.model import Model
 from stress.scenario.problems import FieldError, Path
-from stress.scenario.rank_faults import KernelFault, RankFault
-from stress.scenario.schema import DEFAULT_TOKENS, Scenario
+from stress.scenario.serving import Compute, Scheduler
+from stress.scenario.topology import Topology
+from stress.scenario.workload import DEFAULT_TOKENS, Workload
 
+# For each rule: whether it is broken, the key at fault and the message.
+_Rules = Iterator[tuple[object, Path, str]]
 _NEEDS_REQUESTS = "has no effect without workload.requests"
 _FLASHINFER_DIMS = ((64, 64), (128, 128), (256, 256), (192, 128))
 
 
-def check_serving(scenario: Scenario) -> None:
-    rules = _without_requests if scenario.workload.requests is None else _with_requests
-    for broken, path, message in rules(scenario):
+def check_serving(
+    workload: Workload,
+    model: Model,
+    topology: Topology,
+    spec: BackendSpec,
+    expect: Expect,
+    *,
+    guard_pages: bool,
+    survives: bool,
+) -> None:
+    if workload.requests is None:
+        rules = _without_requests(workload, expect, guard_pages)
+    else:
+        rules = itertools.chain(
+            _with_requests(workload, model, topology, survives),
+            _providers(workload.compute or Compute(), model, spec, guard_pages),
+        )
+    for broken, path, message in rules:
         if broken:
             raise FieldError(path, message)
 
 
-def _without_requests(scenario: Scenario) -> Iterator[tuple[object, Path, str]]:
-    workload = scenario.workload
+def _without_requests(workload: Workload, expect: Expect, guard_pages: bool) -> _Rules:
     yield workload.scheduler, ("workload", "scheduler"), _NEEDS_REQUESTS
     yield workload.compute, ("workload", "compute"), _NEEDS_REQUESTS
-    yield scenario.guard_pages, ("guard_pages",), _NEEDS_REQUESTS
-    yield scenario.expect.operation, ("expect", "operation"), _NEEDS_REQUESTS
-    for index, fault in enumerate(scenario.faults):
-        if isinstance(fault, RankFault):
-            message = f"there is no {fault.phase} without workload.requests"
-            yield fault.phase in (Phase.SYNC, Phase.ATTENTION), ("faults", index), message
-        if isinstance(fault, KernelFault):
-            yield fault.operation, ("faults", index, "operation"), _NEEDS_REQUESTS
+    yield guard_pages, ("guard_pages",), _NEEDS_REQUESTS
+    yield expect.operation, ("expect", "operation"), _NEEDS_REQUESTS
 
 
-def _with_requests(scenario: Scenario) -> Iterator[tuple[object, Path, str]]:
-    model, size = scenario.model, scenario.scheduler.attention_tp
+def _with_requests(workload: Workload, model: Model, topology: Topology, survives: bool) -> _Rules:
+    scheduler = workload.scheduler or Scheduler()
+    size = scheduler.attention_tp
+    heads, kv_heads = model.local_heads(size), model.local_kv_heads(size)
     yield (
-        scenario.workload.tokens_per_rank != DEFAULT_TOKENS,
+        workload.tokens_per_rank != DEFAULT_TOKENS,
         ("workload", "tokens_per_rank"),
         "the requests decide each batch: leave it out",
     )
-    for count, noun in ((scenario.topology.ranks, "ranks"), (model.heads, "heads")):
+    for count, noun in ((topology.ranks, "ranks"), (model.heads, "heads")):
         path = ("workload", "scheduler", "attention_tp")
         yield count % size, path, f"must divide the {count} {noun}"
     yield (
-        model.attention == "gqa" and scenario.local_heads % scenario.local_kv_heads,
+        model.attention == "gqa" and heads % kv_heads,
         ("model", "kv_heads"),
-        f"a rank's {scenario.local_kv_heads} must divide its {scenario.local_heads} heads",
+        f"a rank's {kv_heads} must divide its {heads} heads",
     )
     yield (
-        scenario.survives,
+        survives,
         ("backend_options", "enable_shrink"),
         "the token counts of workload.requests need every rank: leave one of them out",
     )
     yield (
-        scenario.workload.cuda_graph and not scenario.sizes.buckets,
+        workload.cuda_graph and not scheduler.sized_for(topology.ranks).buckets,
         ("workload", "cuda_graph"),
         "the scheduler has no graph bucket to capture",
     )
-    yield from _providers(scenario)
 
 
-def _providers(scenario: Scenario) -> Iterator[tuple[object, Path, str]]:
-    model, compute = scenario.model, scenario.compute
-    on_cpus = scenario.backend_info.needs_gpu is False
-    needs_gpu = f"needs a GPU back end, not {scenario.backend}"
-    yield on_cpus and scenario.guard_pages, ("guard_pages",), needs_gpu
+def _providers(compute: Compute, model: Model, spec: BackendSpec, guard_pages: bool) -> _Rules:
+    on_cpus = spec.needs_gpu is False
+    needs_gpu = f"needs a GPU back end, not {spec.name}"
+    yield on_cpus and guard_pages, ("guard_pages",), needs_gpu
     for key, provider in compute:
         is_a_library = provider in ("flashinfer", "deepgemm")
         yield on_cpus and is_a_library, ("workload", "compute", key), f"{provider} {needs_gpu}"

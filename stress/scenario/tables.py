@@ -1,10 +1,10 @@
 """Reads the rows of a user's CSV or JSON Lines file, however it was saved."""
 
-import codecs
 import csv
 import gzip
 import io
 import itertools
+import json
 import math
 import re
 import zlib
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stress.errors import BadInput
-from stress.scenario.document import parse_json
+from stress.fields.strict_json import parse_json
 
 _DELIMITERS = ",;\t|"
 # A spreadsheet's `#DIV/0!` is a bad cell, and no comment.
@@ -28,9 +28,8 @@ def lines_of(path: Path, max_bytes: float = math.inf) -> Iterator[tuple[int, str
     try:
         with path.open("rb") as file:
             raw: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            is_utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             # Only numbers and ASCII names are read, so other text may be in any encoding.
-            text = io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+            text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace")
             size, stored = 0, path.stat().st_size
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES + 1), ""), 1):
                 size += len(line)

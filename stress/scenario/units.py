@@ -20,6 +20,7 @@ _BYTES = {"": 1.0, "b": 1.0, "kb": 1e3, "mb": 1e6, "gb": 1e9}
 _BYTES |= {"kib": 2.0**10, "mib": 2.0**20, "gib": 2.0**30}
 _FRACTIONS = {"": 1.0, "%": 0.01}
 MAX_SECONDS = 365 * 86400.0
+MAX_LENGTH = 2**24
 
 
 class Section(BaseModel):
@@ -84,6 +85,8 @@ AnyCase = BeforeValidator(fold_case)
 Whole = Annotated[int, BeforeValidator(parse_count)]
 Index = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(parse_count)]
 Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(parse_count)]
+# Of a request's prompt or output, in tokens.
+Length = Annotated[Count, Field(le=MAX_LENGTH)]
 Bytes = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(parse_bytes)]
 Fraction = Annotated[float, Field(gt=0, le=1), BeforeValidator(parse_fraction)]
 SecondsOrZero = Annotated[

@@ -6,10 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from stress.errors import CannotStart
+from stress.faults.cluster_fault import cluster_faults
 from stress.scenario.schema import Scenario
 from stress.softnic.counters import Counters, PortCounters, QueueCounters, Spell
 from stress.softnic.queues import UNLIMITED, Flaw, Mask, Queues, Records, Treatment
-from stress.softnic.rules import Rule, SoftFault, rule_for
+from stress.softnic.rules import Rule, rule_for
 from stress.softnic.scheduler import Scheduler
 
 # Two passes are a fraction of a second apart, even when 32 ranks take turns between them.
@@ -62,9 +63,10 @@ class Fabric:
         self._pauses: deque[tuple[float, float]] = deque(maxlen=_PAUSES_KEPT)
 
     def arm(self, index: int) -> None:
-        fault = self._scenario.faults[index]
-        assert isinstance(fault, SoftFault)
-        self.rules[index] = rule_for(fault, self._queues, self._scenario.topology)
+        topology = self._scenario.topology
+        order = cluster_faults(self._scenario.faults)[index].soft_nic_order(topology)
+        assert order is not None
+        self.rules[index] = rule_for(order, self._queues, topology)
 
     def run_pass(self, positions: list[int], now_s: float) -> None:
         """`positions` are the ranks' last markers. Raises `CannotStart` if the NIC cannot go on."""

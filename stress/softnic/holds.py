@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from stress.kinds import Phase
-from stress.scenario.rdma import Hold
+from stress.scenario.rdma_schedule import Hold
 from stress.scenario.schema import Scenario
 
 # The share of an adversarial schedule's rounds in which each kind of hold begins.

@@ -55,7 +55,7 @@ _ports: list["Port"] = []
 @contextlib.contextmanager
 def soft_port(scenario: Scenario, rank: int, nic: str, board_fd: int) -> Iterator[None]:
     """Around the import of the library and the making of its buffer. Raises `CannotStart`."""
-    library = scenario.backend_info.rdma_library
+    library = scenario.backend_info.soft_nic_library
     assert library is not None
     port = Port(Gpu(), library, scenario.topology, rank, nic, board_fd)
     _ports.append(port)

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 
 from stress.errors import CannotStart
 from stress.machine.processes import signal_on_parent_death
-from stress.scenario.rdma import Hold
+from stress.scenario.rdma_schedule import Hold
 from stress.scenario.schema import Scenario
 from stress.softnic import build
 from stress.softnic.counters import Counters

@@ -4,12 +4,9 @@ import math
 
 import numpy as np
 
-from stress.scenario.cluster_faults import Flap, NetworkFault
-from stress.scenario.rdma import RdmaCorrupt, RdmaFault, RdmaStall
+from stress.faults.actions.soft_nic import LinkOutage, RequestOrder, SoftNicOrder
 from stress.scenario.topology import Topology
 from stress.softnic.queues import UNLIMITED, Mask, Operation, Queues, Treatment
-
-SoftFault = RdmaFault | NetworkFault
 
 
 class Rule:
@@ -52,20 +49,20 @@ class Rule:
 class _LinkDown(Rule):
     """`partition` and `flap`. A reliable connection resends until the link is back."""
 
-    def __init__(self, queues: Queues, fault: NetworkFault, topology: Topology) -> None:
+    def __init__(self, queues: Queues, order: LinkOutage, topology: Topology) -> None:
         size, chosen = topology.ranks_per_node, np.zeros(len(queues), np.bool_)
-        for source, target in fault.paths(topology.nodes):
+        for source, target in order.paths:
             chosen |= (queues.source // size == source) & (queues.target // size == target)
-        super().__init__(queues, chosen, fault.duration)
-        self._flap = fault if isinstance(fault, Flap) else None
+        super().__init__(queues, chosen, order.duration_s)
+        self._cycle_s = order.cycle_s
         self._is_down = False
 
     def unanswered(self) -> Mask:
         return self._chosen & self._queues.waiting & (self._is_down and not self.is_over)
 
     def _give_orders(self, now_s: float) -> None:
-        flap = self._flap
-        self._is_down = flap is None or self._age_s(now_s) % (flap.down + flap.up) < flap.down
+        cycle_s = self._cycle_s
+        self._is_down = cycle_s is None or self._age_s(now_s) % sum(cycle_s) < cycle_s[0]
         if self._is_down:
             self._queues.records["allowance"][self._chosen] = 0
 
@@ -80,15 +77,15 @@ class _OnRequests(Rule):
     matching request, and what is left of the count is shared out among those that have stopped.
     """
 
-    def __init__(self, queues: Queues, fault: RdmaFault) -> None:
-        chosen = queues.between(fault.from_rank, fault.to_rank)
-        if fault.qps is not None:
-            chosen &= np.isin(queues.qp, fault.qps)
-        super().__init__(queues, chosen, fault.duration)
-        operations = [fault.op in (None, operation.name.lower()) for operation in Operation]
+    def __init__(self, queues: Queues, order: RequestOrder) -> None:
+        chosen = queues.between(order.from_rank, order.to_rank)
+        if order.qps is not None:
+            chosen &= np.isin(queues.qp, order.qps)
+        super().__init__(queues, chosen, order.duration_s)
+        operations = [order.op in (None, operation.name.lower()) for operation in Operation]
         # By queue pair and operation, as the records' orders are.
         self._matching: Mask = np.outer(chosen, operations)
-        self._to_pass = fault.after
+        self._to_pass = order.after
         self._granted = np.zeros(self._matching.shape, np.int64)
 
     def _give_orders(self, now_s: float) -> None:
@@ -131,9 +128,9 @@ class _OnRequests(Rule):
 class _Stall(_OnRequests):
     """A stalled request keeps everything behind it waiting, so `count` is of queue pairs."""
 
-    def __init__(self, queues: Queues, fault: RdmaStall) -> None:
-        super().__init__(queues, fault)
-        self._count = fault.count or UNLIMITED
+    def __init__(self, queues: Queues, order: RequestOrder) -> None:
+        super().__init__(queues, order)
+        self._count = order.count or UNLIMITED
 
     def _act(self) -> None:
         self._queues.records["allowance"][self._matching] = 0
@@ -148,10 +145,10 @@ class _Stall(_OnRequests):
 class _Damage(_OnRequests):
     """`rdma_drop` and `rdma_corrupt`."""
 
-    def __init__(self, queues: Queues, fault: RdmaFault) -> None:
-        super().__init__(queues, fault)
-        self._left = fault.count or (UNLIMITED if fault.duration else 1)
-        self._bit = fault.bit if isinstance(fault, RdmaCorrupt) else None
+    def __init__(self, queues: Queues, order: RequestOrder) -> None:
+        super().__init__(queues, order)
+        self._left = order.count or (UNLIMITED if order.duration_s else 1)
+        self._bit = order.bit if order.action == "corrupt" else None
 
     def _act(self) -> None:
         records, granted = self._queues.records, self._share_out(self._left)
@@ -165,7 +162,7 @@ class _Damage(_OnRequests):
         return used > 0
 
 
-def rule_for(fault: SoftFault, queues: Queues, topology: Topology) -> Rule:
-    if isinstance(fault, NetworkFault):
-        return _LinkDown(queues, fault, topology)
-    return _Stall(queues, fault) if isinstance(fault, RdmaStall) else _Damage(queues, fault)
+def rule_for(order: SoftNicOrder, queues: Queues, topology: Topology) -> Rule:
+    if isinstance(order, LinkOutage):
+        return _LinkDown(queues, order, topology)
+    return _Stall(queues, order) if order.action == "stall" else _Damage(queues, order)

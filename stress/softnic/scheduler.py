@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stress.markers import position as at
 from stress.markers.position import Point, Stage
-from stress.scenario.rdma import MAX_HOLDS, Hold
+from stress.scenario.rdma_schedule import MAX_HOLDS, Hold
 from stress.scenario.schema import Scenario
 from stress.softnic.holds import call_of, holds_of
 from stress.softnic.queues import UNLIMITED, Mask, Operation, Queues

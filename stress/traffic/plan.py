@@ -7,7 +7,6 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from stress.scenario.rank_faults import LongContext
 from stress.scenario.schema import Scenario
 from stress.traffic.arrivals import Request, arrivals
 from stress.traffic.scheduler import GroupBatch, GroupScheduler
@@ -37,10 +36,10 @@ class Plan(Iterator[Step]):
         self._coming = next(self._arrivals, None)
         self._dropped: dict[int, list[tuple[int, Request]]] = {}
         for index, fault in enumerate(scenario.faults):
-            if isinstance(fault, LongContext):
-                request = Request(fault.step, fault.tokens, fault.output, index)
+            if fault.added_request is not None and fault.firing_rank is not None:
+                request = Request(fault.step, *fault.added_request, index)
                 due = self._dropped.setdefault(fault.step, [])
-                due.append((fault.rank // spec.attention_tp, request))
+                due.append((fault.firing_rank // spec.attention_tp, request))
         self._index = self._clock = self._turn = 0
         self.arrived = self.turned_away = 0
         # The first request that was too long for the KV budget, and its step.

@@ -5,12 +5,12 @@ import importlib.util
 import pytest
 import torch
 
+from stress.fields.steps import Operation
 from stress.rank.compute import libraries
 from stress.rank.compute.attention import Gqa, Mla
 from stress.rank.compute.cores import TorchCore
 from stress.rank.compute.metadata import GuardedMetadata, Metadata
 from stress.rank.compute.operations import Operations, operation_of
-from stress.scenario.serving import Operation
 from stress.traffic.scheduler import GroupBatch
 from tests.attention.shapes import planned
 

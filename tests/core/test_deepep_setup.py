@@ -7,9 +7,9 @@ import types
 
 import pytest
 
+from stress.backends.deepep_common import install
+from stress.backends.deepep_common.nvshmem_start import shared_start
 from stress.errors import CannotStart
-from stress.exchange import deepep_install as install
-from stress.exchange.nvshmem_start import shared_start
 
 
 def constructor_of_1_2_1(self, group, allow_mnnvl=False):

@@ -1,7 +1,7 @@
 import pytest
 
+from stress.backends.deepep_ll.limits import buffer_bytes
 from stress.limits import predict
-from stress.limits.deepep_low_latency import buffer_bytes
 from stress.scenario.loading import parse_scenario
 
 BASE = "model: {preset: deepseek-v3}\ntopology: {nodes: 2, ranks_per_node: 8}"

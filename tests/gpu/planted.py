@@ -4,8 +4,8 @@ import dataclasses
 
 import torch
 
-from stress.exchange.deepep_low_latency import LowLatency
-from stress.scenario.backends import LowLatencyOptions
+from stress.backends.deepep_ll.exchange import LowLatency
+from stress.backends.deepep_ll.spec import LowLatencyOptions
 
 # About 100 us.
 _SLOW_CYCLES = 200_000

@@ -10,7 +10,7 @@ def test_a_plugin_called_deepep_is_like_any_other():
     faults = [{"kind": "partition", "link": [0, 1], "step": 5, "duration": "1s"}]
     case = scenario(backend="deepep_like:Gather", backend_options=BORROWED, faults=faults)
     assert case.options.model_dump() == BORROWED
-    assert (case.library_timeout_s, case.backend_info.package) == (None, None)
+    assert (case.library_timeout_s, case.backend_info.packages) == (None, ())
     assert not predict(case)
 
 

@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 
 import torch
 
+from stress.fields.steps import Operation
 from stress.rank.compute import libraries
 from stress.rank.compute.cores import Partial, TorchCore, merge
 from stress.rank.compute.metadata import Metadata
 from stress.rank.compute.operations import Operations
 from stress.scenario.schema import Scenario
-from stress.scenario.serving import Operation
 from stress.traffic.scheduler import GroupBatch
 
 

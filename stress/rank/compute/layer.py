@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 
 from stress.exchange.protocol import Received
+from stress.fields.steps import Operation
 from stress.rank.compute import libraries
 from stress.rank.compute.attention import Attention, Gqa, Mla, weights
 from stress.rank.compute.metadata import GuardedMetadata, Metadata
 from stress.rank.compute.operations import Operations
 from stress.scenario.schema import Scenario
-from stress.scenario.serving import Operation
 
 Linear = Callable[[torch.Tensor], torch.Tensor]
 

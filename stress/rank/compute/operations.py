@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from stress.scenario.serving import Operation
+from stress.fields.steps import Operation
 
 _ATTRIBUTE = "epstress_operation"
 

@@ -1,0 +1,1 @@
+"""What `gloo` and `nccl` share: dispatch and combine over torch.distributed."""

@@ -1,0 +1,1 @@
+"""`deepep`: DeepEP V1's normal kernels."""

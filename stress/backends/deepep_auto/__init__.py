@@ -1,0 +1,1 @@
+"""`deepep-auto`: both kinds of DeepEP V1's kernels, chosen in each step."""

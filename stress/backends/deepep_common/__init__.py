@@ -1,0 +1,1 @@
+"""What the DeepEP back ends share."""

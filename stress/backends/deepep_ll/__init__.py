@@ -1,0 +1,1 @@
+"""`deepep-ll`: DeepEP V1's low-latency kernels."""

@@ -1,0 +1,1 @@
+"""`deepep-v2`: DeepEP V2's `ElasticBuffer`."""

@@ -1,0 +1,1 @@
+"""`gloo`: torch.distributed on CPUs."""

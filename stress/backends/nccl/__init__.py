@@ -1,0 +1,1 @@
+"""`nccl`: torch.distributed on GPUs."""

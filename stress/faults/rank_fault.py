@@ -1,0 +1,162 @@
+"""The base of the faults that a rank fires on itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+from pydantic import model_validator
+
+from stress.faults.base import Fault, Keys, Symptom, TrialDraw
+from stress.fields.steps import ROUND_PHASES, START_PHASES, STEP_PHASES, Operation
+from stress.kinds import Phase
+from stress.scenario.problems import FieldError, require_below
+from stress.scenario.units import AnyCase, Index
+
+if TYPE_CHECKING:
+    import torch
+
+    from stress.faults.actions.gpu import GpuActions
+    from stress.scenario.schema import Scenario
+
+
+class Trigger(Enum):
+    """What makes a rank fire the fault."""
+
+    # The rank is about to enter the phase, and calls `act` or `act_on_gpu`.
+    CALL = auto()
+    # The rank has the rows of a call at hand, and calls `tamper`.
+    ROWS = auto()
+    # The rank has begun to capture a CUDA graph, and calls `act`.
+    CAPTURE = auto()
+    # The scheduler puts the fault's `added_request` in a batch.
+    PLAN = auto()
+
+
+class RankFault(Fault):
+    """Fires just before its rank enters the given step, layer and phase."""
+
+    phases: ClassVar[tuple[Phase, ...]] = START_PHASES + STEP_PHASES
+    trigger: ClassVar[Trigger] = Trigger.CALL
+    # Whether a CUDA graph can hold it at its exact place. Otherwise it fires between replays.
+    can_capture: ClassVar[bool] = False
+    # Whether the rank then leaves out the call.
+    skips_call: ClassVar[bool] = False
+
+    rank: Index
+    step: Index = 0
+    layer: Index = 0
+    phase: Annotated[Phase, AnyCase] = Phase.DISPATCH
+
+    @property
+    def firing_rank(self) -> int:
+        return self.rank
+
+    @property
+    def awaited_operation(self) -> Operation | None:
+        """If set, the fault waits from its place until this operation ends."""
+        return None
+
+    @property
+    def tampered_side(self) -> str | None:
+        """Which rows `tamper` is given: "sent" or "received"."""
+        return None
+
+    def act(self) -> None:
+        """Do the harm, in the rank's process, and return when it is over."""
+
+    def prepare_gpu(self, gpu: GpuActions) -> None:
+        """Load what the action needs, since doing so when it fires would look like a stall."""
+
+    def act_on_gpu(
+        self, gpu: GpuActions, index: int, last: bool, note_fired: Callable[[], None]
+    ) -> None:
+        """Replaces `act` if the fault `needs_gpu`. The stream is empty.
+
+        `index` is its place in `faults`, and `last` says whether this is its last step.
+        """
+        note_fired()
+        self.act()
+
+    def enqueue(self, gpu: GpuActions, index: int, last: bool) -> None:
+        """Put the fault on the stream, where it fires when the stream comes to it."""
+        gpu.note(index)
+
+    def tamper(
+        self, rows: torch.Tensor, counts: torch.Tensor | None, scales: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Alter the rows in place. Returns a bool [1] that says whether there was one to alter."""
+        raise NotImplementedError
+
+    def check_against(self, scenario: Scenario) -> None:
+        if scenario.workload.requests is None:
+            if self.phase in (Phase.SYNC, Phase.ATTENTION):
+                raise FieldError((), f"there is no {self.phase} without workload.requests")
+            if self.awaited_operation is not None:
+                raise FieldError(("operation",), "has no effect without workload.requests")
+        require_below(("rank",), self.rank, scenario.topology.ranks, "rank")
+        super().check_against(scenario)
+
+    def wait_can_cause(self, symptom: Symptom, duration_s: float | None) -> bool:
+        """`can_cause`, for a fault that holds its rank up for that long (None: for ever)."""
+        # A rank that has come to a later step is no longer held up by its fault.
+        is_over = duration_s is not None and (symptom.step or 0) > self.last_step + 1
+        return not is_over and symptom.can_follow_a_wait(duration_s)
+
+    @classmethod
+    def draw_phases(cls, draw: TrialDraw) -> list[Phase]:
+        """Start-up is avoided, since a stall there waits out the deadlines that compilers need."""
+        in_a_step = STEP_PHASES if draw.scenario.workload.requests else ROUND_PHASES
+        return [phase for phase in cls.phases if phase in in_a_step] or list(cls.phases)
+
+    @classmethod
+    def draw_target(cls, draw: TrialDraw, when: Keys) -> Keys:
+        return {"rank": draw.below(draw.scenario.topology.ranks)}
+
+    @classmethod
+    def expectation(cls, keys: Keys) -> Keys:
+        """It names the step, so that an earlier failure of the same kind does not pass for it."""
+        where = {"step": keys.get("step"), "culprit": {"rank": keys["rank"]}}
+        return super().expectation(keys) | where
+
+    @model_validator(mode="after")
+    def _fits_its_phase(self) -> RankFault:
+        self.check_phase()
+        if self.phase is Phase.SYNC and self.layer:
+            raise FieldError(("layer",), "sync comes before the layers: leave layer out")
+        return self
+
+
+class RepeatingFault(RankFault):
+    """Fires again in every step up to and including `until_step`."""
+
+    until_step: Index | None = None
+
+    @property
+    def last_step(self) -> int:
+        return self.step if self.until_step is None else self.until_step
+
+    @model_validator(mode="after")
+    def _ends_after_it_starts(self) -> RepeatingFault:
+        if self.until_step is not None and self.phase in START_PHASES:
+            raise FieldError(("until_step",), f"{self.phase} happens once: leave until_step out")
+        if self.last_step < self.step:
+            raise FieldError(("until_step",), f"must not be before step {self.step}")
+        return self
+
+
+class GpuFault(RankFault):
+    """Needs a CUDA context, which a rank has from warm-up on."""
+
+    phases: ClassVar[tuple[Phase, ...]] = (Phase.WARMUP, Phase.GRAPH_CAPTURE, *STEP_PHASES)
+    needs_gpu = True
+
+
+def rank_faults(faults: Sequence[Fault], rank: int) -> dict[int, RankFault]:
+    """The faults that this rank fires on itself, by their index."""
+    return {
+        index: fault
+        for index, fault in enumerate(faults)
+        if isinstance(fault, RankFault) and fault.rank == rank
+    }
