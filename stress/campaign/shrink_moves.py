@@ -18,7 +18,7 @@ from stress.scenario.schema import Scenario
 from stress.softnic.holds import holds_of
 from stress.traffic.plan import Plan
 
-# Planning is quick, and not free.
+# Walking the plan further than this would take too long.
 _MAX_PLANNED_STEPS = 20_000
 _SMALL_HIDDEN = 128
 _LATEST_HOLDS, _SINGLE_HOLDS = 6, 3
@@ -193,7 +193,7 @@ def _fewer_tokens(seen: Witnessed) -> Iterator[Data]:
 
 
 def _same_edge(count: int, capacity: int, room: int) -> int:
-    """Bugs live at the edges: in a smaller buffer a batch stays empty, not full, full or over."""
+    """In a smaller buffer, a batch stays empty, partly full, full or over, as bugs need."""
     if count >= capacity:
         return room + (count > capacity)
     return min(count, max(1, room - 1))

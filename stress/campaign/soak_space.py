@@ -26,7 +26,8 @@ from stress.scenario.overrides import apply_override
 from stress.scenario.problems import FieldError
 from stress.scenario.schema import Scenario
 
-# What is still untried may not go together, so later attempts at a draw lean less and less.
+# Early attempts at a draw prefer untried values and pairs. Those may not go together, so later
+# attempts prefer them less.
 _UNTRIED_FIRST, _LEANING, _ATTEMPTS = 10, 30, 150
 _PULL_OF_A_NEW_PAIR = 2.0
 _KERNEL_ERRORS = (FailureKind.LAUNCH_FAILURE, FailureKind.ILLEGAL_ADDRESS)
@@ -118,7 +119,8 @@ class Space:
         self, random: Random, drawn: Tried, attempt: int, healthy: bool, forced: Cell | None = None
     ) -> Cell:
         cell = dict(forced or {})
-        # The case says which axes there are. Those that come late can lean the most.
+        # The case comes first, since it says which axes there are. The rest are shuffled, since
+        # an axis that is drawn late can favour the most untried pairs.
         for one in sorted(self.dimensions, key=lambda one: (one.name != CASE, random.random())):
             if one.name in cell or not (one.name == CASE or cell.get(CASE) in one.cases):
                 continue

@@ -50,7 +50,7 @@ class Conductor:
         self._fleet = fleet
         self._record = record
         self._scheduled: dict[int, _ScheduledFault] = {}
-        # Until then the ranks were kept waiting by us, which is no stall.
+        # Until this time the ranks were waiting for a fault to fire, which is not a stall.
         self.held_until_s = 0.0
         # Faults that did not act, or may still be in force.
         self.problems: list[str] = []

@@ -8,6 +8,7 @@ import pytest
 
 from stress.campaign.soak_axes import batch_sizes, boundaries
 from stress.campaign.soak_coverage import Tried
+from stress.campaign.soak_faults import is_lethal
 from stress.campaign.soak_loading import load_campaign, load_text
 from stress.errors import BadInput
 from stress.limits import predict
@@ -29,7 +30,8 @@ def test_a_built_in_tries_every_value_soon_within_the_limits_and_replays(name):
     tried = {value for trial in trials for value in trial.cell.items()}
     assert tried == {(one.name, name) for one in loaded.space.dimensions for name in one.choices}
     followers = [after for one, after in itertools.pairwise(trials) if one.lethal]
-    assert {(one.lethal, any(one.scenario.tokens)) for one in followers} == {(False, True)}
+    assert bool(followers) == any(is_lethal(*draw) for draw in loaded.space.soak.faults.items())
+    assert all(not one.lethal and any(one.scenario.tokens) for one in followers)
     assert not predict(loaded.space.reference.scenario)
     assert draws(load_text(loaded.text, "stored.yaml").space, 6) == trials[:6]
 
