@@ -1,4 +1,4 @@
-"""The lab's side of `stress.faults.network`: one connection, one fault, undone when it closes."""
+"""The lab's side of a `LabLease`: one connection holds one fault, undone when it closes."""
 
 import contextlib
 import json

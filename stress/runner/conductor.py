@@ -74,8 +74,8 @@ class Conductor:
         # Faults of one place fire in order, and all before any rank goes on: a node that the
         # first has frozen would never come to the second's gate.
         for entry in due:
-            if may_fire and not (entry.started or entry.settled):
-                self._start(entry)
+            if not (entry.started or entry.settled):
+                self._start(entry, may_fire)
             if entry.started and not entry.settled:
                 return
         for entry in due:
@@ -107,16 +107,16 @@ class Conductor:
                     entry, FaultUpdate("stuck", "it was still being undone when the run ended")
                 )
 
-    def _start(self, entry: _ScheduledFault) -> None:
+    def _start(self, entry: _ScheduledFault, may_fire: bool) -> None:
         fired = (self._scenario.faults[index] for index in self._record.fired)
         dead = {*self._fleet.lost, *(one.killed_node for one in fired)}
         node = entry.fault.stopped_node
         if node is not None and node in dead:
             self._take(entry, FaultUpdate("failed", f"node {node} was already dead"))
-            return
-        entry.started = True
-        entry.active.start()
-        self._listen(entry)
+        elif may_fire:
+            entry.started = True
+            entry.active.start()
+            self._listen(entry)
 
     def _fired_order(self, entry: _ScheduledFault) -> tuple[int, int, int, int]:
         fault = entry.fault
