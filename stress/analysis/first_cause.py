@@ -3,6 +3,7 @@
 import math
 
 from stress.analysis.evidence import Evidence
+from stress.faults.base import TIMEOUTS as TIMEOUTS
 from stress.history.records import FailureRow
 from stress.kinds import FailureKind, Phase
 from stress.markers import position as at
@@ -10,7 +11,6 @@ from stress.markers.position import Stage
 from stress.markers.status import RankStatus
 
 # A rank says these of its peers, or of the way to them.
-TIMEOUTS = (FailureKind.STALL, FailureKind.EP_TIMEOUT, FailureKind.COLLECTIVE_TIMEOUT)
 _COMPLAINTS = (
     *TIMEOUTS,
     FailureKind.NETWORK_ERROR,

@@ -12,10 +12,6 @@ from stress.kinds import Phase
 from stress.scenario.schema import Scenario
 from stress.traffic.routing import draw_pool
 
-# A low-latency message has a header, which DeepEP counts for FP8.
-_HEADER_BYTES = 16
-_V1_NVLINK_RANKS = 8
-
 
 class Speed:
     """Running totals of the summaries in `phases`."""
@@ -69,22 +65,16 @@ class Speed:
     def _row_bytes(self) -> tuple[int, int]:
         scenario = self._scenario
         dispatch, combine = scenario.row_bytes
-        if scenario.backend == "deepep-ll" and scenario.model.dtype == "fp8":
-            dispatch += _HEADER_BYTES
-        if scenario.backend == "deepep-v2":
-            # An int64 index and an FP32 weight for each choice.
-            dispatch += 12 * scenario.model.num_topk
-        return dispatch, combine
+        return dispatch + scenario.backend_info.row_header_bytes(scenario), combine
 
     @functools.cached_property
     def _rdma_rows(self) -> float | None:
         """V1 sends a token once to each node that it has an expert on, its own included."""
         scenario = self._scenario
-        if scenario.backend != "deepep" or scenario.topology.ranks <= _V1_NVLINK_RANKS:
+        group = scenario.backend_info.forwarding_group_ranks
+        if group is None or scenario.topology.ranks <= group:
             return None
         if scenario.workload.requests is not None:
             return None
-        nodes = np.sort(
-            draw_pool(scenario).experts // (scenario.experts_per_rank * _V1_NVLINK_RANKS)
-        )
+        nodes = np.sort(draw_pool(scenario).experts // (scenario.experts_per_rank * group))
         return float((1 + (np.diff(nodes) != 0).sum(axis=1)).mean() * np.mean(scenario.tokens))

@@ -49,9 +49,11 @@ class Observed:
 def transport_of(scenario: Scenario, gpus: Mapping[int, str], observed: Observed | None) -> Carrier:
     """`gpus` has each rank's GPU. Between hosts if there are several, and else between ranks."""
     cards = len(set(gpus.values()))
-    posing_as_hosts = scenario.backend == "nccl" and cards < len(gpus)
-    if scenario.backend == "gloo":
-        return Carrier(name="tcp", proved=True, evidence="Gloo sends over sockets")
+    posing_as_hosts = scenario.backend_info.uses_nccl_collectives and cards < len(gpus)
+    if scenario.backend_info.uses_tcp:
+        return Carrier(
+            name="tcp", proved=True, evidence=f"{scenario.backend.capitalize()} sends over sockets"
+        )
     if cards == 1 and not posing_as_hosts:
         return Carrier(name="local", proved=True, evidence="every rank is on one GPU")
     if observed is None:

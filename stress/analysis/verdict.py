@@ -10,7 +10,6 @@ from stress.analysis.wording import counted, numbered
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind, Outcome, Verdict
 from stress.markers.status import RankStatus
-from stress.scenario.rank_faults import Corrupt
 from stress.scenario.schema import ExpectedCulprit, Scenario
 
 
@@ -70,7 +69,7 @@ def judge(scenario: Scenario, happened: Happened) -> tuple[Verdict, str]:
         return Verdict.FAIL, f"the run was clean, and expected {'; '.join(differences)}"
     if failure is not None:
         return Verdict.PASS, f"as expected: {_named(happened)}"
-    if any(isinstance(fault, Corrupt) for fault in scenario.faults):
+    if any(fault.flips_a_checked_bit for fault in scenario.faults):
         return Verdict.FAIL, "a bit was flipped, and no check noticed"
     every = scenario.workload.check_every
     checks = "every row checked" if every == 1 else f"only 1 step in {every} checked"

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from stress.analysis.masks import MASKED
 from stress.history.records import FailureRow
 from stress.kinds import FailureKind
-from stress.scenario.rank_faults import Corrupt, KernelFault, Skip
 from stress.scenario.schema import Scenario
 
 
@@ -19,7 +18,7 @@ def wrong_data_beside(
     for row in seen if scenario.faults or first.mismatch != MASKED else ():
         if row.mismatch == MASKED:
             return row
-    spoilers = [fault for fault in scenario.faults if isinstance(fault, Corrupt | Skip)]
+    spoilers = [fault for fault in scenario.faults if fault.spoils_data]
     if first.kind == FailureKind.WRONG_RESULT:
         # Data that was wrong before any fault spoiled it must not pass for that fault's effect.
         step = -1 if first.step is None else first.step
@@ -29,7 +28,7 @@ def wrong_data_beside(
         return None
     # Shrink mode has its own rule. On one card, a kernel's fault cuts its neighbours' waits short.
     is_a_loss = first.kind in (FailureKind.PROCESS_DIED, FailureKind.STALL)
-    kernel_failed = any(isinstance(fault, KernelFault) for fault in scenario.faults)
+    kernel_failed = any(fault.fails_a_kernel for fault in scenario.faults)
     if spoilers or (scenario.survives and is_a_loss) or (kernel_failed and shared_gpus):
         return None
     return min(

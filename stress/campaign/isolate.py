@@ -151,7 +151,7 @@ class _Isolation:
         return GroupTrial(hosts, passed, step_s, link_of(result), _reason(result), result.path)
 
     def _startup_s(self, hosts: Group) -> float | None:
-        own = self._plan.scenario is None and self._scenario.backend == "gloo"
+        own = self._plan.scenario is None and self._scenario.backend_info.uses_tcp
         chosen = any(override.startswith("deadlines") for override in self._plan.overrides)
         warm = len(hosts) > 1 and self._pool.is_warm(hosts)
         return WARM_GLOO_STARTUP_S if own and warm and not chosen else None

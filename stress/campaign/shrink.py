@@ -13,6 +13,7 @@ from stress.campaign.series import CutShort, RunSeries, Session
 from stress.campaign.settings import changes
 from stress.campaign.shrink_search import Search, size_in_words, size_of
 from stress.errors import BadInput
+from stress.fields.steps import STEP_PHASES
 from stress.history.reader import Folder
 from stress.history.results.base import run_id_in
 from stress.history.results.outline import ResultOutline
@@ -21,7 +22,6 @@ from stress.history.results.series import ScenarioSize, ShrinkResult
 from stress.kinds import FailureKind, Verdict
 from stress.runner.folder import UNFINISHED
 from stress.scenario.loading import load_scenario
-from stress.scenario.rank_faults import STEP_PHASES
 from stress.scenario.schema import Expect, Scenario
 from stress.scenario.topology import Require
 

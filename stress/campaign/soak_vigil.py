@@ -19,8 +19,6 @@ from stress.machine.usage import NodeUsage, give_back_free_memory, usage_of
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Progress
 from stress.scenario.campaign import Soak
-from stress.scenario.cluster_faults import FreezeNode, KillNode
-from stress.scenario.rank_faults import FillMemory
 from stress.scenario.schema import Scenario
 
 if TYPE_CHECKING:
@@ -87,7 +85,7 @@ class ResourceMonitor:
             return []
         self._gpus = gpus() if result.gpus else set()
         fired = (f for f, one in zip(scenario.faults, result.faults, strict=True) if one.fired)
-        struck = {fault.node for fault in fired if isinstance(fault, KillNode | FreezeNode)}
+        struck = {fault.stopped_node for fault in fired}
         nodes = [node for node in fleet.nodes if node not in struck]
         end_s = time.monotonic() + self._soak.grace
         while True:
@@ -214,9 +212,9 @@ def may_grow(scenario: Scenario, metric: Metric) -> bool:
     """An allocator's cache grows with each new size of batch, and on a GPU of what arrives."""
     if metric is Metric.FILE_DESCRIPTORS:
         return False
-    if scenario.workload.requests or any(isinstance(one, FillMemory) for one in scenario.faults):
+    if scenario.workload.requests or any(one.fills_gpu_memory for one in scenario.faults):
         return True
-    has_fixed_sizes = scenario.workload.cuda_graph or scenario.backend == "deepep-ll"
+    has_fixed_sizes = scenario.workload.cuda_graph or scenario.backend_info.has_fixed_shapes
     return metric is Metric.GPU_MEMORY and not has_fixed_sizes
 
 

@@ -1,19 +1,20 @@
 """`epstress lab`: run a command on the head of a multi-node cluster on this machine."""
 
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING
 
 import click
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from stress.errors import BadInput
-from stress.faults.network import Request, network_request
+from stress.faults.link import NetworkFault
+from stress.faults.network import LabRequest
+from stress.faults.registry import fault_kinds, one_of
 from stress.lab.entry import run_in_lab
 from stress.lab.wiring import MAX_NODES
-from stress.scenario.cluster_faults import AnyNetworkFault
 from stress.scenario.document import dotted, parse, printable
 from stress.scenario.explain import explain
-from stress.scenario.problems import ByKind, FieldError
+from stress.scenario.problems import FieldError
 from stress.scenario.schema import Scenario
 from stress.scenario.topology import Topology
 from stress.scenario.units import Section
@@ -46,11 +47,19 @@ def command(nodes: int, faults: tuple[str, ...], words: tuple[str, ...]) -> int:
     return run_in_lab(nodes, standing, list(words) or [os.environ.get("SHELL") or "/bin/sh"])
 
 
+if TYPE_CHECKING:
+    AnyNetworkFault = NetworkFault
+else:
+    AnyNetworkFault = one_of(
+        fault for fault in fault_kinds().values() if issubclass(fault, NetworkFault)
+    )
+
+
 class _Standing(Section):
-    fault: Annotated[AnyNetworkFault, Field(discriminator="kind"), ByKind]
+    fault: AnyNetworkFault
 
 
-def _standing_fault(text: str, nodes: int) -> Request:
+def _standing_fault(text: str, nodes: int) -> LabRequest:
     source = f"--fault {printable(text)[:80]}"
     try:
         fault = _Standing(fault=parse(text, source, numbered=False).root).fault
@@ -62,4 +71,7 @@ def _standing_fault(text: str, nodes: int) -> Request:
         raise BadInput(f"{source}: {dotted(error.path)}: {error}") from None
     if fault.model_fields_set & {"step", "layer", "phase"}:
         raise BadInput(f"{source}: it stands from the start, so it has no step, layer or phase.")
-    return network_request(fault, range(nodes))
+    request = fault.lab_request({node: node for node in range(nodes)})
+    if request is None:
+        raise BadInput(f"{source}: a lab cannot apply {fault.kind}.")
+    return request

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from stress.backends.registry import backend_spec
 from stress.deployment.settings import JobSettings
 from stress.kinds import Phase
 from stress.scenario.schema import MAX_TOKENS
@@ -58,8 +59,8 @@ def capacity(job: JobSettings) -> ScenarioValue[int]:
 
 def tokens(job: JobSettings, backend_name: str, phase: Phase) -> ScenarioValue[int]:
     """How many tokens a busy rank sends in one step."""
-    if backend_name == "deepep-ll" or phase is Phase.DECODE:
-        limit = capacity(job).value if backend_name == "deepep-ll" else MAX_TOKENS
+    if backend_spec(backend_name).has_fixed_shapes or phase is Phase.DECODE:
+        limit = capacity(job).value if backend_spec(backend_name).has_fixed_shapes else MAX_TOKENS
         batch = job.number("graph_batch") or job.number("requests")
         if batch and batch <= limit:
             return stated(batch, job, "graph_batch", "requests")

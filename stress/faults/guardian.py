@@ -176,6 +176,3 @@ def _signal(processes: list[Process], number: int) -> None:
         if now is not None and now.start_ticks == process.start_ticks:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, number)
-
-
-Guard, Order = FaultProcess, ProcessOrder

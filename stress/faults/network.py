@@ -10,7 +10,6 @@ import json
 import os
 import select
 import socket
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -39,11 +38,6 @@ class LabRequest:
     rate_bytes_per_s: float = 0.0
     down_s: float = 0.0
     up_s: float = 0.0
-
-
-def network_request(fault: Any, lab_nodes: Sequence[int]) -> LabRequest:
-    request: LabRequest = fault.lab_request(dict(enumerate(lab_nodes)))
-    return request
 
 
 def lab_node() -> int | None:
@@ -122,7 +116,3 @@ class LabLease:
 
 def both_ways(a: int, b: int) -> tuple[tuple[int, int], ...]:
     return ((a, b), (b, a))
-
-
-Lease = LabLease
-Request = LabRequest

@@ -24,7 +24,7 @@ def data_network_for(scenario: Scenario) -> tuple[str, str | None]:
     declared = scenario.topology.data_interface
     wanted = declared or os.environ.get(VARIABLE)
     chosen = _find(wanted) if wanted else data_network()
-    variable = "GLOO_SOCKET_IFNAME" if scenario.backend == "gloo" else "NCCL_SOCKET_IFNAME"
+    variable = scenario.backend_info.interface_variable
     setting = {**os.environ, **scenario.env}.get(variable)
     allowed = _allowed_by(variable, setting) if setting else {}
     if not allowed or chosen[1] in allowed:

@@ -7,15 +7,17 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
-from stress.launch.testimony import _FATAL_WHEN_PRINTED
+from stress.launch.testimony import FATAL_WHEN_PRINTED
+from stress.triage.decode.matching import CUES
+from stress.triage.decode.signatures.model import LogSignature, MessageRole, squeeze
 from stress.triage.pages import Cues
-from stress.triage.signatures import CUES, Role, Signature, squeeze
 
 # With no `unless`, a signature that fits a line also fits any text that holds the line.
 _FATAL = [
     (cue, dataclasses.replace(signature, unless=""))
     for cue, signature in CUES
-    if signature.kind in _FATAL_WHEN_PRINTED and signature.role not in (Role.WARNING, Role.HINT)
+    if signature.kind in FATAL_WHEN_PRINTED
+    and signature.role not in (MessageRole.WARNING, MessageRole.HINT)
 ]
 # A longer line is read in pieces that overlap by half, since a message can follow a progress bar.
 _PIECE_CHARACTERS = 1000
@@ -34,7 +36,9 @@ def alarming_lines(block: bytes) -> Iterator[str]:
                 yield piece
 
 
-def _fitting(text: str, known: Sequence[tuple[str, Signature]]) -> list[tuple[str, Signature]]:
+def _fitting(
+    text: str, known: Sequence[tuple[str, LogSignature]]
+) -> list[tuple[str, LogSignature]]:
     squeezed = squeeze(text)
     return [(cue, one) for cue, one in known if cue in squeezed and one.accepts(squeezed)]
 

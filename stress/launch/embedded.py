@@ -18,7 +18,6 @@ from stress.launch.forks import Breeder
 from stress.launch.heap import one_heap_here
 from stress.launch.janitor import IN_ORDER, OWNER_VARIABLE
 from stress.launch.reports import Launch, interface_defaults
-from stress.scenario.cluster_faults import FreezeNode, KillNode
 from stress.scenario.schema import Scenario
 
 # Without both, Ray sends a usage report.
@@ -70,7 +69,7 @@ class EmbeddedRay:
     def launch_for(self, scenario: Scenario) -> Launch:
         launch = dataclasses.replace(self._surroundings, env=dict(scenario.env))
         # A fault on a node acts on what descends from its agent.
-        on_nodes = any(isinstance(fault, KillNode | FreezeNode) for fault in scenario.faults)
+        on_nodes = any(fault.stopped_node is not None for fault in scenario.faults)
         if self._breeder is None or self._breeder.launch != launch or on_nodes:
             return launch
         return dataclasses.replace(launch, breeder=self._breeder.path)

@@ -13,7 +13,7 @@ from stress.triage.live import awaited_ranks, classify_line, classify_text, is_d
 from stress.triage.origin import origin_in
 
 # Libraries also print alarming lines that they recover from. After these, none goes on.
-_FATAL_WHEN_PRINTED = (
+FATAL_WHEN_PRINTED = (
     FailureKind.EP_TIMEOUT,
     FailureKind.EP_ASSERTION,
     FailureKind.DEVICE_ASSERT,
@@ -40,13 +40,13 @@ class Testimony:
         line = line[:_MAX_MESSAGE_CHARACTERS]
         self._last_words.append((time_s, line))
         kind = classify_line(line)
-        if kind not in _FATAL_WHEN_PRINTED or len(self._told) >= _MAX_LINES_KEPT:
+        if kind not in FATAL_WHEN_PRINTED or len(self._told) >= _MAX_LINES_KEPT:
             return
         topology = self._scenario.topology
         awaited = awaited_ranks(
             line,
             self._rank,
-            self._nvlink_ranks(),
+            self._scenario.backend_info.nvlink_ranks(self._scenario),
             num_ranks=topology.ranks,
             num_experts=self._scenario.model.physical_experts,
         )
@@ -90,12 +90,6 @@ class Testimony:
         node = self._scenario.topology.node_of(self._rank)
         row = FailureRow(rank=self._rank, node=node, source=source, time_s=time_s, **fields)
         self.observations.append(row)
-
-    def _nvlink_ranks(self) -> int:
-        """V1 counts in eights whatever the hosts are."""
-        topology = self._scenario.topology
-        is_v1 = self._scenario.backend in ("deepep", "deepep-ll", "deepep-auto")
-        return min(8, topology.ranks) if is_v1 else topology.ranks_per_node
 
 
 def _signal_name(number: int) -> str:

@@ -5,9 +5,12 @@ From the top: stage (3 bits), step (36), layer (12), point (12).
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import TYPE_CHECKING
 
 from stress.kinds import Phase
-from stress.scenario.schema import Scenario
+
+if TYPE_CHECKING:
+    from stress.scenario.schema import Scenario
 
 STAGE_SHIFT, STEP_SHIFT, LAYER_SHIFT = 60, 24, 12
 STEP_MASK, LAYER_MASK, POINT_MASK = 2**36 - 1, 2**12 - 1, 2**12 - 1
@@ -145,7 +148,7 @@ class Schedule:
     attention_tp: int = 0
 
     @classmethod
-    def of(cls, scenario: Scenario) -> "Schedule":
+    def of(cls, scenario: "Scenario") -> "Schedule":
         workload = scenario.workload
         attention_tp = 0 if workload.requests is None else scenario.scheduler.attention_tp
         return cls(scenario.model.layers, workload.microbatches, workload.cuda_graph, attention_tp)

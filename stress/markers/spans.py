@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from stress.fields.steps import STEP_PHASES
 from stress.kinds import Phase
 from stress.markers import position as at
 from stress.markers.position import Point, Schedule, Stage
 from stress.markers.ring import POSITION, TIME, VALUE
-from stress.scenario.rank_faults import STEP_PHASES
 
 # A span is four words: the position of its enter marker, both times, and the exit's value.
 ENTER_NS, EXIT_NS, ROWS = 1, 2, 3

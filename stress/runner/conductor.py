@@ -81,7 +81,7 @@ class Conductor:
         for entry in due:
             entry.released = True
             # A frozen agent gets this when it wakes.
-            self._fleet.call_all("release", entry.index, timeout_s=0)
+            self._fleet.call_all("inject", entry.index, timeout_s=0)
 
     def count_packets(self) -> None:
         """Called before any probe or stop, since only the run's own packets show a fault acting."""
@@ -148,6 +148,7 @@ class Conductor:
             self._record.retract_firing(entry.index)
         elif update.event == "stuck":
             self.problems.insert(0, f"{entry.name} may still be in force: {update.detail}")
+            self._record.stuck_faults.insert(0, self.problems[0])
         else:
             self._note(entry, FaultEvent.UNDONE)
 

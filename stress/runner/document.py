@@ -132,6 +132,7 @@ def _result(
             FaultStatus(kind=fault.kind, fired=index in happened.fired)
             for index, fault in enumerate(scenario.faults)
         ],
+        stuck_faults=record.stuck_faults,
         speed=None if speed is None else RunSpeed(**speed),
         placement=placement,
         hardware=HardwareFindings(**hardware.findings()),

@@ -19,8 +19,6 @@ from stress.runner.record import Recorder
 from stress.runner.soft_nic import NicFailed, SoftNic
 from stress.runner.survey import Survey
 from stress.runner.watch import Watch
-from stress.scenario.cluster_faults import FreezeNode
-from stress.scenario.rank_faults import Delay, Freeze, Hang, SmContention
 from stress.scenario.schema import Scenario
 from stress.softnic.counters import Counters
 
@@ -188,7 +186,7 @@ class Inquest:
     def _stop_thawed_nodes(self) -> None:
         """They could not be stopped with the others, and hold the last of their ranks' logs."""
         faults = (self._scenario.faults[index] for index in self._record.fired)
-        frozen = {fault.node for fault in faults if isinstance(fault, FreezeNode)}
+        frozen = {fault.frozen_node for fault in faults}
         if self._before_stop is None or not frozen & self._before_stop.silent_nodes:
             return
         reports = self._fleet.call_all("stop", True, _THAWED_STOP_S, timeout_s=_THAWED_STOP_S + 1)
@@ -212,8 +210,7 @@ class Inquest:
             return deadlines.linger
         shortest_s = min(deadlines.step, deadlines.warmup, deadlines.startup)
         asked_for = any(
-            isinstance(fault, Freeze | Hang | Delay | SmContention | FreezeNode)
-            and (fault.duration is None or fault.duration >= shortest_s)
+            fault.stall_s >= shortest_s
             for fault in (scenario.faults[index] for index in self._record.fired)
         )
         return scenario.patience_s if first.kind == FailureKind.STALL and not asked_for else 0.0

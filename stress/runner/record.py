@@ -37,6 +37,8 @@ class Recorder:
         self.observations: list[FailureRow] = []
         self._detected_after_s: list[float] = []
         self.fired: set[int] = set()
+        # A sentence for each fault that could not be undone.
+        self.stuck_faults: list[str] = []
         self._fault_events: list[FaultRow] = []
         self.traffic = Traffic(scenario, history)
         # Each node's NVLink domain.

@@ -11,6 +11,7 @@ from stress.analysis.transport import soft_transport, transport_of
 from stress.analysis.verdict import Happened
 from stress.analysis.wrong_data import wrong_data_beside
 from stress.errors import BadInput, CannotStart
+from stress.fields.steps import START_PHASES
 from stress.history.lasting import why_it_vanishes
 from stress.history.records import FailureRow, RunRow
 from stress.kinds import Outcome, Verdict
@@ -26,7 +27,6 @@ from stress.runner.interrupt import Interrupt, Interrupted
 from stress.runner.record import Recorder
 from stress.runner.rerun import RUN_ID, find_faulty_operation
 from stress.runner.soft_nic import NicFailed, SoftNic
-from stress.scenario.rank_faults import START_PHASES
 from stress.scenario.schema import Scenario
 
 if TYPE_CHECKING:

@@ -146,7 +146,9 @@ class SoftNic:
         return self.status.problem is None and is_heard
 
     def _ask(self, question: Question, timeout_s: float = _ANSWER_S) -> Status | None:
-        status: Status | None = self._fleet.call("ask_nic", {0: [question]}, timeout_s).get(0)
+        status: Status | None = self._fleet.call("ask", {0: ["ask_nic", question]}, timeout_s).get(
+            0
+        )
         self._take(status)
         return status if status is None or status.problem is None else None
 

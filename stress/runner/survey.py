@@ -57,8 +57,8 @@ class Survey:
         return tuple(sorted(paths, key=lambda path: (path.source, path.target, path.addresses)))
 
     def _is_on_tcp(self) -> bool:
-        if self._scenario.backend != "nccl":
-            return self._scenario.backend == "gloo"
+        if not self._scenario.backend_info.uses_nccl_collectives:
+            return self._scenario.backend_info.uses_tcp
         # NCCL uses sockets if it is told to, or finds no library or plug-in for RDMA.
         return all(
             facts.get("env", {}).get("NCCL_IB_DISABLE") == "1"

@@ -6,8 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from stress.scenario.numerals import DecimalMark
 from stress.scenario.problems import ByKind, FieldError
-from stress.scenario.units import MAX_LENGTH as MAX_LENGTH
-from stress.scenario.units import Count, Length, Seconds, Section
+from stress.scenario.units import MAX_LENGTH, Count, Length, Seconds, Section
 
 
 class Fixed(Section):

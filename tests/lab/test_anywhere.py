@@ -163,7 +163,8 @@ def test_a_frozen_node_thaws_when_its_holder_is_killed():
     script = (
         "import sys, time; from stress.faults.guardian import *\n"
         "pid, ticks = map(int, sys.argv[1:])\n"
-        "guard = Guard(Order(kind='freeze_node', agent_pid=pid, agent_start_ticks=ticks))\n"
+        "order = ProcessOrder(kind='freeze_node', agent_pid=pid, agent_start_ticks=ticks)\n"
+        "guard = FaultProcess(order)\n"
         "guard.start(); time.sleep(120)"
     )
     with subprocess.Popen(["sh", "-c", "cat; true"], stdin=subprocess.PIPE) as node:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from stress.faults.network import Lease, Request, both_ways
+from stress.faults.network import LabLease, LabRequest, both_ways
 from stress.launch.cluster import Cluster
 from stress.runner.checkup import examine
 from stress.runner.interrupt import Interrupt
@@ -38,7 +38,9 @@ def on_head_run(out, *scenarios):
 def on_head_isolate(out, throttled_paths):
     with contextlib.ExitStack() as faults:
         if throttled_paths:
-            faults.enter_context(Lease(Request("throttle", throttled_paths, rate_bytes_per_s=1e6)))
+            faults.enter_context(
+                LabLease(LabRequest("throttle", throttled_paths, rate_bytes_per_s=1e6))
+            )
         # These deadlines leave a busy machine room. No fault here makes a trial wait for one.
         settings = ["deadlines={step: 60s}", "model.layers=1", "workload.duration=0.6s"]
         options = [f"--set={setting}" for setting in (*settings, "workload.tokens_per_rank=32")]

@@ -11,7 +11,7 @@ from dataclasses import asdict
 import pytest
 
 from stress.errors import CannotStart
-from stress.faults.network import Lease, Request, both_ways
+from stress.faults.network import LabLease, LabRequest, both_ways
 from stress.lab import wiring
 from stress.machine.probe import Responder, probe_all
 
@@ -54,7 +54,7 @@ def arrivals(source, target, address=wiring.data_address, count=20):
 
 
 def in_one_way_partition():
-    with Lease(Request("partition", ((1, 2),))) as lease:
+    with LabLease(LabRequest("partition", ((1, 2),))) as lease:
         seen = {
             "cut": len(arrivals(1, 2)),
             "back": len(arrivals(2, 1)),
@@ -71,7 +71,7 @@ def test_a_one_way_partition_cuts_one_direction_of_the_data_network(lab4):
 
 
 def in_arrivals_under(fields):
-    with Lease(Request(paths=both_ways(0, 1), **fields)):
+    with LabLease(LabRequest(paths=both_ways(0, 1), **fields)):
         return arrivals(0, 1, count=1000)
 
 
@@ -96,9 +96,9 @@ def in_probes():
         "print(json.dumps(dataclasses.asdict(probe)))"
     )
     with (
-        Lease(Request("throttle", ((1, 0),), rate_bytes_per_s=1e6)),
-        Lease(Request("throttle", ((2, 0),), rate_bytes_per_s=1e5)),
-        Lease(Request("partition", ((0, 3),))),
+        LabLease(LabRequest("throttle", ((1, 0),), rate_bytes_per_s=1e6)),
+        LabLease(LabRequest("throttle", ((2, 0),), rate_bytes_per_s=1e5)),
+        LabLease(LabRequest("partition", ((0, 3),))),
     ):
         probers = [start(n, script, wiring.data_address(n), *responder.address) for n in (1, 2, 3)]
         broken = [json.loads(prober.communicate()[0]) for prober in probers]
@@ -144,9 +144,9 @@ def eventually(condition, deadline_s=20):
 def in_holder_killed():
     script = (
         "from stress.faults.network import *\n"
-        "held = [Lease(Request('throttle', both_ways(1, 2), rate_bytes_per_s=1e3)),"
-        " Lease(Request('flap', both_ways(0, 1), down_s=9, up_s=9)),"
-        " Lease(Request('freeze_node', node=3))]\n"
+        "held = [LabLease(LabRequest('throttle', both_ways(1, 2), rate_bytes_per_s=1e3)),"
+        " LabLease(LabRequest('flap', both_ways(0, 1), down_s=9, up_s=9)),"
+        " LabLease(LabRequest('freeze_node', node=3))]\n"
         "print(flush=True); input()"
     )
     holder = start(1, script)
@@ -161,7 +161,7 @@ def test_faults_heal_when_their_holder_is_killed(lab4):
 
 
 def in_timed():
-    lease = Lease(Request("partition", both_ways(0, 1), duration_s=0.3))
+    lease = LabLease(LabRequest("partition", both_ways(0, 1), duration_s=0.3))
     return [eventually(lease.ended), rules()]
 
 
@@ -171,7 +171,7 @@ def test_a_fault_with_a_duration_ends_by_itself(lab4):
 
 def in_refusal(fields):
     try:
-        Lease(Request(**fields))
+        LabLease(LabRequest(**fields))
     except CannotStart as error:
         return str(error)
     return "applied"
@@ -185,4 +185,4 @@ def test_the_lab_refuses_a_node_that_it_lacks_and_its_head(lab4):
 def test_network_faults_are_refused_outside_a_lab(monkeypatch):
     monkeypatch.delenv("EPSTRESS_LAB_NODE", raising=False)
     with pytest.raises(CannotStart, match="only inside `epstress lab`"):
-        Lease(Request("partition", both_ways(0, 1)))
+        LabLease(LabRequest("partition", both_ways(0, 1)))

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from stress.backends.registry import backend_spec
 from stress.deployment.scenario_values import ScenarioValue, assumed, stated
 from stress.kinds import FailureKind as Kind
 from stress.kinds import Phase
@@ -78,6 +79,6 @@ def topology(case: TriageCase, backend_name: str) -> tuple[ScenarioValue[int], S
         across = 2
     nodes = max(across, -(-least // size.value))
     allowed = (count for count in _V1_NODES if count >= nodes)
-    nodes = next(allowed, nodes) if backend_name.startswith("deepep") else nodes
+    nodes = next(allowed, nodes) if backend_spec(backend_name).uses_rdma else nodes
     nodes = min(nodes, MAX_RANKS // size.value)
     return assumed(nodes, "the fewest that fit the failure and the ranks in the log"), size

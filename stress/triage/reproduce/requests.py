@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+from stress.backends.registry import backend_spec
 from stress.deployment import scenario_values
 from stress.deployment.scenario_values import ScenarioValue, assumed, stated
 from stress.deployment.settings import JobSettings
 from stress.kinds import FailureKind as Kind
 from stress.kinds import Phase
-from stress.scenario.requests import MAX_LENGTH
 from stress.scenario.serving import Scheduler
+from stress.scenario.units import MAX_LENGTH
 from stress.triage.diagnose import notes
 from stress.triage.diagnosis import TriageCase
 from stress.triage.findings import Observation
@@ -91,7 +92,7 @@ def _scheduler(
         found["attention_tp"] = stated(group, job, "tp")
     if requests := job.number("requests"):
         found["max_num_seqs"] = stated(max(requests // job.attention_dp, 1), job, "requests")
-    if backend == "deepep-ll":
+    if backend_spec(backend).has_fixed_shapes:
         capacity = min(scenario_values.capacity(job).value, _MAX_BATCH)
         found["prefill_chunk"] = assumed(capacity, "no more fit the low-latency buffer")
         seqs = found["max_num_seqs"].value if "max_num_seqs" in found else capacity

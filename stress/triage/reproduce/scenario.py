@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from stress.backends.registry import backend_spec
 from stress.deployment import scenario_values
 from stress.deployment.scenario_values import ScenarioValue, assumed, stated
 from stress.errors import BadInput
@@ -104,7 +105,7 @@ def scenario_text(case: TriageCase, failure: Observation) -> str:
             and (key != "hidden" or number % 128 == 0)
         ):
             draft.values[f"model.{key}"] = stated(number, job, key)
-    if backend.value.startswith("deepep"):
+    if backend_spec(backend.value).uses_rdma:
         draft.values["model.dtype"] = assumed("fp8", "engines dispatch in FP8")
     ranks = nodes.value * size.value
     _even_out_experts(draft, ranks)
@@ -150,7 +151,7 @@ def _add_load(
         values.update(requests.values(case, failure, backend, ranks, STEPS))
     else:
         values["workload.tokens_per_rank"] = scenario_values.tokens(job, backend, failure.phase)
-    if backend == "deepep-ll":
+    if backend_spec(backend).has_fixed_shapes:
         values["workload.max_tokens_per_rank"] = scenario_values.capacity(job)
     routing = assumed({"kind": "zipf", "alpha": 1.2}, "real routing is skewed")
     # With 128 experts or more, each of the first 128 ranks of an even split holds one.
@@ -162,7 +163,7 @@ def _add_load(
     if job.text("two_batch"):
         values["workload.overlap"] = stated("two_batch", job, "two_batch")
     captures = failure.kind is Kind.GRAPH_CAPTURE or failure.phase is Phase.GRAPH_CAPTURE
-    if captures and backend in ("deepep-ll", "deepep-v2"):
+    if captures and backend_spec(backend).enforces_capacity(prefill=True):
         values["workload.cuda_graph"] = ScenarioValue(True, "the failure was in graph capture")
 
 
@@ -172,7 +173,9 @@ def _add_fault(
     values = draft.values
     kind = None if failure.signature in _NOT_INJECTED else _FAULTS.get(failure.kind)
     backend, graphs = values["backend"].value, "workload.cuda_graph" in values
-    if "tokens_per_rank" in failure.message and backend in ("deepep-ll", "deepep-v2"):
+    if "tokens_per_rank" in failure.message and backend_spec(backend).enforces_capacity(
+        prefill=True
+    ):
         kind = "over_capacity" if failure.kind is Kind.EP_ASSERTION else kind
     if kind is None or (kind == "capture_violation" and not graphs):
         found = "any failure of this run is a real one"
@@ -205,11 +208,11 @@ def _add_fault(
         )
     if failure.kind is Kind.EP_TIMEOUT:
         values["deadlines.step"] = ScenarioValue("150s", "longer than DeepEP's own 100 s")
-    if failure.kind is Kind.COLLECTIVE_TIMEOUT and backend == "nccl":
+    if failure.kind is Kind.COLLECTIVE_TIMEOUT and backend_spec(backend).uses_nccl_collectives:
         values["backend_options.timeout"] = assumed("20s", "shorter than the step deadline")
     if failure.kind in _STAND_INS:
         draft.remarks.append(_STAND_INS[failure.kind])
-    elif failure.kind is not Kind.COLLECTIVE_TIMEOUT or backend == "nccl":
+    elif failure.kind is not Kind.COLLECTIVE_TIMEOUT or backend_spec(backend).uses_nccl_collectives:
         values["expect.failure"] = ScenarioValue(str(failure.kind))
     values["expect.culprit"] = ScenarioValue({"rank": target.value})
     draft.remarks.append(
