@@ -32,5 +32,5 @@ lint: $(ENVIRONMENT)
 	.venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@# pip would compile on one core, and mostly what no run imports.
 	-.venv/bin/python -m compileall -qq -j 0 -x '/(botocore|moto|mypy|pip|rllib|sympy|tests|torch)/' .venv/lib
-	.venv/bin/python -c 'import stress.rank.main'
+	.venv/bin/python -c 'import stress.targets.synthetic.rank.main'
 	touch $@

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 
-from stress.rank.job import Job
+from stress.targets.synthetic.rank.job import Job
 
 
 class BareLoop:
@@ -63,11 +63,11 @@ def _rank(job, rank, listener, pipe):
 def _build(job, rank, listener_fd):
     import torch
 
-    from stress.exchange.protocol import Batch
+    from stress.backends.protocol import Batch
     from stress.markers.board import Board
-    from stress.rank.connect import connect
-    from stress.rank.recipe import Recipe
-    from stress.rank.work import blank_batch
+    from stress.targets.synthetic.rank.connect import connect
+    from stress.targets.synthetic.rank.recipe import Recipe
+    from stress.targets.synthetic.rank.work import blank_batch
 
     scenario, recipe = job.scenario, Recipe(job.scenario)
     board = Board.create(scenario.topology.ranks)

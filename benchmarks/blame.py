@@ -17,7 +17,7 @@ from typing import Any
 import pyarrow.parquet as pq
 from blame_trials import DEADLINE_S, SHAPES, TWO_FAULTS, Accusation, Trial, base, faulty, healthy
 
-from stress.faults.network import lab_node
+from stress.faults.actions.lab import lab_node
 from stress.launch.cluster import Cluster
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options, run_scenario

@@ -16,7 +16,7 @@ from collections import Counter
 import click
 
 from stress.analysis.comparison_speed import MIN_RUNS
-from stress.campaign.compare import compare
+from stress.campaign.compare.campaign import compare
 from stress.history.reader import Folder
 from stress.launch.cluster import Cluster
 from stress.runner.interrupt import Interrupt

@@ -13,13 +13,13 @@ import click
 from rich.console import Console
 
 from stress.campaign.series import Session
-from stress.campaign.shrink import Budget, Failed, shrink
-from stress.campaign.sweep import sweep
-from stress.campaign.sweep_arms import arms_of
+from stress.campaign.shrink.campaign import Budget, Failed, shrink
+from stress.campaign.sweep.arms import arms_of
+from stress.campaign.sweep.campaign import sweep
 from stress.history.reader import Folder
 from stress.launch.cluster import Cluster
-from stress.report.shrink import print_shrink
-from stress.report.sweep import print_sweep
+from stress.report.terminal.shrink import print_shrink
+from stress.report.terminal.sweep import print_sweep
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options, run_scenario
 from stress.scenario.loading import parse_scenario

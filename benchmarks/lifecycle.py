@@ -24,8 +24,8 @@ import pyarrow.parquet as pq
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from stress.launch.cluster import Cluster
 from stress.machine.processes import adopt_orphans
+from tests.runner.driver import Driver, wait_until
 from tests.running import ROOT, Runner, command, scenario_file
-from tests.runs.driver import Driver, wait_until
 
 EIGHT = {"nodes": 2, "ranks_per_node": 4}
 ENDLESS = {"steps": None, "duration": "1h"}

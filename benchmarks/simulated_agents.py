@@ -17,15 +17,15 @@ from stress.kinds import Phase
 from stress.launch.agent import POLL_S
 from stress.launch.cluster import Cluster
 from stress.launch.fleet import Fleet
-from stress.launch.ledger import TrafficLedger
 from stress.launch.placement import Placement
-from stress.launch.reports import NodeInfo, NodeReport, RankReport
-from stress.launch.timeline import DETAILED_SPANS, WINDOW_NS
 from stress.machine import monitor
 from stress.machine.counters import COUNTERS, NicSample
 from stress.markers import position as at
 from stress.markers.position import Point, Stage
 from stress.markers.status import RankStatus
+from stress.targets.reports import NodeInfo, NodeReport, RankReport
+from stress.targets.synthetic.ledger import TrafficLedger
+from stress.targets.synthetic.timeline import DETAILED_SPANS, WINDOW_NS
 
 STEPS_PER_S = 100
 PHASES = (Phase.DISPATCH, Phase.EXPERTS, Phase.COMBINE, Phase.GRAPH_REPLAY)

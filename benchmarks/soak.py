@@ -36,7 +36,7 @@ soak:
   faults: {kill: 1, freeze: 1, hang: 1, skip: 1, corrupt: 1}
 """
 SLOWING = """
-backend: tests.campaign.leaking:SlowsDown
+backend: tests.campaign.soak.leaking:SlowsDown
 model: {hidden: 256, num_experts: 32, num_topk: 4}
 workload: {steps: 8, tokens_per_rank: 16}
 """

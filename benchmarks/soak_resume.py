@@ -14,8 +14,8 @@ from xml.etree import ElementTree
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from stress.campaign.soak_coverage import Tried
-from stress.campaign.soak_loading import load_campaign
+from stress.campaign.soak.coverage import Tried
+from stress.campaign.soak.loading import load_campaign
 from stress.scenario.loading import load_scenario
 from tests.lab.harness import Lab
 

@@ -11,7 +11,7 @@ import sys
 import time
 
 from stress.triage.decode.matching import SIGNATURES
-from stress.triage.diagnosis import triage
+from stress.triage.diagnose.diagnosis import triage
 
 GROWTH = 8
 MAX_SLOWDOWN = 2 * GROWTH

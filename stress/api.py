@@ -9,16 +9,16 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
+from stress.backends.protocol import PROTOCOL_VERSION, Batch, Exchange, Received, Setup
 from stress.backends.spec import BackendSpec
 from stress.backends.violation import Violation
 from stress.errors import BadInput, CannotStart
-from stress.exchange.protocol import PROTOCOL_VERSION, Batch, Exchange, Received, Setup
+from stress.fields.problems import FieldError
+from stress.fields.units import Bytes, Count, Seconds, Section
 from stress.history.result import Culprit, Failure, Result
-from stress.scenario.problems import FieldError
 from stress.scenario.schema import Scenario
-from stress.scenario.units import Bytes, Count, Seconds, Section
-from stress.triage.diagnosis import triage
-from stress.triage.findings import Diagnosis
+from stress.triage.diagnose.diagnosis import triage
+from stress.triage.diagnose.findings import Diagnosis
 
 __all__ = [
     "PROTOCOL_VERSION",

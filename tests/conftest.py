@@ -5,6 +5,7 @@ import pytest
 
 from stress.launch.cluster import Cluster
 from stress.launch.embedded import NO_REPORTS
+from tests.node_tree import make_tree, tree  # noqa: F401
 from tests.reblaming import assert_blame_follows_from_stored_evidence
 from tests.running import Runner
 

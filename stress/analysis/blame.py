@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from stress.analysis import fabric
 from stress.analysis import first_cause as causes
-from stress.analysis.evidence import Culprit, Evidence
+from stress.analysis.evidence import Blame, Evidence
 from stress.analysis.first_cause import has_rechecked
 from stress.analysis.links import name_links
 from stress.analysis.load import in_attention, may_be_attending
@@ -24,7 +24,7 @@ HEAVY_LOAD = 2.0
 _MIN_ABSENCE_S = 0.5
 
 
-def blame(evidence: Evidence, first: FailureRow) -> Culprit:
+def blame(evidence: Evidence, first: FailureRow) -> Blame:
     culprit = _by_the_ranks(evidence, first)
     if culprit.kind is not CulpritKind.RANK and lost_nodes(evidence, first):
         return culprit
@@ -44,7 +44,7 @@ def blame(evidence: Evidence, first: FailureRow) -> Culprit:
     return culprit
 
 
-def _by_the_ranks(evidence: Evidence, first: FailureRow) -> Culprit:
+def _by_the_ranks(evidence: Evidence, first: FailureRow) -> Blame:
     if first.source == "markers":
         gaps = [row for row in evidence.observations if row.source == "markers"]
         return _ranks(evidence, [row.rank for row in gaps], *(row.message for row in gaps))
@@ -63,26 +63,26 @@ def _by_the_ranks(evidence: Evidence, first: FailureRow) -> Culprit:
     return absence or _nobody_is_absent(evidence, first)
 
 
-def _ranks(evidence: Evidence, ranks: Iterable[int | None], *reasons: str) -> Culprit:
+def _ranks(evidence: Evidence, ranks: Iterable[int | None], *reasons: str) -> Blame:
     named = sorted({rank for rank in ranks if rank is not None})
     if len(named) == len(evidence.statuses) > 1:
         return _unknown(named, *reasons, "the same is true of every rank, so it sets none apart")
     nodes = tuple(sorted({evidence.node_of(rank) for rank in named}))
-    return Culprit(kind=CulpritKind.RANK, ranks=tuple(named), nodes=nodes, evidence=reasons)
+    return Blame(kind=CulpritKind.RANK, ranks=tuple(named), nodes=nodes, evidence=reasons)
 
 
-def _nodes(evidence: Evidence, nodes: Iterable[int], *reasons: str) -> Culprit:
+def _nodes(evidence: Evidence, nodes: Iterable[int], *reasons: str) -> Blame:
     named = tuple(sorted(nodes))
     ranks = tuple(s.rank for s in evidence.statuses if evidence.node_of(s.rank) in named)
-    return Culprit(kind=CulpritKind.NODE, ranks=ranks, nodes=named, evidence=reasons)
+    return Blame(kind=CulpritKind.NODE, ranks=ranks, nodes=named, evidence=reasons)
 
 
-def _unknown(suspects: Iterable[int | None], *reasons: str) -> Culprit:
+def _unknown(suspects: Iterable[int | None], *reasons: str) -> Blame:
     named = tuple(sorted({rank for rank in suspects if rank is not None}))
-    return Culprit(kind=CulpritKind.UNKNOWN, suspects=named, evidence=reasons)
+    return Blame(kind=CulpritKind.UNKNOWN, suspects=named, evidence=reasons)
 
 
-def _scheduling(evidence: Evidence) -> Culprit:
+def _scheduling(evidence: Evidence) -> Blame:
     rows = [row for row in evidence.observations if row.kind == FailureKind.DP_BATCH_MISMATCH]
     refusing = numbered("rank", sorted({row.rank for row in rows if row.rank is not None}))
     return _unknown(
@@ -92,14 +92,14 @@ def _scheduling(evidence: Evidence) -> Culprit:
     )
 
 
-def _silence(evidence: Evidence, silent: frozenset[int]) -> Culprit:
+def _silence(evidence: Evidence, silent: frozenset[int]) -> Blame:
     reason = f"no heartbeat comes from the agent of {numbered('node', silent)}"
     if len(silent) == evidence.nodes:
         return _unknown((), reason, "none answers, so the driver may be the one that is cut off")
     return _nodes(evidence, silent, reason, "the other agents answer")
 
 
-def _deaths(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Culprit:
+def _deaths(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Blame:
     """An agent may see a rank die just before it dies itself. Then the node has died."""
     deaths = causes.unexplained_deaths(evidence)
     dead_nodes = frozenset(row.node for row in deaths if row.rank is None and row.node is not None)
@@ -110,7 +110,7 @@ def _deaths(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Culp
     return _ranks(evidence, [row.rank for row in deaths], *reasons)
 
 
-def _own_error(evidence: Evidence, first: FailureRow) -> Culprit:
+def _own_error(evidence: Evidence, first: FailureRow) -> Blame:
     assert first.rank is not None
     ranks = {row.rank for row in causes.own_errors(evidence)}
     if first.kind == FailureKind.OUT_OF_MEMORY and (hog := _memory_hog(evidence, first.rank)):
@@ -129,7 +129,7 @@ def _own_error(evidence: Evidence, first: FailureRow) -> Culprit:
     return _ranks(evidence, ranks, f"rank {first.rank} alone failed by itself: {first.message}")
 
 
-def _memory_hog(evidence: Evidence, victim: int) -> Culprit | None:
+def _memory_hog(evidence: Evidence, victim: int) -> Blame | None:
     """On a shared GPU, the rank that finds no memory need not be the one that took it."""
     gpu = evidence.gpus.get(victim)
     sharers = [s for s in evidence.statuses if gpu and evidence.gpus.get(s.rank) == gpu]
@@ -143,7 +143,7 @@ def _memory_hog(evidence: Evidence, victim: int) -> Culprit | None:
     return _ranks(evidence, [hog.rank], reason)
 
 
-def _wrong_data(evidence: Evidence, first: FailureRow) -> Culprit:
+def _wrong_data(evidence: Evidence, first: FailureRow) -> Blame:
     alike = [
         row
         for row in causes.wrong_results(evidence)
@@ -178,7 +178,7 @@ def _have_rechecked(evidence: Evidence, senders: Iterable[int], first: FailureRo
     return all(rank < len(statuses) and has_rechecked(statuses[rank], first) for rank in senders)
 
 
-def _absence(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Culprit | None:
+def _absence(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Blame | None:
     """Blame goes by arrival: the ranks that are inside a call are waiting for one that is not."""
     # What was last heard of a lost node's ranks is out of date.
     live = [s for s in evidence.first_statuses if not (s.ended or evidence.node_of(s.rank) in lost)]
@@ -235,7 +235,7 @@ def _not_arrived(
     return absent or [s for s in away if s.position == furthest_behind]
 
 
-def _nobody_is_absent(evidence: Evidence, first: FailureRow) -> Culprit:
+def _nobody_is_absent(evidence: Evidence, first: FailureRow) -> Blame:
     awaited = {rank for row in evidence.observations for rank in row.awaited}
     unfinished = [s for s in evidence.first_statuses if not s.done]
     behind = min((s.position for s in unfinished), default=at.NOWHERE)

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 
 from stress.analysis.blame import blame
-from stress.analysis.evidence import Culprit, Evidence
+from stress.analysis.evidence import Blame, Evidence
 from stress.analysis.first_cause import first_cause
 from stress.analysis.links import blame_links
 from stress.analysis.silence import lost_nodes
@@ -18,9 +18,9 @@ class Conclusion:
     first: FailureRow
     # Which of the evidence's observations that is.
     index: int
-    culprit: Culprit
+    culprit: Blame
     # With a soft NIC: whom the evidence of a real cluster would have named.
-    culprit_without_queues: Culprit | None = None
+    culprit_without_queues: Blame | None = None
 
 
 def conclude(evidence: Evidence) -> Conclusion:
@@ -39,12 +39,12 @@ def conclude(evidence: Evidence) -> Conclusion:
     )
 
 
-def links_may_tell(evidence: Evidence, culprit: Culprit) -> bool:
+def links_may_tell(evidence: Evidence, culprit: Blame) -> bool:
     """Whether probes and wait edges can add anything. A soft NIC's counters leave them nothing."""
     return culprit.kind is CulpritKind.UNKNOWN and not (evidence.silent_nodes or evidence.nic)
 
 
-def _by_the_links(evidence: Evidence, first: FailureRow) -> Culprit | None:
+def _by_the_links(evidence: Evidence, first: FailureRow) -> Blame | None:
     if evidence.needed_bytes_per_s is None:
         return None
     links = itertools.permutations(range(evidence.nodes), 2)
@@ -54,7 +54,7 @@ def _by_the_links(evidence: Evidence, first: FailureRow) -> Culprit | None:
     return culprit
 
 
-def _without_queues(evidence: Evidence, first: FailureRow) -> Culprit:
+def _without_queues(evidence: Evidence, first: FailureRow) -> Blame:
     assert evidence.nic is not None
     ports = Counters(ports=evidence.nic.ports, after_failure_s=evidence.nic.after_failure_s)
     evidence = replace(evidence, nic=ports)
@@ -64,7 +64,7 @@ def _without_queues(evidence: Evidence, first: FailureRow) -> Culprit:
     return _by_the_timeout_lines(evidence, first) or culprit
 
 
-def _by_the_timeout_lines(evidence: Evidence, first: FailureRow) -> Culprit | None:
+def _by_the_timeout_lines(evidence: Evidence, first: FailureRow) -> Blame | None:
     """The library says whom each rank awaited only when it times out, which may be much later."""
     observations = evidence.observations + evidence.later_observations
     return blame_links(replace(evidence, observations=observations), first, {})

@@ -12,7 +12,7 @@ from stress.softnic.counters import Counters
 
 
 @dataclass(frozen=True, kw_only=True)
-class Path:
+class NetworkPath:
     """A way by which the ranks of one node reach another, or their own."""
 
     source: int
@@ -63,7 +63,7 @@ class Evidence:
     # for the failed call to end in time. The waits are None if the route counts no messages.
     needed_bytes_per_s: float | None = None
     counted_waits: tuple[CountedWait, ...] | None = None
-    paths: tuple[Path, ...] = ()
+    paths: tuple[NetworkPath, ...] = ()
     # What was observed after all the rest was gathered, such as the library's own timeouts.
     later_observations: tuple[FailureRow, ...] = ()
     # With a soft NIC, its counters. They are empty if it did not answer.
@@ -82,7 +82,7 @@ class Evidence:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Culprit:
+class Blame:
     kind: CulpritKind
     ranks: tuple[int, ...] = ()
     nodes: tuple[int, ...] = ()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from stress.analysis.evidence import Evidence
 from stress.analysis.first_cause import TIMEOUTS, trapped_while_waiting
-from stress.analysis.links import Finding
+from stress.analysis.links import LinkFinding
 from stress.analysis.wording import counted
 from stress.history.records import FailureRow
 from stress.softnic.counters import QueueCounters, Spell
@@ -14,7 +14,7 @@ from stress.softnic.counters import QueueCounters, Spell
 _EXPLAINS = 1 / 2
 
 
-def damage(evidence: Evidence) -> list[Finding]:
+def damage(evidence: Evidence) -> list[LinkFinding]:
     """Requests that were lost or altered. Any error of any rank may follow from one."""
     found = []
     for queue in _queues(evidence):
@@ -26,7 +26,7 @@ def damage(evidence: Evidence) -> list[Finding]:
     return found
 
 
-def blockages(evidence: Evidence, first: FailureRow) -> list[Finding]:
+def blockages(evidence: Evidence, first: FailureRow) -> list[LinkFinding]:
     """What stood still when the job did: queue pairs, or with no counters of theirs, ports."""
     if evidence.nic is None or not is_a_timeout(evidence, first):
         return []
@@ -73,7 +73,7 @@ def _explains(evidence: Evidence, *spells: Spell) -> bool:
     return sum(spell.overlap_s(standstill) for spell in spells) >= _EXPLAINS * idle_s > 0
 
 
-def _unanswered_ports(evidence: Evidence) -> Iterator[Finding]:
+def _unanswered_ports(evidence: Evidence) -> Iterator[LinkFinding]:
     """A port does not say who fails to answer, unless only one other node can be meant."""
     assert evidence.nic is not None
     ports = [port for port in evidence.nic.ports if _explains(evidence, port.unanswered)]
@@ -81,10 +81,14 @@ def _unanswered_ports(evidence: Evidence) -> Iterator[Finding]:
     ends = nodes if evidence.nodes > 2 else {0, 1}
     for node in sorted(nodes) if len(ends) == 2 else ():
         (other,) = ends - {node}
-        yield Finding(node, other, f"the ports of node {node} resend packets, and get no answer")
+        yield LinkFinding(
+            node, other, f"the ports of node {node} resend packets, and get no answer"
+        )
 
 
-def _on(evidence: Evidence, queue: QueueCounters, said: str) -> Finding:
+def _on(evidence: Evidence, queue: QueueCounters, said: str) -> LinkFinding:
     ranks = queue.source, queue.target
     reason = f"queue pair {queue.qp} from rank {queue.source} to rank {queue.target}: {said}"
-    return Finding(evidence.node_of(queue.source), evidence.node_of(queue.target), reason, ranks)
+    return LinkFinding(
+        evidence.node_of(queue.source), evidence.node_of(queue.target), reason, ranks
+    )

@@ -17,7 +17,7 @@ _Remark = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Finding:
+class HealthFinding:
     host: str
     severity: str
     message: str
@@ -30,7 +30,7 @@ class Checkup:
     nodes: dict[str, Inventory]
     silent: dict[str, str]
     """The hosts that gave no inventory, and why."""
-    findings: list[Finding]
+    findings: list[HealthFinding]
     differences: list[Difference]
 
     @property
@@ -48,7 +48,7 @@ class Checkup:
 
 def check_up(nodes: Mapping[str, Inventory], silent: Mapping[str, str]) -> Checkup:
     findings = [
-        Finding(host, *remark)
+        HealthFinding(host, *remark)
         for host, node in nodes.items()
         for remark in (*_gpus(node), *_xids(node), *_rdma(node), *_prerequisites(node, nodes))
     ]
@@ -61,7 +61,7 @@ def check_up(nodes: Mapping[str, Inventory], silent: Mapping[str, str]) -> Check
 def _judge(
     nodes: Mapping[str, Inventory],
     silent: Mapping[str, str],
-    findings: list[Finding],
+    findings: list[HealthFinding],
     differing: list[Difference],
 ) -> tuple[Verdict, str]:
     reasons = []

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from stress.analysis.evidence import Culprit, Evidence, Path
+from stress.analysis.evidence import Blame, Evidence, NetworkPath
 from stress.analysis.first_cause import TIMEOUTS
 from stress.analysis.wording import counted, numbered
 from stress.history.records import FailureRow
@@ -27,7 +27,7 @@ Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Finding:
+class LinkFinding:
     """Something wrong on the way from one node to another."""
 
     source: int
@@ -41,7 +41,9 @@ class Finding:
         return min(self.source, self.target), max(self.source, self.target)
 
 
-def bad_paths(paths: Sequence[Path], needed: Mapping[Pair, float]) -> dict[Path, Finding]:
+def bad_paths(
+    paths: Sequence[NetworkPath], needed: Mapping[Pair, float]
+) -> dict[NetworkPath, LinkFinding]:
     """`needed`: from node to node, the bytes per second that would have kept the ranks busy."""
     usual = _usual_rate(paths)
     found = {}
@@ -55,16 +57,16 @@ def bad_paths(paths: Sequence[Path], needed: Mapping[Pair, float]) -> dict[Path,
             reason = f"a rank's connection has had no answer to {path.unanswered} retransmissions"
         if reason and path.source != path.target:
             way = f"node {path.source} to node {path.target} ({' to '.join(path.addresses)})"
-            found[path] = Finding(*ends, f"{way}: {reason}")
+            found[path] = LinkFinding(*ends, f"{way}: {reason}")
     return found
 
 
-def telling_probes(path: Path) -> list[Probe]:
+def telling_probes(path: NetworkPath) -> list[Probe]:
     """A probe that got no rate and saw no flaw neither accuses its path nor clears it."""
     return [p for p in path.probes if p.bytes_per_s is not None or _flaw(p, 0.0, 0.0)]
 
 
-def _usual_rate(paths: Sequence[Path]) -> float:
+def _usual_rate(paths: Sequence[NetworkPath]) -> float:
     rates: dict[bool, list[float]] = {True: [], False: []}
     for path in paths:
         best = max((probe.bytes_per_s or 0.0 for probe in path.probes), default=0.0)
@@ -86,7 +88,7 @@ def _flaw(probe: Probe, slow_below: float, usual: float) -> str | None:
 
 def blame_links(
     evidence: Evidence, first: FailureRow, needed: Mapping[Pair, float]
-) -> Culprit | None:
+) -> Blame | None:
     """For a failure that no rank is to blame for. None if no link shows anything either."""
     if first.kind not in NETWORK_KINDS:
         return None
@@ -102,7 +104,7 @@ def blame_links(
     return _unless_wider(evidence, culprit, {finding.link for finding in findings})
 
 
-def _unless_wider(evidence: Evidence, culprit: Culprit, bad: set[Pair]) -> Culprit:
+def _unless_wider(evidence: Evidence, culprit: Blame, bad: set[Pair]) -> Blame:
     """A link is named only if both its ends have a sound link, and a node if the others have."""
     links: dict[Pair, bool] = {}
     for path in evidence.paths:
@@ -123,12 +125,12 @@ def _unless_wider(evidence: Evidence, culprit: Culprit, bad: set[Pair]) -> Culpr
         return replace(culprit, evidence=reasons)
     suspects = _ranks_on(evidence, [node for link in bad for node in link])
     wider = "so the fault may be wider than the links that were measured"
-    return Culprit(kind=CulpritKind.UNKNOWN, suspects=tuple(suspects), evidence=(*reasons, wider))
+    return Blame(kind=CulpritKind.UNKNOWN, suspects=tuple(suspects), evidence=(*reasons, wider))
 
 
 def name_links(
-    evidence: Evidence, findings: Sequence[Finding], measured: bool, *more_reasons: str
-) -> Culprit:
+    evidence: Evidence, findings: Sequence[LinkFinding], measured: bool, *more_reasons: str
+) -> Blame:
     """Findings are `measured` on each link itself, or else follow from who waits for whom."""
     links = {finding.link for finding in findings}
     reasons = [*_some([finding.reason for finding in findings], 3), *more_reasons]
@@ -143,10 +145,10 @@ def name_links(
         return _culprit(CulpritKind.NODE, _ranks_on(evidence, [node]), [node], *reasons, rest)
     inside = any(a == b for a, b in links)
     rest = "that is inside a node" if inside else "no one link or node explains all of this"
-    return Culprit(kind=CulpritKind.UNKNOWN, suspects=tuple(ranks), evidence=(*reasons, rest))
+    return Blame(kind=CulpritKind.UNKNOWN, suspects=tuple(ranks), evidence=(*reasons, rest))
 
 
-def _common_node(evidence: Evidence, findings: Sequence[Finding], measured: bool) -> int | None:
+def _common_node(evidence: Evidence, findings: Sequence[LinkFinding], measured: bool) -> int | None:
     links = {finding.link for finding in findings}
     for node in set.intersection(*map(set, links)):
         whole = {node, *(end for link in links for end in link)} == set(range(evidence.nodes))
@@ -158,7 +160,7 @@ def _common_node(evidence: Evidence, findings: Sequence[Finding], measured: bool
     return None
 
 
-def _lost_messages(evidence: Evidence) -> Iterator[Finding]:
+def _lost_messages(evidence: Evidence) -> Iterator[LinkFinding]:
     """The wait edges whose far end had done its part. The other waits follow from these."""
     if evidence.counted_waits is None:
         yield from _overtaken_waits(evidence)
@@ -171,7 +173,7 @@ def _lost_messages(evidence: Evidence) -> Iterator[Finding]:
             yield _edge(evidence, wait.peer, wait.rank, said)
 
 
-def _overtaken_waits(evidence: Evidence) -> Iterator[Finding]:
+def _overtaken_waits(evidence: Evidence) -> Iterator[LinkFinding]:
     """With no counters, a peer has done its part if it has left the call."""
     statuses = evidence.statuses
     edges = {(row.rank, peer): row for row in evidence.observations for peer in row.awaited}
@@ -183,9 +185,11 @@ def _overtaken_waits(evidence: Evidence) -> Iterator[Finding]:
             yield _edge(evidence, peer, rank, f"has already left {at.place_of(here)}")
 
 
-def _edge(evidence: Evidence, sender: int, receiver: int, said: str) -> Finding:
+def _edge(evidence: Evidence, sender: int, receiver: int, said: str) -> LinkFinding:
     reason = f"rank {receiver} awaits rank {sender}, which {said}"
-    return Finding(evidence.node_of(sender), evidence.node_of(receiver), reason, (sender, receiver))
+    return LinkFinding(
+        evidence.node_of(sender), evidence.node_of(receiver), reason, (sender, receiver)
+    )
 
 
 def _ranks_on(evidence: Evidence, nodes: Sequence[int]) -> list[int]:
@@ -197,5 +201,5 @@ def _some(reasons: list[str], most: int) -> list[str]:
     return reasons if more <= 0 else [*reasons[: most - 1], f"{reasons[most - 1]} ({more} more)"]
 
 
-def _culprit(kind: CulpritKind, ranks: list[int], nodes: list[int], *reasons: str) -> Culprit:
-    return Culprit(kind=kind, ranks=tuple(ranks), nodes=tuple(nodes), evidence=reasons)
+def _culprit(kind: CulpritKind, ranks: list[int], nodes: list[int], *reasons: str) -> Blame:
+    return Blame(kind=kind, ranks=tuple(ranks), nodes=tuple(nodes), evidence=reasons)

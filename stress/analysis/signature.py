@@ -8,7 +8,7 @@ from typing import Any
 from stress.history.results.base import StoredSignature
 from stress.history.results.run import RunFailure, RunResult
 from stress.kinds import FailureKind, Phase
-from stress.triage.origin import split_message
+from stress.triage.decode.exception_origin import split_message
 
 # A row's stamp may be among what was altered, and a row that nobody sent does not belong here.
 _MISMATCHES = {"garbled": "altered", "unplanned": "misrouted"}

@@ -1,7 +1,7 @@
 """Blames the library itself, once every rank and every link is shown to be sound."""
 
 from stress.analysis import fabric
-from stress.analysis.evidence import Culprit, Evidence
+from stress.analysis.evidence import Blame, Evidence
 from stress.analysis.first_cause import has_rechecked, own_errors, wrong_results
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind, FailureKind, Phase
@@ -13,7 +13,7 @@ _KERNEL_ERRORS = (FailureKind.ILLEGAL_ADDRESS, FailureKind.DEVICE_ASSERT)
 _LONG_ENOUGH_S = 2.0
 
 
-def software(evidence: Evidence, first: FailureRow) -> Culprit | None:
+def software(evidence: Evidence, first: FailureRow) -> Blame | None:
     """For a failure that no rank, node or link has been blamed for."""
     if evidence.nic is not None:
         links = fabric.why_sound(evidence, first)
@@ -22,7 +22,7 @@ def software(evidence: Evidence, first: FailureRow) -> Culprit | None:
             "every rank is on one GPU, with no link between them" if evidence.on_one_gpu else None
         )
     if links and (ranks := _why_no_rank(evidence, first)):
-        return Culprit(kind=CulpritKind.SOFTWARE, evidence=(first.message, ranks, links))
+        return Blame(kind=CulpritKind.SOFTWARE, evidence=(first.message, ranks, links))
     return None
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stress.analysis.coverage import load_left_out
-from stress.analysis.evidence import Culprit
+from stress.analysis.evidence import Blame
 from stress.analysis.wording import counted, numbered
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind, Outcome, Verdict
@@ -21,12 +21,12 @@ class Transport:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Happened:
+class RunFacts:
     outcome: Outcome
     # Why the run did not start, or was cut short.
     cut_short: str | None = None
     failure: FailureRow | None = None
-    culprit: Culprit | None = None
+    culprit: Blame | None = None
     wrong_data: FailureRow | None = None
     # The operation that faulted when there was a sync after each.
     operation: str | None = None
@@ -45,7 +45,7 @@ class Happened:
     transport: Transport | None = None
 
 
-def judge(scenario: Scenario, happened: Happened) -> tuple[Verdict, str]:
+def judge(scenario: Scenario, happened: RunFacts) -> tuple[Verdict, str]:
     """By the first rule that applies."""
     differences = list(_differences(scenario, happened))
     failure = happened.failure
@@ -86,19 +86,19 @@ def batches_due(scenario: Scenario, steps: int) -> int:
     return -(-steps // workload.check_every) * scenario.model.layers * workload.microbatches
 
 
-def _dispatches(scenario: Scenario, happened: Happened) -> str:
+def _dispatches(scenario: Scenario, happened: RunFacts) -> str:
     """Those of the steps that every rank completed."""
     steps = min(status.steps for status in happened.statuses)
     count = steps * scenario.model.layers * scenario.workload.microbatches
     return f"{count:,} dispatch{'' if count == 1 else 'es'}"
 
 
-def _named(happened: Happened) -> str:
+def _named(happened: RunFacts) -> str:
     assert happened.failure is not None and happened.culprit is not None
     return f"{happened.failure.kind}, culprit {name_of(happened.culprit)}"
 
 
-def name_of(culprit: Culprit) -> str:
+def name_of(culprit: Blame) -> str:
     if culprit.kind is CulpritKind.RANK:
         return numbered("rank", culprit.ranks)
     if culprit.kind is CulpritKind.LINK:
@@ -108,7 +108,7 @@ def name_of(culprit: Culprit) -> str:
     )
 
 
-def _requirements(scenario: Scenario, happened: Happened) -> Iterator[tuple[str, Any, Any]]:
+def _requirements(scenario: Scenario, happened: RunFacts) -> Iterator[tuple[str, Any, Any]]:
     """The key, what is required, and what was seen or None."""
     transport = happened.transport
     seen = {
@@ -120,7 +120,7 @@ def _requirements(scenario: Scenario, happened: Happened) -> Iterator[tuple[str,
         yield key, required, seen[key]
 
 
-def _doubts(scenario: Scenario, happened: Happened) -> Iterator[str]:
+def _doubts(scenario: Scenario, happened: RunFacts) -> Iterator[str]:
     if happened.cut_short is not None:
         yield happened.cut_short
     for index, fault in enumerate(scenario.faults):
@@ -147,7 +147,7 @@ def _doubts(scenario: Scenario, happened: Happened) -> Iterator[str]:
             yield f"require.{key} could not be proved"
 
 
-def _differences(scenario: Scenario, happened: Happened) -> Iterator[str]:
+def _differences(scenario: Scenario, happened: RunFacts) -> Iterator[str]:
     """What was expected and did not happen."""
     expect, failure = scenario.expect, happened.failure
     for key, field in (("failure", "kind"), ("step", "step"), ("phase", "phase")):
@@ -165,7 +165,7 @@ def _differences(scenario: Scenario, happened: Happened) -> Iterator[str]:
         yield f"stragglers {expect.stragglers}"
 
 
-def _matches(expected: ExpectedCulprit, culprit: Culprit | None) -> bool:
+def _matches(expected: ExpectedCulprit, culprit: Blame | None) -> bool:
     if culprit is None:
         return False
     ranks, nodes, kind = set(culprit.ranks), set(culprit.nodes), culprit.kind

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stress.analysis.evidence import CountedWait
-from stress.analysis.links import Finding, Pair
-from stress.markers.status import RankAccount
+from stress.analysis.links import LinkFinding, Pair
+from stress.markers.status import RankCounters
 
 # A slow link is waited for this many times as long as the usual one, load for load.
 FACTOR = 4.0
@@ -17,7 +17,7 @@ MARGIN_CYCLES = 2e6
 _LAST_BINS = 5
 
 
-def counted_waits(accounts: Mapping[int, RankAccount]) -> tuple[CountedWait, ...] | None:
+def counted_waits(accounts: Mapping[int, RankCounters]) -> tuple[CountedWait, ...] | None:
     """Whom each rank awaits. None if the route counts no messages."""
     if not any(account.peers["sent"].any() for account in accounts.values()):
         return None
@@ -35,14 +35,14 @@ def counted_waits(accounts: Mapping[int, RankAccount]) -> tuple[CountedWait, ...
     )
 
 
-def by_node(accounts: Sequence[RankAccount], counter: str, nodes: int) -> NDArray[np.float64]:
+def by_node(accounts: Sequence[RankCounters], counter: str, nodes: int) -> NDArray[np.float64]:
     """A peer counter as [receiving node, its ranks, sending node, its ranks]."""
     counts = np.stack([account.peers[counter] for account in accounts]).astype(np.float64)
     return counts.reshape(nodes, len(accounts) // nodes, nodes, -1)
 
 
 def rates_in_use(
-    accounts: Sequence[RankAccount], nodes: int, row_bytes: tuple[int, int], checked_steps: int
+    accounts: Sequence[RankCounters], nodes: int, row_bytes: tuple[int, int], checked_steps: int
 ) -> dict[Pair, float]:
     """From node to node: a step's bytes over the time that the last steps spent in their calls."""
     lasts = [account.pace.calls_s[-_LAST_BINS:] for account in accounts]
@@ -55,7 +55,9 @@ def rates_in_use(
     return {(a, b): step_bytes[a, b] / calls_s for a, b in itertools.permutations(range(nodes), 2)}
 
 
-def slow_in_wait_matrix(accounts: Sequence[RankAccount], nodes: int, steps: int) -> list[Finding]:
+def slow_in_wait_matrix(
+    accounts: Sequence[RankCounters], nodes: int, steps: int
+) -> list[LinkFinding]:
     """For a library that counts how long each rank waited for each sender's rows."""
     rows = by_node(accounts, "rows", nodes)
     found = []
@@ -79,5 +81,5 @@ def slow_in_wait_matrix(accounts: Sequence[RankAccount], nodes: int, steps: int)
                     f"node {source} to node {target}: in {phase}, ranks wait "
                     f"{plain[target, source]:,.0f} cycles a step for it, against {usual:,.0f}"
                 )
-                found.append(Finding(source, target, reason))
+                found.append(LinkFinding(source, target, reason))
     return found

@@ -10,10 +10,10 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
+from stress.backends.protocol import PROTOCOL_VERSION, Exchange
 from stress.backends.spec import BackendSpec
 from stress.errors import CannotStart, suggest
-from stress.exchange.protocol import PROTOCOL_VERSION, Exchange
-from stress.scenario.units import Section
+from stress.fields.units import Section
 
 GROUP = "epstress.backends"
 CLASS_PATTERN = r"[^\W\d][\w.]*:[^\W\d]\w*"

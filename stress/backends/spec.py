@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 from pydantic import ConfigDict
 
 from stress.backends.violation import Violation
-from stress.scenario.units import Section
+from stress.fields.units import Section
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from stress.errors import BadInput
-from stress.history.lasting import why_it_vanishes
+from stress.history.durability import why_it_vanishes
 from stress.history.reader import Folder
 from stress.history.results.base import FolderResult
 from stress.history.store import Store, place_of

@@ -19,7 +19,7 @@ from stress.history.results.run import RunResult
 from stress.history.results.series import SeriesResult
 from stress.kinds import Outcome, Verdict
 from stress.launch.cluster import Cluster
-from stress.runner.conductor import refuse_faults
+from stress.runner.fault_scheduler import refuse_faults
 from stress.runner.folder import stored_scenario
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options, run_scenario

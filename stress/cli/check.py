@@ -10,6 +10,7 @@ from stress.backends.violation import Violation
 from stress.cli.output import json_option, print_json
 from stress.cli.run_options import set_option
 from stress.errors import BadInput
+from stress.fields.units import parse_bytes
 from stress.kinds import ExitCode
 from stress.limits import predict
 from stress.limits.reach import out_of_reach
@@ -17,7 +18,6 @@ from stress.limits.requests import walk
 from stress.scenario.document import printable
 from stress.scenario.loading import IsACampaign, load_scenario
 from stress.scenario.schema import Scenario
-from stress.scenario.units import parse_bytes
 
 
 @click.command("check")
@@ -55,7 +55,7 @@ def _check_campaign(
     source: str, overrides: tuple[str, ...], gpu_bytes: int, as_json: bool
 ) -> ExitCode:
     """Each value is tried in one trial. The soak itself draws the combinations."""
-    from stress.campaign.soak_loading import load_campaign
+    from stress.campaign.soak.loading import load_campaign
 
     loaded = load_campaign(source, overrides)
     campaign, trials = loaded.space.written.campaign, loaded.examples

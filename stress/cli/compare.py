@@ -8,7 +8,7 @@ from stress.kinds import ExitCode
 
 
 def _fraction(context: click.Context, option: click.Parameter, text: str) -> float:
-    from stress.scenario.units import parse_fraction
+    from stress.fields.units import parse_fraction
 
     try:
         value = parse_fraction(text)
@@ -83,8 +83,8 @@ def command(
     3 if the two cannot be compared.
     """
 
-    from stress.campaign.compare import Rules, compare
-    from stress.campaign.compare_limits import Limit
+    from stress.campaign.compare.campaign import Rules, compare
+    from stress.campaign.compare.limits import Limit
     from stress.history.reader import Folder
     from stress.history.writer import VERDICT_NAME
 

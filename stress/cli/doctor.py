@@ -36,8 +36,8 @@ def command(
     from rich.console import Console
 
     from stress.launch.cluster import Cluster
-    from stress.report.doctor import document, show
-    from stress.runner.checkup import examine
+    from stress.report.terminal.doctor import document, show
+    from stress.runner.inventory import examine
 
     try:
         with (

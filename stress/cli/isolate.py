@@ -52,7 +52,7 @@ def command(
     if math.isnan(slow_factor):
         raise click.BadParameter("is not a number", param_hint="--slow-factor")
     with Interrupt() as interrupt:
-        from stress.campaign.isolate import IsolatePlan, isolate
+        from stress.campaign.isolate.campaign import IsolatePlan, isolate
         from stress.launch.cluster import Cluster
         from stress.scenario.document import printable
         from stress.scenario.loading import load_scenario

@@ -7,17 +7,17 @@ import click
 from pydantic import ValidationError
 
 from stress.errors import BadInput
+from stress.faults.actions.lab import LabRequest
 from stress.faults.link import NetworkFault
-from stress.faults.network import LabRequest
 from stress.faults.registry import fault_kinds, one_of
+from stress.fields.problems import FieldError
+from stress.fields.units import Section
 from stress.lab.entry import run_in_lab
 from stress.lab.wiring import MAX_NODES
 from stress.scenario.document import dotted, parse, printable
 from stress.scenario.explain import explain
-from stress.scenario.problems import FieldError
 from stress.scenario.schema import Scenario
 from stress.scenario.topology import Topology
-from stress.scenario.units import Section
 
 
 @click.command("lab", context_settings={"allow_interspersed_args": False})

@@ -40,7 +40,7 @@ def command(
 
         from stress.history.results.run import RunResult
         from stress.launch.cluster import Cluster
-        from stress.report.progress import ProgressView
+        from stress.report.terminal.progress import ProgressView
         from stress.runner.run import run_scenario
         from stress.scenario.loading import load_scenario
 

@@ -12,7 +12,7 @@ from stress.runner.interrupt import Interrupt
 
 
 def _seconds(context: click.Context, option: click.Parameter, text: str) -> float:
-    from stress.scenario.units import parse_seconds
+    from stress.fields.units import parse_seconds
 
     try:
         seconds = parse_seconds(text)
@@ -70,7 +70,7 @@ def command(
     It exits 0 with a scenario that was seen to fail so, and 3 if the failure does not come back.
     """
     with Interrupt() as interrupt:
-        from stress.campaign.shrink import Budget, Failed, shrink
+        from stress.campaign.shrink.campaign import Budget, Failed, shrink
 
         budget = Budget(duration_s=budget_s, runs=max_runs, repeats=repeats)
         campaign = partial(shrink, Failed.read(source, overrides), budget)

@@ -59,9 +59,9 @@ def command(
     if assume_killed and not resume:
         raise click.UsageError("--assume-killed is for --resume")
     with Interrupt() as interrupt:
-        from stress.campaign.soak import soak
-        from stress.campaign.soak_folder import SoakPlan
-        from stress.campaign.soak_loading import load_campaign, out_of, soak_folder
+        from stress.campaign.soak.campaign import soak
+        from stress.campaign.soak.loading import load_campaign, out_of, soak_folder
+        from stress.campaign.soak.plan import SoakPlan
         from stress.history.reader import Folder
         from stress.report.junit import JUNIT_NAME, junit
 
@@ -84,7 +84,7 @@ def command(
 
 
 def _seconds(text: str) -> float:
-    from stress.scenario.units import MAX_SECONDS, parse_seconds
+    from stress.fields.units import MAX_SECONDS, parse_seconds
 
     try:
         seconds = parse_seconds(text)

@@ -48,8 +48,8 @@ def command(
     The arms take turns on the same hosts and seeds. It exits 1 if any run fails.
     """
     with Interrupt() as interrupt:
-        from stress.campaign.sweep import sweep
-        from stress.campaign.sweep_arms import arms_of
+        from stress.campaign.sweep.arms import arms_of
+        from stress.campaign.sweep.campaign import sweep
 
         campaign = partial(sweep, arms_of(source, overrides, varied), rounds)
         options = options_from(out, run_id, labels)

@@ -8,7 +8,7 @@ import click
 
 from stress.cli.output import json_option, print_json
 from stress.errors import BadInput
-from stress.triage.diagnosis import TriageCase, examine
+from stress.triage.diagnose.diagnosis import TriageCase, examine
 from stress.triage.read.lines import printable
 from stress.triage.terminal import render
 
@@ -41,7 +41,7 @@ def command(
         written["scenario"] = _write_scenario(case, scenario)
     if out is not None:
         # Arrow takes longer to import than a small log takes to read.
-        from stress.triage.table import write_failures
+        from stress.triage.failures_table import write_failures
 
         written["path"] = path = write_failures(case.diagnosis, out, run_id)
         click.echo(f"Wrote the failures table to {printable(path)}", err=True)

@@ -12,10 +12,10 @@ from enum import Enum, auto
 from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from stress.fields.problems import FieldError, require_below
 from stress.fields.steps import ROUND_PHASES, START_PHASES
+from stress.fields.units import Section
 from stress.kinds import FailureKind, Phase
-from stress.scenario.problems import FieldError, require_below
-from stress.scenario.units import Section
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario

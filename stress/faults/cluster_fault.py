@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import model_validator
 
+from stress.faults.actions.lab import LabRequest
+from stress.faults.actions.process import ProcessOrder
 from stress.faults.actions.soft_nic import SoftNicOrder
 from stress.faults.base import Fault, TrialDraw
-from stress.faults.guardian import ProcessOrder
-from stress.faults.network import LabRequest
+from stress.fields.problems import FieldError, Path, require_below
 from stress.fields.steps import ROUND_PHASES, START_PHASES
+from stress.fields.units import AnyCase, Index
 from stress.kinds import Phase
-from stress.scenario.problems import FieldError, Path, require_below
-from stress.scenario.units import AnyCase, Index
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from stress.faults.actions.process import ProcessOrder
 from stress.faults.base import Effect
 from stress.faults.cluster_fault import ClusterFault
-from stress.faults.guardian import ProcessOrder
+from stress.fields.units import Index, Seconds
 from stress.kinds import FailureKind
-from stress.scenario.units import Index, Seconds
 
 
 def _words(value: Any) -> Any:

@@ -8,9 +8,9 @@ from pydantic import model_validator
 
 from stress.faults.base import Effect, Keys, Symptom, TrialDraw
 from stress.faults.rank_fault import RankFault, Trigger
+from stress.fields.problems import FieldError, require_below
+from stress.fields.units import AnyCase, Index
 from stress.kinds import FailureKind, Phase
-from stress.scenario.problems import FieldError, require_below
-from stress.scenario.units import AnyCase, Index
 
 if TYPE_CHECKING:
     import torch

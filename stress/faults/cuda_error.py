@@ -10,8 +10,8 @@ from pydantic import Field
 from stress.faults.base import Effect
 from stress.faults.rank_fault import GpuFault, Trigger
 from stress.fields.steps import Operation
+from stress.fields.units import AnyCase, Whole
 from stress.kinds import FailureKind, Phase
-from stress.scenario.units import AnyCase, Whole
 
 if TYPE_CHECKING:
     from stress.faults.actions.gpu import GpuActions

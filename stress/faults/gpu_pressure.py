@@ -9,10 +9,10 @@ from pydantic import Field
 
 from stress.faults.base import Effect, Symptom
 from stress.faults.rank_fault import GpuFault, RepeatingFault
+from stress.fields.problems import FieldError
 from stress.fields.steps import STEP_PHASES
+from stress.fields.units import Count, Fraction, Seconds
 from stress.kinds import FailureKind, Phase
-from stress.scenario.problems import FieldError
-from stress.scenario.units import Count, Fraction, Seconds
 
 if TYPE_CHECKING:
     from stress.faults.actions.gpu import GpuActions

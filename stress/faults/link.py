@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
+from stress.faults.actions.lab import LabRequest
 from stress.faults.actions.soft_nic import LinkOutage
 from stress.faults.base import BROKEN_CONNECTION, Effect, Keys, Symptom, TrialDraw
 from stress.faults.cluster_fault import ClusterFault, require_two_nodes
-from stress.faults.network import LabRequest
+from stress.fields.problems import FieldError
+from stress.fields.units import Fraction, Index, Seconds, quantity
 from stress.kinds import FailureKind
-from stress.scenario.problems import FieldError
-from stress.scenario.units import Fraction, Index, Seconds, quantity
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from stress.faults.base import Effect, Symptom
 from stress.faults.rank_fault import RankFault, Trigger
+from stress.fields.units import AnyCase, Length
 from stress.kinds import Phase
-from stress.scenario.units import AnyCase, Length
 
 
 class LongContext(RankFault):

@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Literal
 
+from stress.faults.actions.lab import LabRequest
+from stress.faults.actions.process import ProcessOrder
 from stress.faults.base import GIVING_UP, TIMEOUTS, Effect, Keys, Symptom, TrialDraw
 from stress.faults.cluster_fault import ClusterFault, require_two_nodes
-from stress.faults.guardian import ProcessOrder
-from stress.faults.network import LabRequest
 from stress.fields.steps import ROUND_PHASES
+from stress.fields.units import Index, Seconds
 from stress.kinds import FailureKind, Phase
-from stress.scenario.units import Index, Seconds
 
 
 class _NodeFault(ClusterFault):

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 from pydantic import model_validator
 
 from stress.faults.base import Fault, Keys, Symptom, TrialDraw
+from stress.fields.problems import FieldError, require_below
 from stress.fields.steps import ROUND_PHASES, START_PHASES, STEP_PHASES, Operation
+from stress.fields.units import AnyCase, Index
 from stress.kinds import Phase
-from stress.scenario.problems import FieldError, require_below
-from stress.scenario.units import AnyCase, Index
 
 if TYPE_CHECKING:
     import torch

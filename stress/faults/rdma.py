@@ -9,9 +9,9 @@ from pydantic import Field
 from stress.faults.actions.soft_nic import RequestOrder
 from stress.faults.base import Effect, Keys, Symptom, TrialDraw
 from stress.faults.cluster_fault import ClusterFault
+from stress.fields.problems import FieldError, require_below
+from stress.fields.units import AnyCase, Count, Index, Seconds, parse_count
 from stress.kinds import FailureKind
-from stress.scenario.problems import FieldError, require_below
-from stress.scenario.units import AnyCase, Count, Index, Seconds, parse_count
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario

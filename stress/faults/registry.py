@@ -12,7 +12,7 @@ from pydantic import Field
 
 from stress.faults.base import Fault
 from stress.faults.rank_fault import RankFault
-from stress.scenario.problems import ByKind
+from stress.fields.problems import ByKind
 
 
 @functools.cache

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Literal
 
 from stress.faults.base import Fault, Symptom
+from stress.fields.problems import FieldError, require_below
+from stress.fields.units import Index
 from stress.kinds import Phase
-from stress.scenario.problems import FieldError, require_below
-from stress.scenario.units import Index
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Literal
 
 from stress.faults.base import Effect, Symptom
 from stress.faults.rank_fault import RankFault, RepeatingFault
+from stress.fields.units import Seconds
 from stress.kinds import FailureKind
-from stress.scenario.units import Seconds
 
 if TYPE_CHECKING:
     from stress.faults.actions.gpu import GpuActions

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from stress.errors import BadInput, CannotStart
-from stress.faults.network import LabRequest
+from stress.faults.actions.lab import LabRequest
 from stress.lab import tools
 from stress.lab.nodes import require_jobs_api, search_path
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from stress.errors import CannotStart
-from stress.faults.network import LAB_SOCKET, MAX_MESSAGE_BYTES, REPLY_DEADLINE_S, LabRequest
+from stress.faults.actions.lab import LAB_SOCKET, MAX_MESSAGE_BYTES, REPLY_DEADLINE_S, LabRequest
 from stress.lab import switch
 from stress.lab.nodes import HEAD, signal_all
 

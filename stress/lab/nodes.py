@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from stress.errors import CannotStart
-from stress.faults.network import LAB_FOLDER, LAB_NODE_VARIABLE
+from stress.faults.actions.lab import LAB_FOLDER, LAB_NODE_VARIABLE
 from stress.lab import wiring
 
 HEAD = 0

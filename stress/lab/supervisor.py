@@ -14,7 +14,7 @@ import time
 from typing import NoReturn
 
 from stress.errors import CannotStart
-from stress.faults.network import LAB_NODE_VARIABLE, LabLease, LabRequest
+from stress.faults.actions.lab import LAB_NODE_VARIABLE, LabLease, LabRequest
 from stress.kinds import ExitCode
 from stress.lab import leases, wiring
 from stress.lab.entry import RELAYED_SIGNALS, shell_exit_code

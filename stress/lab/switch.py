@@ -10,7 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from stress.faults.network import LabRequest
+from stress.faults.actions.lab import LabRequest
 from stress.lab.tools import call
 from stress.lab.wiring import DATA_MTU, data_port
 

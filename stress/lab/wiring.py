@@ -9,7 +9,7 @@ The switch has no address and no node has a default route, so nothing can leave.
 import os
 from pathlib import Path
 
-from stress.faults.network import LAB_FOLDER
+from stress.faults.actions.lab import LAB_FOLDER
 from stress.lab.tools import call, find
 
 CONTROL_INTERFACE = "control0"

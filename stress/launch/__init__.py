@@ -1,1 +1,1 @@
-"""Ray, the placement of agents, and the agents that fork and witness the ranks."""
+"""Ray: where the agents run, and how the driver talks to them."""

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from stress import __version__
 from stress.launch.addresses import data_network
 from stress.launch.heap import forget_one_heap
-from stress.launch.reports import NodeInfo, NodeReport, RankReport
 from stress.machine.probe import Connections, Responder, connections_of
 from stress.machine.usage import NodeUsage
-from stress.markers.status import RankAccount
+from stress.markers.status import RankCounters
+from stress.targets.reports import NodeInfo, NodeReport, RankReport
 from stress.targets.synthetic.target import SyntheticRanks
 from stress.targets.target import Target
 
@@ -88,7 +88,7 @@ class Agent:
         with self._changed:
             self._target.inject(fault)
 
-    def evidence(self) -> dict[int, RankAccount]:
+    def evidence(self) -> dict[int, RankCounters]:
         with self._changed:
             return self._target.evidence()
 

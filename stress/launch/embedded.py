@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import stress
-from stress.launch.forks import Breeder
 from stress.launch.heap import one_heap_here
 from stress.launch.janitor import IN_ORDER, OWNER_VARIABLE
-from stress.launch.reports import Launch, interface_defaults
 from stress.scenario.schema import Scenario
+from stress.targets.reports import Launch, interface_defaults
+from stress.targets.synthetic.forks import ForkServerFactory
 
 # Without both, Ray sends a usage report.
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
@@ -54,7 +54,7 @@ class EmbeddedRay:
             self._janitor.communicate()
             raise
         self._owner = {OWNER_VARIABLE: str(self._folder)}
-        self._breeder: Breeder | None = None
+        self._factory: ForkServerFactory | None = None
         # Ray gets a private HOME and no GPUs, so the ranks inherit from the driver instead.
         here = str(Path.cwd())
         self._surroundings = Launch(
@@ -70,13 +70,13 @@ class EmbeddedRay:
         launch = dataclasses.replace(self._surroundings, env=dict(scenario.env))
         # A fault on a node acts on what descends from its agent.
         on_nodes = any(fault.stopped_node is not None for fault in scenario.faults)
-        if self._breeder is None or self._breeder.launch != launch or on_nodes:
+        if self._factory is None or self._factory.launch != launch or on_nodes:
             return launch
-        return dataclasses.replace(launch, breeder=self._breeder.path)
+        return dataclasses.replace(launch, factory=self._factory.path)
 
     def start(self, first: Scenario | None) -> None:
         if first is not None:
-            self._breeder = Breeder(self.launch_for(first), self._folder / "breeder")
+            self._factory = ForkServerFactory(self.launch_for(first), self._folder / "factory")
         # Ray asks the cloud metadata addresses who it is unless this file is in its HOME.
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         switches = {
@@ -123,8 +123,8 @@ class EmbeddedRay:
                 sys.modules["ray"].shutdown()
         finally:
             self._janitor.communicate(IN_ORDER)
-            if self._breeder is not None:
-                self._breeder.close()
+            if self._factory is not None:
+                self._factory.close()
 
 
 def _trim(node: Any) -> None:

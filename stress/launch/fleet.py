@@ -14,10 +14,10 @@ from stress.errors import CannotStart
 from stress.launch.addresses import data_network_for
 from stress.launch.hosts import why_lost
 from stress.launch.placement import Placement
-from stress.launch.reports import Launch, NodeInfo, NodeReport, interface_defaults
-from stress.rank.job import Job
 from stress.scenario.schema import Scenario
 from stress.softnic.process import Question
+from stress.targets.reports import Launch, NodeInfo, NodeReport, interface_defaults
+from stress.targets.synthetic.rank.job import Job
 from stress.targets.synthetic.target import SyntheticRanks
 
 _SLICE_S = 0.1

@@ -33,7 +33,7 @@ class Pool:
                 self._placements.pop(host).release()
 
 
-class Loan(Cluster):
+class BorrowedCluster(Cluster):
     """The cluster of one run, on the hosts that its scenario names. Ray is connected already."""
 
     def __init__(self, pool: Pool, address: str | None) -> None:

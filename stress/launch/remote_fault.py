@@ -12,8 +12,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from stress.faults.guardian import FaultProcess, FaultUpdate, ProcessOrder
-from stress.faults.network import lab_node
+from stress.faults.actions.lab import lab_node
+from stress.faults.actions.process import FaultProcess, FaultUpdate, ProcessOrder
 from stress.machine.processes import look_up
 
 

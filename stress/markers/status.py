@@ -70,7 +70,7 @@ class RankStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RankAccount:
+class RankCounters:
     """What is too large to send with every status, and is asked for when the steps are over."""
 
     # The board's counters, each with an entry for every peer.

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from stress.history.results.soak import SoakResult
 from stress.kinds import Verdict
-from stress.report.soak import drift_in_words, finding_lines
+from stress.report.terminal.soak import drift_in_words, finding_lines
 from stress.scenario.document import printable
 
 JUNIT_NAME = "junit.xml"

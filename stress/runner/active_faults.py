@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from stress.errors import BadInput, CannotStart
+from stress.faults.actions.lab import LabLease, LabRequest, lab_node
+from stress.faults.actions.process import FaultProcess, FaultUpdate
 from stress.faults.cluster_fault import ClusterFault, cluster_faults
-from stress.faults.guardian import FaultProcess, FaultUpdate
-from stress.faults.network import LabLease, LabRequest, lab_node
 from stress.lab.nodes import HEAD
 from stress.lab.wiring import DATA_INTERFACE
 from stress.runner.soft_nic import SoftNic, SoftNicFault

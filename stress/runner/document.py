@@ -9,9 +9,9 @@ from datetime import datetime, timezone
 from typing import Any
 
 from stress import __version__
-from stress.analysis.evidence import Culprit
+from stress.analysis.evidence import Blame
 from stress.analysis.transport import Carrier
-from stress.analysis.verdict import Happened, judge
+from stress.analysis.verdict import RunFacts, judge
 from stress.history.records import FORMAT, FailureRow, RunRow
 from stress.history.results.run import (
     BlamedMachine,
@@ -32,7 +32,7 @@ from stress.kinds import CulpritKind, FailureKind, Phase, Verdict
 from stress.markers import position as at
 from stress.runner.folder import UNFINISHED
 from stress.runner.hardware import Hardware
-from stress.runner.record import Recorder
+from stress.runner.recorder import Recorder
 from stress.scenario.schema import Scenario
 from stress.scenario.topology import LinkKind, Require
 
@@ -59,18 +59,18 @@ class About:
     rerun: dict[str, Any] | None = None
     # The soft NIC's totals, and whom the evidence of a real cluster would have named.
     soft_nic: dict[str, Any] | None = None
-    culprit_without_queues: Culprit | None = None
+    culprit_without_queues: Blame | None = None
 
 
 def document(
-    scenario: Scenario, about: About, record: Recorder, happened: Happened, hardware: Hardware
+    scenario: Scenario, about: About, record: Recorder, happened: RunFacts, hardware: Hardware
 ) -> dict[str, Any]:
     """The run's result as `verdict.json` holds it."""
     return _result(scenario, about, record, happened, hardware).as_json()
 
 
 def _result(
-    scenario: Scenario, about: About, record: Recorder, happened: Happened, hardware: Hardware
+    scenario: Scenario, about: About, record: Recorder, happened: RunFacts, hardware: Hardware
 ) -> RunResult:
     verdict, reason = judge(scenario, happened)
     placement = [PlacedNode(**node) for node in hardware.placement()]
@@ -148,7 +148,7 @@ def _result(
     )
 
 
-def reason_code(scenario: Scenario, happened: Happened) -> ReasonCode | None:
+def reason_code(scenario: Scenario, happened: RunFacts) -> ReasonCode | None:
     """A key of `require` decided the verdict if that key alone brings the same verdict about."""
 
     def judged(require: Require) -> tuple[Verdict, str]:
@@ -174,7 +174,7 @@ def run_row(result: dict[str, Any], about: About) -> RunRow:
     )
 
 
-def _failure(row: FailureRow, culprit: Culprit | None, record: Recorder) -> RunFailure:
+def _failure(row: FailureRow, culprit: Blame | None, record: Recorder) -> RunFailure:
     fields = {
         name: value
         for name, value in dataclasses.asdict(row).items()
@@ -185,7 +185,7 @@ def _failure(row: FailureRow, culprit: Culprit | None, record: Recorder) -> RunF
     return RunFailure(**fields, detected_after_s=round(record.detection_s(row), 3))
 
 
-def _call_in_warm_up(row: FailureRow, culprit: Culprit | None, record: Recorder) -> Phase | None:
+def _call_in_warm_up(row: FailureRow, culprit: Blame | None, record: Recorder) -> Phase | None:
     """The call that the failure's rank is still in. After wrong data, it has gone on."""
     if row.phase != Phase.WARMUP or row.kind == FailureKind.WRONG_RESULT:
         return None
@@ -199,7 +199,7 @@ def _call_in_warm_up(row: FailureRow, culprit: Culprit | None, record: Recorder)
     return point.phase if is_inside else None
 
 
-def _culprit(scenario: Scenario, culprit: Culprit, record: Recorder) -> RunCulprit:
+def _culprit(scenario: Scenario, culprit: Blame, record: Recorder) -> RunCulprit:
     topology = scenario.topology
     # A link may come with the ranks at its ends, or only with its nodes.
     by_node = {
@@ -258,7 +258,7 @@ def _consequences(first: FailureRow | None, record: Recorder) -> list[str]:
     return list(dict.fromkeys(kinds))
 
 
-def _survival(happened: Happened) -> SurvivalResult | None:
+def _survival(happened: RunFacts) -> SurvivalResult | None:
     if happened.lost is None:
         return None
     survivors = [status for status in happened.statuses if status.rank not in happened.lost]

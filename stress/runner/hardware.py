@@ -12,7 +12,7 @@ from stress.machine import monitor
 from stress.machine.counters import TROUBLE, NicSample, growth
 from stress.machine.monitor import Reading, Site
 from stress.machine.xids import HARDWARE_XIDS, SOFTWARE_XIDS, pid_in
-from stress.runner.record import Recorder
+from stress.runner.recorder import Recorder
 from stress.scenario.schema import Scenario
 
 if TYPE_CHECKING:

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 from stress.analysis.injection import is_injected
 from stress.analysis.survival import survival_problem
 from stress.analysis.transport import soft_transport, transport_of
-from stress.analysis.verdict import Happened
+from stress.analysis.verdict import RunFacts
 from stress.analysis.wrong_data import wrong_data_beside
 from stress.errors import BadInput, CannotStart
 from stress.fields.steps import START_PHASES
-from stress.history.lasting import why_it_vanishes
+from stress.history.durability import why_it_vanishes
 from stress.history.records import FailureRow, RunRow
 from stress.kinds import Outcome, Verdict
 from stress.launch.cluster import Cluster
 from stress.limits import predict
 from stress.markers.position import Schedule
-from stress.runner.conductor import refuse_faults
 from stress.runner.document import About, document, run_row
+from stress.runner.fault_scheduler import refuse_faults
 from stress.runner.folder import UNFINISHED, new_run_id, open_history
 from stress.runner.hardware import Hardware
-from stress.runner.inquest import Inquest
 from stress.runner.interrupt import Interrupt, Interrupted
-from stress.runner.record import Recorder
+from stress.runner.investigation import Investigation
+from stress.runner.recorder import Recorder
 from stress.runner.rerun import RUN_ID, find_faulty_operation
 from stress.runner.soft_nic import NicFailed, SoftNic
 from stress.scenario.schema import Scenario
@@ -100,7 +100,7 @@ class _Run:
         self._hardware = Hardware(scenario, self._record, self._about.warnings)
         self._fleet: Fleet | None = None
         self._nic: SoftNic | None = None
-        self._inquest: Inquest | None = None
+        self._investigation: Investigation | None = None
         self._outcome = Outcome.INTERRUPTED
         self._cut_short: str | None = UNFINISHED
         self._activity = "starting Ray"
@@ -144,7 +144,7 @@ class _Run:
             facts |= {"clock_offset_s": offset_ns / 1e9, "clock_error_s": error_ns / 1e9}
         if scenario.topology.has_soft_nic:
             self._nic = SoftNic(scenario, fleet, record, self._history)
-        self._inquest = Inquest(
+        self._investigation = Investigation(
             scenario,
             fleet,
             record,
@@ -152,7 +152,7 @@ class _Run:
             self._tick,
             allow_commands=self._options.allow_commands,
         )
-        self._inquest.follow()
+        self._investigation.follow()
         self._outcome, self._cut_short = Outcome.CLEAN, None
 
     def _tick(self) -> None:
@@ -167,7 +167,7 @@ class _Run:
             self._save(final=False)
         statuses = self._record.statuses
         place = Schedule.of(self._scenario).place(min(status.position for status in statuses))
-        activity = self._activity if self._inquest is None else self._inquest.activity
+        activity = self._activity if self._investigation is None else self._investigation.activity
         self._on_progress(
             Progress(
                 activity=activity or (place.phase if place.phase in START_PHASES else "running"),
@@ -178,33 +178,37 @@ class _Run:
         )
 
     def _finish(self) -> dict[str, Any]:
-        record, inquest, hurried = self._record, self._inquest, self._interrupt.reason is not None
+        record, investigation, hurried = (
+            self._record,
+            self._investigation,
+            self._interrupt.reason is not None,
+        )
         troubled = bool(record.observations) or self._outcome is Outcome.INTERRUPTED
         record.keep_last_calls()
-        if inquest is not None:
-            inquest.before_stop()
-        if self._nic is not None and inquest is not None:
+        if investigation is not None:
+            investigation.before_stop()
+        if self._nic is not None and investigation is not None:
             self._about.soft_nic = self._nic.store()
-            self._about.culprit_without_queues = inquest.culprit_without_queues
+            self._about.culprit_without_queues = investigation.culprit_without_queues
         if self._fleet is not None:
             for report in self._fleet.stop(troubled, _HURRIED_STOP_S if hurried else _STOP_S):
                 record.take(report, ending=True)
         self._hardware.end(_HURRIED_READ_S if hurried else _READ_S)
-        if inquest is not None and self._outcome is not Outcome.NOT_STARTED:
-            inquest.after_stop()
-            self._about.slow_links = [list(pair) for pair in inquest.slow_links]
-            self._about.slow_evidence = list(inquest.slow_evidence)
-            self._about.loaded = inquest.loaded
-            if inquest.first is not None and self._cut_short is None and not hurried:
+        if investigation is not None and self._outcome is not Outcome.NOT_STARTED:
+            investigation.after_stop()
+            self._about.slow_links = [list(pair) for pair in investigation.slow_links]
+            self._about.slow_evidence = list(investigation.slow_evidence)
+            self._about.loaded = investigation.loaded
+            if investigation.first is not None and self._cut_short is None and not hurried:
                 # The evidence of this run must not wait for the next.
                 self._save(final=False)
                 self._about.rerun = find_faulty_operation(
-                    self._scenario, inquest.first, self._again
+                    self._scenario, investigation.first, self._again
                 )
                 self._cut_short = self._interrupt.reason
-        if inquest is not None:
-            self._about.warnings += inquest.warnings
-            self._cut_short = self._cut_short or inquest.doubt
+        if investigation is not None:
+            self._about.warnings += investigation.warnings
+            self._cut_short = self._cut_short or investigation.doubt
         result = self._save(final=True)
         if not self._history.close(_HURRIED_CLOSE_S if hurried else _CLOSE_S):
             result["warnings"].append(f"the history is incomplete: {self._history.error}")
@@ -228,13 +232,13 @@ class _Run:
         self._history.put_verdict(result)
         return result
 
-    def _happened(self, final: bool) -> Happened:
-        scenario, record, inquest = self._scenario, self._record, self._inquest
+    def _happened(self, final: bool) -> RunFacts:
+        scenario, record, investigation = self._scenario, self._record, self._investigation
         # Until the ranks are gone, the run can still be killed.
         cut_short = self._cut_short if final else UNFINISHED
         outcome = self._outcome if final else Outcome.INTERRUPTED
-        if self._fleet is None or inquest is None or outcome is Outcome.NOT_STARTED:
-            return Happened(outcome=outcome, cut_short=cut_short)
+        if self._fleet is None or investigation is None or outcome is Outcome.NOT_STARTED:
+            return RunFacts(outcome=outcome, cut_short=cut_short)
         hosts, gpus = self._fleet.hosts, record.gpus
         # Each rank says which GPU it has, if any, before it waits for the others.
         on_gpus = scenario.backend_info.needs_gpu is not False
@@ -243,23 +247,25 @@ class _Run:
         if self._nic is not None:
             transport = soft_transport(self._nic.counters)
         problem = None
-        if inquest.lost is not None:
-            problem = survival_problem(scenario, inquest.lost, record.statuses, record.observations)
-        waited_s = 0.0 if inquest.first is None else record.detection_s(inquest.first)
-        return Happened(
-            outcome=outcome if inquest.first is None else Outcome.FAILED,
+        if investigation.lost is not None:
+            problem = survival_problem(
+                scenario, investigation.lost, record.statuses, record.observations
+            )
+        waited_s = 0.0 if investigation.first is None else record.detection_s(investigation.first)
+        return RunFacts(
+            outcome=outcome if investigation.first is None else Outcome.FAILED,
             cut_short=cut_short,
-            failure=inquest.first,
-            culprit=inquest.culprit,
+            failure=investigation.first,
+            culprit=investigation.culprit,
             wrong_data=wrong_data_beside(
-                scenario, inquest.first, record.observations, record.shares_gpus
+                scenario, investigation.first, record.observations, record.shares_gpus
             ),
-            operation=self._faulty_operation(inquest.first),
-            stragglers=inquest.stragglers,
-            lost=inquest.lost,
+            operation=self._faulty_operation(investigation.first),
+            stragglers=investigation.stragglers,
+            lost=investigation.lost,
             survival_problem=problem,
             fired=frozenset(record.fired),
-            injected=is_injected(scenario, record.fired, inquest.first, waited_s),
+            injected=is_injected(scenario, record.fired, investigation.first, waited_s),
             statuses=tuple(record.statuses),
             rows_checked=record.traffic.rows_checked,
             hosts=hosts,

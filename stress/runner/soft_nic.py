@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from stress.analysis.evidence import Culprit, Evidence
+from stress.analysis.evidence import Blame, Evidence
 from stress.analysis.fabric import is_a_timeout, nic_had_paused
 from stress.errors import CannotStart
-from stress.faults.guardian import FaultUpdate
+from stress.faults.actions.process import FaultUpdate
 from stress.history.records import FailureRow, QueueRow
 from stress.history.writer import HistoryWriter
 from stress.kinds import FailureKind
 from stress.markers.position import Schedule
-from stress.runner.record import Recorder
+from stress.runner.recorder import Recorder
 from stress.scenario.schema import Scenario
 from stress.softnic.counters import Counters
 from stress.softnic.process import Question, Status
@@ -73,7 +73,7 @@ class SoftNic:
     def arm(self, fault: int) -> bool:
         return self._ask(Question(arm=(fault,))) is not None
 
-    def rule_out(self, evidence: Evidence, first: FailureRow, culprit: Culprit) -> None:
+    def rule_out(self, evidence: Evidence, first: FailureRow, culprit: Blame) -> None:
         """Raises if the soft NIC, and not what is under test, may be the cause of this failure."""
         fills_memory = any(fault.fills_gpu_memory for fault in self._scenario.faults)
         if first.kind == FailureKind.OUT_OF_MEMORY and first.step is None and not fills_memory:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from stress.history.records import TrafficRow
 from stress.history.writer import HistoryWriter
-from stress.launch.reports import Arrivals
 from stress.scenario.schema import Scenario
+from stress.targets.reports import Arrivals
 
 
 class Traffic:

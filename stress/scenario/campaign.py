@@ -5,10 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from stress.scenario.expect import Expect
-from stress.scenario.problems import FieldError
-from stress.scenario.schema import Scenario
-from stress.scenario.units import (
+from stress.fields.problems import FieldError
+from stress.fields.units import (
     Bytes,
     Count,
     Seconds,
@@ -18,6 +16,8 @@ from stress.scenario.units import (
     parse_fraction,
     parse_seconds,
 )
+from stress.scenario.expect import Expect
+from stress.scenario.schema import Scenario
 
 NO_FAULT = "none"
 Weight = Annotated[float, Field(ge=0, le=1e6)]

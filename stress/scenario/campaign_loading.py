@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 
 from stress.errors import BadInput, suggest
+from stress.fields.problems import Path as KeyPath
 from stress.scenario.campaign import Campaign
 from stress.scenario.document import Document, dotted, parse, printable, read_text
 from stress.scenario.loading import builtin_scenarios, parse_mapping, validated
 from stress.scenario.overrides import apply_override
-from stress.scenario.problems import Path as KeyPath
 
 CAMPAIGN_NAME = "campaign.yaml"
 # To give one of these is to give the other, or to rule it out.

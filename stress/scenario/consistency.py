@@ -6,9 +6,9 @@ from pydantic import ValidationError
 
 from stress.backends.registry import usable_backends
 from stress.backends.spec import BackendSpec
+from stress.fields.problems import FieldError, Nested, Path, inside, require_below
 from stress.scenario import routing
 from stress.scenario.model import Model
-from stress.scenario.problems import FieldError, Nested, Path, inside, require_below
 from stress.scenario.rdma_schedule import RdmaSchedule
 from stress.scenario.topology import Topology
 from stress.scenario.workload import MAX_TOKENS, Workload

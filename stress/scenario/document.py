@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from stress.errors import BadInput
-from stress.scenario.problems import Path
-from stress.scenario.units import MaybeThousands
+from stress.fields.problems import Path
+from stress.fields.units import MaybeThousands
 
 MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 16

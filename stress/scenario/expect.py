@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
+from stress.fields.problems import FieldError, Path, require_below
 from stress.fields.steps import Operation
+from stress.fields.units import AnyCase, Index, Section
 from stress.kinds import CulpritKind, FailureKind, Phase
-from stress.scenario.problems import FieldError, Path, require_below
 from stress.scenario.topology import Topology
-from stress.scenario.units import AnyCase, Index, Section
 
 
 class ExpectedCulprit(Section):

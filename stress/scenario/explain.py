@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from stress.errors import suggest
-from stress.scenario.problems import FieldError, Nested, Path
+from stress.fields.problems import FieldError, Nested, Path
 
 _PLAIN = {
     "missing": "is required",

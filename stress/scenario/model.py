@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from stress.errors import suggest
+from stress.fields.problems import FieldError
+from stress.fields.units import AnyCase, Count, Index, Section, fold_case
 from stress.scenario.presets import NO_PRESET, PRESETS
-from stress.scenario.problems import FieldError
-from stress.scenario.units import AnyCase, Count, Index, Section, fold_case
 
 # These follow from how markers are packed, and from what BF16 sums exactly.
 MAX_LAYERS = 1024

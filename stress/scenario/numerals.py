@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from stress.scenario.units import AnyCase, parse_count
+from stress.fields.units import AnyCase, parse_count
 
 DecimalMark = Annotated[Literal["point", "comma"], AnyCase]
 MARKS = {"point": ".", "comma": ","}

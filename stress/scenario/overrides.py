@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from stress.errors import BadInput
+from stress.fields.problems import Path
 from stress.scenario.document import MAX_DEPTH, Document, dotted, parse, printable
-from stress.scenario.problems import Path
 
 _ENDS = {("workload", "steps"): "duration", ("workload", "duration"): "steps"}
 # The key that a section's one-word form stands for.

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, WrapValidator, model_validator
 
+from stress.fields.problems import FieldError, Nested, require_below
+from stress.fields.units import AnyCase, Count, Fraction, Index, Section, fold_case
 from stress.kinds import Phase
-from stress.scenario.problems import FieldError, Nested, require_below
 from stress.scenario.topology import Topology
-from stress.scenario.units import AnyCase, Count, Fraction, Index, Section, fold_case
 
 MAX_HOLDS = 1000
 

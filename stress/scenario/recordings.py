@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from stress.errors import BadInput
+from stress.fields.units import MAX_LENGTH, fold_case, parse_seconds
 from stress.scenario import tables
 from stress.scenario.document import Document, dotted, printable
 from stress.scenario.loads import amount, read_loads
 from stress.scenario.numerals import MARKS, decimal_mark, is_number, number_of, unsure_mark
-from stress.scenario.units import MAX_LENGTH, fold_case, parse_seconds
 
 # As many as fit a resolved scenario.
 MAX_TRACE_ROWS = 30_000

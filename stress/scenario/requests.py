@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from stress.fields.problems import ByKind, FieldError
+from stress.fields.units import MAX_LENGTH, Count, Length, Seconds, Section
 from stress.scenario.numerals import DecimalMark
-from stress.scenario.problems import ByKind, FieldError
-from stress.scenario.units import MAX_LENGTH, Count, Length, Seconds, Section
 
 
 class Fixed(Section):

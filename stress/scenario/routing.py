@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from stress.fields.problems import ByKind, one_or_many
+from stress.fields.units import Count, Fraction, Index, Section, parse_count
 from stress.scenario.numerals import DecimalMark
-from stress.scenario.problems import ByKind, one_or_many
-from stress.scenario.units import Count, Fraction, Index, Section, parse_count
 
 
 def non_negative(value: Any) -> int:

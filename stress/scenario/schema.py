@@ -8,16 +8,16 @@ from stress.backends.registry import backend_name, backend_spec
 from stress.backends.spec import BackendSpec
 from stress.faults.base import Fault
 from stress.faults.registry import fault_kinds, one_of
+from stress.fields.problems import FieldError, inside
+from stress.fields.units import AnyCase, Index, Seconds, SecondsOrZero, Section
 from stress.kinds import FailureKind
 from stress.scenario import consistency
 from stress.scenario.expect import Expect, ExpectedCulprit
 from stress.scenario.model import Model
-from stress.scenario.problems import FieldError, inside
 from stress.scenario.rdma_schedule import RdmaSchedule
 from stress.scenario.serving import Compute, Scheduler, Sizes
 from stress.scenario.serving_rules import check_serving
 from stress.scenario.topology import Require, Topology
-from stress.scenario.units import AnyCase, Index, Seconds, SecondsOrZero, Section
 from stress.scenario.workload import MAX_STEPS, MAX_TOKENS, Workload
 
 __all__ = ["MAX_STEPS", "MAX_TOKENS", "Deadlines", "Expect", "ExpectedCulprit", "Scenario"]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from stress.scenario.units import AnyCase, Count, Section, fold_case
+from stress.fields.units import AnyCase, Count, Section, fold_case
 
 _Tokens = Annotated[Count, Field(le=2**19)]
 _DEFAULT_CHUNK = 8192

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator
 
 from stress.backends.spec import BackendSpec
+from stress.fields.problems import FieldError, Path
 from stress.scenario.expect import Expect
 from stress.scenario.model import Model
-from stress.scenario.problems import FieldError, Path
 from stress.scenario.serving import Compute, Scheduler
 from stress.scenario.topology import Topology
 from stress.scenario.workload import DEFAULT_TOKENS, Workload

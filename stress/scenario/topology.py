@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from stress.fields.problems import FieldError
+from stress.fields.units import AnyCase, Count, Index, Section, fold_case
 from stress.kinds import Word
-from stress.scenario.problems import FieldError
-from stress.scenario.units import AnyCase, Count, Index, Section, fold_case
 
 MAX_RANKS = 4096
 # Each takes half a GiB of the one GPU for its CUDA context alone.

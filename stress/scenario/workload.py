@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from stress.scenario.problems import FieldError, one_or_many
+from stress.fields.problems import FieldError, one_or_many
+from stress.fields.units import AnyCase, Count, Seconds, Section
 from stress.scenario.requests import Requests
 from stress.scenario.routing import Routing, Uniform, non_negative
 from stress.scenario.serving import Compute, Scheduler
-from stress.scenario.units import AnyCase, Count, Seconds, Section
 
 # These follow from how markers and row stamps are packed.
 MAX_STEPS = 2**36

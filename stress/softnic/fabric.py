@@ -11,7 +11,7 @@ from stress.scenario.schema import Scenario
 from stress.softnic.counters import Counters, PortCounters, QueueCounters, Spell
 from stress.softnic.queues import UNLIMITED, Flaw, Mask, Queues, Records, Treatment
 from stress.softnic.rules import Rule, rule_for
-from stress.softnic.scheduler import Scheduler
+from stress.softnic.scheduler import HoldScheduler
 
 # Two passes are a fraction of a second apart, even when 32 ranks take turns between them.
 _SHORTEST_PAUSE_S, _PAUSES_KEPT = 0.5, 64
@@ -50,7 +50,7 @@ class Fabric:
         self, scenario: Scenario, queues: Queues, engine: Callable[[Records], None], now_s: float
     ) -> None:
         self._scenario, self._queues, self._engine = scenario, queues, engine
-        self.scheduler = Scheduler(scenario, queues)
+        self.scheduler = HoldScheduler(scenario, queues)
         # By the fault's index.
         self.rules: dict[int, Rule] = {}
         self.passes = 0

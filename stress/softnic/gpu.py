@@ -11,7 +11,7 @@ from stress.softnic.queues import QUEUE, Records
 _THREADS = 256
 
 
-class Gpu:
+class CudaDriver:
     """The first visible GPU, in the context that torch uses too."""
 
     def __init__(self) -> None:

@@ -26,7 +26,7 @@ from stress.errors import CannotStart
 from stress.scenario.schema import Scenario
 from stress.scenario.topology import Topology
 from stress.softnic import build
-from stress.softnic.gpu import Gpu
+from stress.softnic.gpu import CudaDriver
 from stress.softnic.queues import HEAP_STRIDE, QueueLayout
 
 # The methods of `Port` that a stand-in calls, as native/port.h declares them.
@@ -57,7 +57,7 @@ def soft_port(scenario: Scenario, rank: int, nic: str, board_fd: int) -> Iterato
     """Around the import of the library and the making of its buffer. Raises `CannotStart`."""
     library = scenario.backend_info.soft_nic_library
     assert library is not None
-    port = Port(Gpu(), library, scenario.topology, rank, nic, board_fd)
+    port = Port(CudaDriver(), library, scenario.topology, rank, nic, board_fd)
     _ports.append(port)
     try:
         yield
@@ -71,7 +71,7 @@ def soft_port(scenario: Scenario, rank: int, nic: str, board_fd: int) -> Iterato
 
 class Port:
     def __init__(
-        self, gpu: Gpu, library: str, topology: Topology, rank: int, nic: str, board_fd: int
+        self, gpu: CudaDriver, library: str, topology: Topology, rank: int, nic: str, board_fd: int
     ) -> None:
         """`nic` names the NIC's socket. The NIC follows this rank's markers on its board."""
         self._gpu, self._topology, self._rank = gpu, topology, rank

@@ -17,7 +17,7 @@ from stress.scenario.schema import Scenario
 from stress.softnic import build
 from stress.softnic.counters import Counters
 from stress.softnic.fabric import Fabric
-from stress.softnic.gpu import Gpu
+from stress.softnic.gpu import CudaDriver
 from stress.softnic.switchboard import Switchboard
 
 # Between two passes, so that an idle NIC leaves the GPU to the ranks.
@@ -50,7 +50,7 @@ class Status:
 
 class Nic:
     def __init__(
-        self, scenario: Scenario, gpu: Gpu, agent: Connection, listener: socket.socket
+        self, scenario: Scenario, gpu: CudaDriver, agent: Connection, listener: socket.socket
     ) -> None:
         self._scenario, self._gpu = scenario, gpu
         self._agent, self._listener = agent, listener
@@ -111,7 +111,7 @@ def main(agent_fd: int, listener_fd: int) -> None:
     agent, listener = Connection(agent_fd), socket.socket(fileno=listener_fd)
     try:
         scenario = agent.recv()
-        gpu = Gpu()
+        gpu = CudaDriver()
         gpu.load_engine(build.engine(gpu.architecture).read_bytes())
         Nic(scenario, gpu, agent, listener).run()
     except (EOFError, ConnectionError):

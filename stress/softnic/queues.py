@@ -13,7 +13,7 @@ UNLIMITED = 2**62
 SLOT_BYTES = 64
 
 
-class Operation(IntEnum):
+class RequestKind(IntEnum):
     WRITE = 0
     ATOMIC = 1
 
@@ -40,7 +40,7 @@ class Flaw(IntEnum):
     RING_OVERRUN = 10
 
 
-_WORD, _FOR_EACH_OPERATION = np.dtype(np.int64), np.dtype((np.int64, len(Operation)))
+_WORD, _FOR_EACH_OPERATION = np.dtype(np.int64), np.dtype((np.int64, len(RequestKind)))
 # `Queue` in native/engine.h has the same fields in the same order.
 QUEUE = np.dtype(
     [

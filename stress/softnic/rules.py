@@ -6,7 +6,7 @@ import numpy as np
 
 from stress.faults.actions.soft_nic import LinkOutage, RequestOrder, SoftNicOrder
 from stress.scenario.topology import Topology
-from stress.softnic.queues import UNLIMITED, Mask, Operation, Queues, Treatment
+from stress.softnic.queues import UNLIMITED, Mask, Queues, RequestKind, Treatment
 
 
 class Rule:
@@ -82,7 +82,7 @@ class _OnRequests(Rule):
         if order.qps is not None:
             chosen &= np.isin(queues.qp, order.qps)
         super().__init__(queues, chosen, order.duration_s)
-        operations = [order.op in (None, operation.name.lower()) for operation in Operation]
+        operations = [order.op in (None, operation.name.lower()) for operation in RequestKind]
         # By queue pair and operation, as the records' orders are.
         self._matching: Mask = np.outer(chosen, operations)
         self._to_pass = order.after

@@ -15,7 +15,7 @@ from stress.markers.position import Point, Stage
 from stress.scenario.rdma_schedule import MAX_HOLDS, Hold
 from stress.scenario.schema import Scenario
 from stress.softnic.holds import call_of, holds_of
-from stress.softnic.queues import UNLIMITED, Mask, Operation, Queues
+from stress.softnic.queues import UNLIMITED, Mask, Queues, RequestKind
 
 # Every rank has a turn on the GPU between two passes. Barriers inside a node take up to four such
 # turns with no request and no marker, so only a longer silence shows that the job waits for us.
@@ -33,7 +33,7 @@ class _Active:
     has_acted: bool = False
 
 
-class Scheduler:
+class HoldScheduler:
     def __init__(self, scenario: Scenario, queues: Queues) -> None:
         self._queues, self._layers = queues, scenario.model.layers
         self._coming = holds_of(scenario)
@@ -105,7 +105,9 @@ class Scheduler:
         into = calls - active.first_call
         covered: Mask = active.chosen & (into >= 0) & (into < hold.calls)
         if hold.carrying is not None:
-            writes = records["sent"][:, Operation.WRITE] + records["stopped_at"][:, Operation.WRITE]
+            writes = (
+                records["sent"][:, RequestKind.WRITE] + records["stopped_at"][:, RequestKind.WRITE]
+            )
             covered &= (writes > 0) == (hold.carrying == "data")
         return covered
 

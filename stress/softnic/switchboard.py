@@ -10,12 +10,12 @@ from stress.markers.board import Board
 from stress.markers.position import NOWHERE
 from stress.markers.ring import POSITION, RingReader
 from stress.scenario.topology import Topology
-from stress.softnic.gpu import Gpu
+from stress.softnic.gpu import CudaDriver
 from stress.softnic.queues import HEAP_STRIDE, QueueLayout, Queues
 
 
 class Switchboard:
-    def __init__(self, gpu: Gpu, topology: Topology) -> None:
+    def __init__(self, gpu: CudaDriver, topology: Topology) -> None:
         self._gpu, self._topology = gpu, topology
         self._heaps = gpu.reserve(topology.ranks * HEAP_STRIDE)
         self._heap_bytes = [0] * topology.ranks

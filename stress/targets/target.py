@@ -5,9 +5,9 @@ import threading
 from abc import ABC, abstractmethod
 from typing import Any
 
-from stress.launch.reports import RankReport
 from stress.machine.usage import NodeUsage
-from stress.markers.status import RankAccount
+from stress.markers.status import RankCounters
+from stress.targets.reports import RankReport
 
 
 class Target(ABC):
@@ -37,7 +37,7 @@ class Target(ABC):
         """The driver has put the scenario's fault with this index in force."""
 
     @abstractmethod
-    def evidence(self) -> dict[int, RankAccount]:
+    def evidence(self) -> dict[int, RankCounters]:
         """By rank, what is too large to send with every status."""
 
     @abstractmethod

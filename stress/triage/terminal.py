@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from stress.kinds import Phase
-from stress.triage.findings import Diagnosis, Observation, Suspect, WaitEdge, listed
+from stress.triage.diagnose.findings import Diagnosis, Observation, Suspect, WaitEdge, listed
 from stress.triage.read.lines import printable
 
 WIDTH = 100

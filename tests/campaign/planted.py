@@ -9,7 +9,7 @@ import time
 
 import torch
 
-from stress.exchange.collective import GlooDirect
+from stress.backends.collective.direct import GlooDirect
 
 
 class AltersAtCapacity(GlooDirect):

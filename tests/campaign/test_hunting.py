@@ -1,11 +1,11 @@
 """From a sweep to a shrunk scenario and a comparison, on real runs of planted bugs."""
 
-from stress.campaign.compare import compare
+from stress.campaign.compare.campaign import compare
 from stress.campaign.repeat import failure_in, repeat
 from stress.campaign.series import Session
-from stress.campaign.shrink import Budget, Failed, shrink
-from stress.campaign.sweep import sweep
-from stress.campaign.sweep_arms import arms_of
+from stress.campaign.shrink.campaign import Budget, Failed, shrink
+from stress.campaign.sweep.arms import arms_of
+from stress.campaign.sweep.campaign import sweep
 from stress.history.reader import Folder
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options

@@ -11,9 +11,9 @@ from rich.console import Console
 from stress.analysis.signature import Signature
 from stress.campaign import series
 from stress.campaign.repeat import repeat
-from stress.campaign.shrink import Budget, Failed, shrink
-from stress.campaign.sweep import sweep
-from stress.campaign.sweep_arms import arms_of
+from stress.campaign.shrink.campaign import Budget, Failed, shrink
+from stress.campaign.sweep.arms import arms_of
+from stress.campaign.sweep.campaign import sweep
 from stress.errors import BadInput
 from stress.launch.cluster import Cluster
 from stress.report.terminal.printing import print_result

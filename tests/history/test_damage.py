@@ -10,7 +10,7 @@ from stress import api
 from stress.history.parquet import encode
 from stress.history.records import PhaseRow
 from tests.history.folders import write_run
-from tests.history.test_query import query
+from tests.query.test_query import query
 
 PART = "phases/part-000001.parquet"
 DAMAGE = {

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from stress.faults.network import LabLease, LabRequest, both_ways
+from stress.faults.actions.lab import LabLease, LabRequest, both_ways
 from stress.launch.cluster import Cluster
-from stress.runner.checkup import examine
 from stress.runner.interrupt import Interrupt
+from stress.runner.inventory import examine
 from tests.lab.harness import EPSTRESS
 from tests.running import Result, Runner
 
@@ -52,7 +52,7 @@ def on_head_isolate(out, throttled_paths):
 def test_ranks_go_where_hosts_says_and_sockets_do_not_pass_for_rdma(lab, tmp_path):
     # A back end that epstress does not know, so only the counters can say what it sends over.
     unknown = {
-        "backend": "stress.exchange.collective:GlooDirect",
+        "backend": "stress.backends.collective.direct:GlooDirect",
         "topology": {"hosts": ["node3", "10.77.0.2"], "data_interface": "10.78.0.0/24"},
         "model": {"hidden": 2048},
         "workload": {"tokens_per_rank": 128},

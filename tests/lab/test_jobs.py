@@ -62,7 +62,12 @@ def test_the_command_passes_as_a_job(lab2, tmp_path):
 
 def in_processes_of_runs():
     """The lab has a process namespace of its own, so these are all on its nodes."""
-    marks = ("stress.rank.server", "ray::Agent", "stress run", "stress.faults.guardian")
+    marks = (
+        "stress.targets.synthetic.rank.fork_server",
+        "ray::Agent",
+        "stress run",
+        "stress.faults.actions.process",
+    )
     commands = (" ".join(p.info["cmdline"] or []) for p in psutil.process_iter(["cmdline"]))
     return [command for command in commands if any(mark in command for mark in marks)]
 

@@ -11,7 +11,7 @@ from dataclasses import asdict
 import pytest
 
 from stress.errors import CannotStart
-from stress.faults.network import LabLease, LabRequest, both_ways
+from stress.faults.actions.lab import LabLease, LabRequest, both_ways
 from stress.lab import wiring
 from stress.machine.probe import Responder, probe_all
 
@@ -143,7 +143,7 @@ def eventually(condition, deadline_s=20):
 
 def in_holder_killed():
     script = (
-        "from stress.faults.network import *\n"
+        "from stress.faults.actions.lab import *\n"
         "held = [LabLease(LabRequest('throttle', both_ways(1, 2), rate_bytes_per_s=1e3)),"
         " LabLease(LabRequest('flap', both_ways(0, 1), down_s=9, up_s=9)),"
         " LabLease(LabRequest('freeze_node', node=3))]\n"

@@ -9,7 +9,7 @@ import pytest
 from pyarrow import fs
 
 from stress.report.results import open_result
-from tests.cluster.test_store import s3  # noqa: F401
+from tests.history.test_store import s3  # noqa: F401
 from tests.report.histories import History
 
 

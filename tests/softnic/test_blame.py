@@ -13,7 +13,7 @@ from stress.markers import position as at
 from stress.markers.position import Point, Schedule, Stage
 from stress.markers.status import RankStatus
 from stress.softnic.counters import Counters, PortCounters, QueueCounters, Spell
-from tests.core.test_blame import BEFORE, STALL, WAITING, said
+from tests.analysis.test_blame import BEFORE, STALL, WAITING, said
 from tests.softnic.bench import Bench, write
 
 # The ranks had stood still for 3 s at the failure, and the counters were read 2 s later.

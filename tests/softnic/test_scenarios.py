@@ -3,12 +3,12 @@
 import pytest
 
 from stress.analysis.signature import Signature
-from stress.campaign.shrink_search import Search
+from stress.campaign.shrink.search import Search
 from stress.errors import BadInput
 from stress.scenario.loading import dump_scenario, parse_scenario
 from stress.softnic.holds import holds_of
 from tests.campaign.made_up import STALL, trial
-from tests.campaign.soaking import campaign, draws
+from tests.campaign.soak.soaking import campaign, draws
 from tests.softnic.bench import SOFT, soft
 
 DROP = {"kind": "rdma_drop", "from_rank": 0, "to_rank": 2}

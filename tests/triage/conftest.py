@@ -1,7 +1,7 @@
 import io
 
 import pytest
-from stress.triage.diagnosis import examine
+from stress.triage.diagnose.diagnosis import examine
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ from typing import ClassVar
 import torch
 import torch.distributed as dist
 
-from stress.exchange.collective import join_group, nccl_versions, pack_rows, unpack_rows
-from stress.exchange.protocol import Batch, Exchange, Received, Setup
+from stress.backends.collective.direct import join_group, nccl_versions, pack_rows, unpack_rows
+from stress.backends.protocol import Batch, Exchange, Received, Setup
 
 # Newer versions of torch warn of the older names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from stress.backends.spec import BackendSpec
-from stress.scenario.units import Seconds, Section
+from stress.fields.units import Seconds, Section
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario

@@ -11,9 +11,9 @@ from typing import ClassVar
 
 import torch
 
+from stress.backends.collective.direct import join_group, nccl_versions, pack_rows, unpack_rows
 from stress.backends.collective.rail_hops import GlooHops, Hop, Hops, NcclHops
-from stress.exchange.collective import join_group, nccl_versions, pack_rows, unpack_rows
-from stress.exchange.protocol import Batch, Exchange, Received, Setup
+from stress.backends.protocol import Batch, Exchange, Received, Setup
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from stress.exchange.protocol import Setup
+from stress.backends.protocol import Setup
 
 # By peer rank. Each is contiguous.
 Messages = Mapping[int, torch.Tensor]

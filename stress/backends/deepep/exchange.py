@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from stress.backends.deepep_common import install
+from stress.backends.protocol import Batch, Exchange, Received, Setup
 from stress.errors import CannotStart
-from stress.exchange.protocol import Batch, Exchange, Received, Setup
 
 NVLINK_RANKS = 8
 

@@ -9,7 +9,7 @@ from stress.backends.deepep.options import ChunkConfig, NormalOptions
 from stress.backends.deepep_common import limits as common
 from stress.backends.deepep_common.limits import INT32_MAX, NVLINK_RANKS
 from stress.backends.violation import Violation
-from stress.scenario.problems import FieldError
+from stress.fields.problems import FieldError
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from stress.backends.deepep_common.v1_spec import V1Options
 from stress.fields.strict_json import parse_json
-from stress.scenario.units import Bytes, Count, Section
+from stress.fields.units import Bytes, Count, Section
 
 
 class ChunkConfig(Section):

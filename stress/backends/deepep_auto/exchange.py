@@ -11,7 +11,7 @@ import torch
 from stress.backends.deepep.exchange import Normal
 from stress.backends.deepep_common import install
 from stress.backends.deepep_ll.exchange import LowLatency
-from stress.exchange.protocol import Batch, Exchange, Received, Setup
+from stress.backends.protocol import Batch, Exchange, Received, Setup
 
 
 class Auto(Exchange):

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from stress.backends.collective.direct import join_group
 from stress.backends.deepep_common.nvshmem_start import shared_start
+from stress.backends.protocol import Setup
 from stress.errors import CannotStart
-from stress.exchange.collective import join_group
-from stress.exchange.protocol import Setup
 
 _DISTRIBUTIONS = ("deep_ep", "sgl-deep-ep", "nvidia-nvshmem-cu13", "nvidia-nvshmem-cu12")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from stress.backends.deepep_common.limits import NVLINK_RANKS
 from stress.backends.spec import BackendSpec
-from stress.scenario.units import Bytes, Count, Section
+from stress.fields.units import Bytes, Count, Section
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from stress.backends.deepep_common import install
-from stress.exchange.protocol import Batch, Exchange, Received, Setup
+from stress.backends.protocol import Batch, Exchange, Received, Setup
 
 _CONSTRUCTOR_OPTIONS = (
     "allow_nvlink_for_low_latency_mode",

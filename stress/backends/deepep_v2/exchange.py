@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from stress.backends.collective.direct import nccl_versions
 from stress.backends.deepep_common import install
-from stress.exchange.collective import nccl_versions
-from stress.exchange.protocol import Batch, Exchange, Received, Setup
+from stress.backends.protocol import Batch, Exchange, Received, Setup
 
 _CONSTRUCTOR_OPTIONS = (
     "num_bytes",

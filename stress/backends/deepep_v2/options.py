@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from stress.scenario.units import Bytes, Count, Index, Seconds, Section
+from stress.fields.units import Bytes, Count, Index, Seconds, Section
 
 
 class ElasticOptions(Section):

@@ -5,7 +5,7 @@ from stress.backends.collective.base_spec import CollectiveSpec
 
 class GlooSpec(CollectiveSpec):
     summary = "torch.distributed over TCP, on CPUs"
-    exchange = "stress.exchange.collective:GlooDirect"
+    exchange = "stress.backends.collective.direct:GlooDirect"
     routes = {
         "rail": "stress.backends.collective.rail:GlooRail",
         "allgather": "stress.backends.collective.allgather:GlooAllGather",

@@ -5,7 +5,7 @@ from stress.backends.collective.base_spec import CollectiveSpec
 
 class NcclSpec(CollectiveSpec):
     summary = "torch.distributed over NCCL"
-    exchange = "stress.exchange.collective:NcclDirect"
+    exchange = "stress.backends.collective.direct:NcclDirect"
     routes = {
         "rail": "stress.backends.collective.rail:NcclRail",
         "allgather": "stress.backends.collective.allgather:NcclAllGather",

@@ -19,13 +19,13 @@ from stress.history.results.series import (
     SweepResult,
 )
 from stress.kinds import Verdict
-from stress.report.compare import CHANGES, failure_lines
 from stress.report.html.facts import EXCHANGE_VARIABLE, scenario_text
 from stress.report.html.run import MAX_DRAWN, trial_incident
-from stress.report.isolate import hosts_in_words, labelled_findings
-from stress.report.series import finding_in_words, number, ran_in_words, with_interval
-from stress.report.shrink import before_and_after
-from stress.report.sweep import effects_in_words
+from stress.report.terminal.compare import CHANGES, failure_lines
+from stress.report.terminal.isolate import hosts_in_words, labelled_findings
+from stress.report.terminal.series import finding_in_words, number, ran_in_words, with_interval
+from stress.report.terminal.shrink import before_and_after
+from stress.report.terminal.sweep import effects_in_words
 
 # The templates use the same words as the terminal.
 WORDING = {

@@ -6,7 +6,7 @@ from typing import Any
 from stress.analysis.wording import counted, numbered
 from stress.history.results.run import BlamedMachine, RunCulprit, RunFailure
 from stress.kinds import CulpritKind, Outcome, Verdict
-from stress.report.summary import failure_lines, slow_links
+from stress.report.terminal.run import failure_lines, slow_links
 from stress.report.view.run import RankRole, RunView
 from stress.report.view.waiting import Waiting
 

@@ -11,7 +11,7 @@ from stress.report.html.latency import latency
 from stress.report.html.style import lasting
 from stress.report.html.timeline import timeline
 from stress.report.results import result_in
-from stress.report.summary import sections_of
+from stress.report.terminal.run import sections_of
 from stress.report.view.pairs import read_pairs
 from stress.report.view.run import RunView
 from stress.report.view.waiting import Waiting

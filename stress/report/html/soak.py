@@ -15,7 +15,7 @@ from stress.kinds import Verdict
 from stress.report.html import facts, style
 from stress.report.html.run import MAX_DRAWN, trial_incident
 from stress.report.html.style import Chart, lasting, plain
-from stress.report.soak import drift_in_words
+from stress.report.terminal.soak import drift_in_words
 
 MAX_DRIFTS = 6
 _BINS = 80

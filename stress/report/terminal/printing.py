@@ -8,13 +8,13 @@ from stress.history.results.isolate import IsolateResult
 from stress.history.results.run import RunResult
 from stress.history.results.series import RepeatResult, ShrinkResult, SweepResult
 from stress.history.results.soak import SoakResult
-from stress.report.compare import print_comparison
-from stress.report.isolate import print_isolate
-from stress.report.series import View, print_repeat
-from stress.report.shrink import print_shrink
-from stress.report.soak import print_soak
-from stress.report.summary import print_summary
-from stress.report.sweep import print_sweep
+from stress.report.terminal.compare import print_comparison
+from stress.report.terminal.isolate import print_isolate
+from stress.report.terminal.run import print_summary
+from stress.report.terminal.series import View, print_repeat
+from stress.report.terminal.shrink import print_shrink
+from stress.report.terminal.soak import print_soak
+from stress.report.terminal.sweep import print_sweep
 
 
 def print_result(result: CommandResult, console: Console) -> None:

@@ -6,16 +6,16 @@ import socket
 import threading
 import time
 
-from stress.launch.forks import ForkServer
-from stress.launch.nic_process import NicProcess
-from stress.launch.reports import Launch, RankReport
-from stress.launch.witness import Witness
 from stress.machine.processes import Process, is_running, look_up
 from stress.machine.usage import NodeUsage, node_usage
 from stress.markers.board import FaultEvent, Slot
-from stress.markers.status import RankAccount
-from stress.rank.job import DUMP_STACKS, Job
+from stress.markers.status import RankCounters
 from stress.softnic.process import Question, Status
+from stress.targets.reports import Launch, RankReport
+from stress.targets.synthetic.forks import ForkServer
+from stress.targets.synthetic.nic_process import NicProcess
+from stress.targets.synthetic.rank.job import DUMP_STACKS, Job
+from stress.targets.synthetic.rank_monitor import RankMonitor
 from stress.targets.target import Target
 
 _LOOK_S = 0.5
@@ -28,8 +28,8 @@ class SyntheticRanks(Target):
         self._server: ForkServer | None = None
         self._nic: NicProcess | None = None
         self._listener: socket.socket | None = None
-        self._witnesses: dict[int, Witness] = {}
-        self._unforked: list[Witness] = []
+        self._monitors: dict[int, RankMonitor] = {}
+        self._unforked: list[RankMonitor] = []
         # Ranks that outlived their SIGKILL, as one that is stuck in a driver does.
         self._unkillable: list[Process] = []
         self._node = 0
@@ -47,15 +47,15 @@ class SyntheticRanks(Target):
             self._selector.register(server.output.fd, selectors.EVENT_READ, server.listen)
 
     def start(self, job: Job, origin_ns: int) -> None:
-        assert self._server is not None and not self._witnesses
+        assert self._server is not None and not self._monitors
         self._node, self._told_done, self._cannot_start = job.node, False, None
         if job.nic_socket is not None and job.node == 0:
             self._nic = NicProcess(job.scenario, job.nic_socket, self._server.launch)
         for rank in job.scenario.topology.ranks_of(job.node):
-            witness = self._witnesses[rank] = Witness(job.scenario, rank, origin_ns)
-            for pipe in (witness.output, witness.events):
-                self._selector.register(pipe.fd, selectors.EVENT_READ, witness.look)
-        self._unforked = list(self._witnesses.values())
+            monitor = self._monitors[rank] = RankMonitor(job.scenario, rank, origin_ns)
+            for pipe in (monitor.output, monitor.events):
+                self._selector.register(pipe.fd, selectors.EVENT_READ, monitor.look)
+        self._unforked = list(self._monitors.values())
         self._server.load(job)
         if self._server.gone:
             self._lose_server()
@@ -63,18 +63,18 @@ class SyntheticRanks(Target):
             self._fork_next()
 
     def status(self, final: bool = False) -> list[RankReport]:
-        ranks = [witness.report(final) for witness in self._witnesses.values()]
+        ranks = [monitor.report(final) for monitor in self._monitors.values()]
         self._looked_s = time.monotonic()
         self._told_done = all(part.status.done for part in ranks)
         return ranks
 
     def inject(self, fault: int) -> None:
         """The ranks have been waiting for it, and go on."""
-        for witness in self._witnesses.values():
-            witness.board.faults[fault, FaultEvent.RELEASED] = 1
+        for monitor in self._monitors.values():
+            monitor.board.faults[fault, FaultEvent.RELEASED] = 1
 
-    def evidence(self) -> dict[int, RankAccount]:
-        return {rank: witness.account() for rank, witness in self._witnesses.items()}
+    def evidence(self) -> dict[int, RankCounters]:
+        return {rank: monitor.account() for rank, monitor in self._monitors.items()}
 
     def stop(self, dump_stacks: bool, timeout_s: float) -> list[RankReport]:
         """Waits until the ranks have let go of their memory."""
@@ -90,11 +90,11 @@ class SyntheticRanks(Target):
             self._unkillable += filter(None, map(look_up, self.pids.values()))
             # What it would still say of these ranks must not be taken for the next run's.
             self._drop_server()
-        for witness in self._witnesses.values():
-            for pipe in (witness.output, witness.events):
+        for monitor in self._monitors.values():
+            for pipe in (monitor.output, monitor.events):
                 self._selector.unregister(pipe.fd)
-            witness.close()
-        self._witnesses = {}
+            monitor.close()
+        self._monitors = {}
         self._close_listener()
         return ranks
 
@@ -107,14 +107,14 @@ class SyntheticRanks(Target):
         self._drop_server()
 
     def tick(self) -> None:
-        for witness in self._witnesses.values():
-            witness.note_starvation()
-            if witness.faults.thaw_is_due(witness.now_ns()):
-                self._signal(witness, signal.SIGCONT)
+        for monitor in self._monitors.values():
+            monitor.note_starvation()
+            if monitor.faults.thaw_is_due(monitor.now_ns()):
+                self._signal(monitor, signal.SIGCONT)
         if time.monotonic() - self._looked_s > _LOOK_S:
             self._looked_s = time.monotonic()
-            for witness in self._witnesses.values():
-                witness.look()
+            for monitor in self._monitors.values():
+                monitor.look()
 
     def usage(self) -> NodeUsage:
         with self._changed:
@@ -125,25 +125,25 @@ class SyntheticRanks(Target):
 
     @property
     def pids(self) -> dict[int, int]:
-        return {rank: w.pid for rank, w in self._witnesses.items() if w.pid and not w.gone}
+        return {rank: one.pid for rank, one in self._monitors.items() if one.pid and not one.gone}
 
     @property
     def is_running(self) -> bool:
-        return bool(self._witnesses)
+        return bool(self._monitors)
 
     @property
     def has_news(self) -> bool:
-        witnesses = self._witnesses.values()
-        just_done = not self._told_done and all(witness.done for witness in witnesses)
-        return just_done or any(witness.urgent for witness in witnesses)
+        monitors = self._monitors.values()
+        just_done = not self._told_done and all(monitor.done for monitor in monitors)
+        return just_done or any(monitor.urgent for monitor in monitors)
 
     @property
     def needs_fast_ticks(self) -> bool:
-        return any(witness.needs_ticks for witness in self._witnesses.values())
+        return any(monitor.needs_ticks for monitor in self._monitors.values())
 
     @property
     def cannot_start(self) -> str | None:
-        lacks = [self._cannot_start, *(w.cannot_start for w in self._witnesses.values())]
+        lacks = [self._cannot_start, *(one.cannot_start for one in self._monitors.values())]
         return next(filter(None, lacks), None)
 
     # The driver calls the next four through `Agent.ask`, which does not hold `changed`.
@@ -157,21 +157,21 @@ class SyntheticRanks(Target):
     def hold(self) -> int:
         """Let no rank start another step. Returns the most steps that one has started."""
         with self._changed:
-            for witness in self._witnesses.values():
-                witness.board.slots[Slot.LIMIT] = 0
-            return max(w.board.slots[Slot.STARTED_STEPS] for w in self._witnesses.values())
+            for monitor in self._monitors.values():
+                monitor.board.slots[Slot.LIMIT] = 0
+            return max(one.board.slots[Slot.STARTED_STEPS] for one in self._monitors.values())
 
     def end_at(self, step: int) -> None:
         with self._changed:
-            for witness in self._witnesses.values():
-                witness.end_at(step)
+            for monitor in self._monitors.values():
+                monitor.end_at(step)
 
     def ask_nic(self, question: Question) -> Status | None:
         nic = self._nic
         return None if nic is None else nic.ask(question)
 
     def _all_gone(self) -> bool:
-        return not self._forking and all(w.gone or not w.pid for w in self._witnesses.values())
+        return not self._forking and all(one.gone or not one.pid for one in self._monitors.values())
 
     def _hear_server(self) -> None:
         assert self._server is not None
@@ -181,53 +181,53 @@ class SyntheticRanks(Target):
             self._lose_server()
         elif kind == "exited":
             rank, code = details
-            if rank in self._witnesses:
-                self._witnesses[rank].exited(code)
+            if rank in self._monitors:
+                self._monitors[rank].exited(code)
         else:
             if kind == "forked":
                 self._forking = False
-                self._witnesses[details[0]].forked(details[1])
+                self._monitors[details[0]].forked(details[1])
             self._fork_next()
 
     def _fork_next(self) -> None:
         """One at a time, so that neither end of the channel can fill up."""
         if self._server is None or not self._unforked:
             return
-        witness, self._forking = self._unforked.pop(0), True
-        fds = [witness.board.fd, witness.output.child_fd, witness.events.child_fd]
-        listener = [self._listener.fileno()] if self._listener and witness.rank == 0 else []
-        self._server.send(["fork", witness.rank], fds + listener)
+        monitor, self._forking = self._unforked.pop(0), True
+        fds = [monitor.board.fd, monitor.output.child_fd, monitor.events.child_fd]
+        listener = [self._listener.fileno()] if self._listener and monitor.rank == 0 else []
+        self._server.send(["fork", monitor.rank], fds + listener)
         self._close_listener()
 
     def _lose_server(self) -> None:
         assert self._server is not None
         self._server.listen()
         self._forking = False
-        if self._unforked or any(not w.pid for w in self._witnesses.values()):
+        if self._unforked or any(not one.pid for one in self._monitors.values()):
             said = next(filter(None, reversed(self._server.last_words)), "it printed nothing")
             self._cannot_start = f"the ranks of node {self._node} cannot be started: {said}"
-        for witness in self._witnesses.values():
-            if witness.pid and not witness.gone:
+        for monitor in self._monitors.values():
+            if monitor.pid and not monitor.gone:
                 # A rank asks the kernel for SIGKILL when its server dies.
-                witness.exited(-signal.SIGKILL)
+                monitor.exited(-signal.SIGKILL)
 
     def _dump_stacks(self) -> None:
         """Into each rank's log. A rank that is still being forked would die of the signal."""
-        running = [w for w in self._witnesses.values() if w.has_marked and not w.done]
-        for witness in running:
-            self._signal(witness, DUMP_STACKS)
+        running = [one for one in self._monitors.values() if one.has_marked and not one.done]
+        for monitor in running:
+            self._signal(monitor, DUMP_STACKS)
         self._changed.wait_for(lambda: not running, _DUMP_S)
 
     def _kill_ranks(self) -> None:
         self._unforked = []
-        for witness in self._witnesses.values():
-            witness.dismiss()
-        for witness in self._witnesses.values():
-            self._signal(witness, signal.SIGKILL)
+        for monitor in self._monitors.values():
+            monitor.dismiss()
+        for monitor in self._monitors.values():
+            self._signal(monitor, signal.SIGKILL)
 
-    def _signal(self, witness: Witness, number: int) -> None:
+    def _signal(self, monitor: RankMonitor, number: int) -> None:
         if self._server is not None:
-            self._server.send(["signal", witness.rank, number])
+            self._server.send(["signal", monitor.rank, number])
 
     def _end_nic(self) -> None:
         if self._nic is not None:

@@ -9,7 +9,7 @@ from stress.triage.decode.matching import match
 from stress.triage.decode.signatures.model import LogSignature
 from stress.triage.decode.signatures.model import MessageRole as Role
 from stress.triage.decode.tracebacks import EXCEPTION, Traceback
-from stress.triage.pages import LogWindow
+from stress.triage.read.line_windows import LogWindow
 from stress.triage.read.lines import LogLine
 
 CUES = ("Error:", "Exception:", "what():", "AssertionError", "Traceback (most recent")

@@ -10,7 +10,7 @@ from dataclasses import replace
 from stress.triage.decode.matching import match
 from stress.triage.decode.signatures.model import LogSignature
 from stress.triage.decode.signatures.model import MessageRole as Role
-from stress.triage.pages import LogWindow
+from stress.triage.read.line_windows import LogWindow
 from stress.triage.read.lines import LogLine
 
 LAST_ERROR = "Last error:"

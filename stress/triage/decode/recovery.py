@@ -10,7 +10,7 @@ import re2
 from stress.kinds import FailureKind as Kind
 from stress.triage.decode.signatures.model import LogSignature
 from stress.triage.decode.signatures.model import MessageRole as Role
-from stress.triage.pages import LogWindow
+from stress.triage.read.line_windows import LogWindow
 from stress.triage.read.lines import LogLine
 
 MAX_LINES_AHEAD = 300

@@ -24,7 +24,7 @@ from stress.triage.decode.repeats import Repeats, fingerprint
 from stress.triage.decode.signatures.model import LogSignature, squeeze
 from stress.triage.decode.signatures.model import MessageRole as Role
 from stress.triage.decode.tracebacks import Traceback, exception_after, phase_of, traceback_before
-from stress.triage.pages import Cues, LogWindow, line_windows
+from stress.triage.read.line_windows import Cues, LogWindow, line_windows
 from stress.triage.read.lines import LogLine, printable
 from stress.triage.read.sources import LogSource, Unreadable
 

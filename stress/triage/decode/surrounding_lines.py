@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 
 from stress.triage.decode.evidence import PrintTime
-from stress.triage.pages import LogWindow
+from stress.triage.read.line_windows import LogWindow
 from stress.triage.read.lines import LogLine, Timestamp
 
 DUMP_LINES = 14

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from stress.kinds import Phase
-from stress.triage.pages import LogWindow
+from stress.triage.read.line_windows import LogWindow
 from stress.triage.read.lines import LogLine
 
 MAX_TRACEBACK_LINES = 600

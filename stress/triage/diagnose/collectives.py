@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterator
 
 from stress.triage.decode.deepep import MAX_RANKS
 from stress.triage.decode.evidence import LogEvidence, WatchdogLine
+from stress.triage.diagnose.findings import Suspect, listed
 from stress.triage.diagnose.separate_jobs import WaitReport, why_separate
-from stress.triage.findings import Suspect, listed
 
 _ABSENT = re.compile(r"Ranks? ((?:\d{1,4}, ){0,64}\d{1,4}) failed to pass monitoredBarrier")
 _NOT_GLOBAL = (

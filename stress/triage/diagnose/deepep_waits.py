@@ -8,9 +8,9 @@ from stress.analysis.wait_graph import WaitGraph
 from stress.kinds import Phase
 from stress.triage.decode.deepep import V1_RANKS_PER_NODE, GroupLayout
 from stress.triage.decode.evidence import LogEvidence, TimeoutLine
+from stress.triage.diagnose.findings import WaitEdge
 from stress.triage.diagnose.global_ranks import GlobalRankResolver
 from stress.triage.diagnose.separate_jobs import WaitReport, why_separate
-from stress.triage.findings import WaitEdge
 
 # A family's other models, and pruned copies of these, have other counts.
 _EXPERTS = ((r"kimi.?k2", 384), (r"qwen3-235b", 128), (r"deepseek-(?:r1|v3)", 256))

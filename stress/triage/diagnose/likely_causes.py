@@ -2,7 +2,7 @@
 
 from stress.kinds import FailureKind as Kind
 from stress.triage.decode.evidence import LogEvent
-from stress.triage.findings import Cause
+from stress.triage.diagnose.findings import Cause
 
 _BLOCKING = "Rerun with CUDA_LAUNCH_BLOCKING=1 and no CUDA graphs"
 _LATE = Cause(

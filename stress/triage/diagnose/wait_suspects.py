@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from stress.analysis.wait_graph import WaitGraph
 from stress.kinds import Phase
 from stress.triage.diagnose.deepep_waits import DeepEPWaits
-from stress.triage.findings import Suspect, listed
+from stress.triage.diagnose.findings import Suspect, listed
 
 MAX_SUSPECTS = 16
 _OR_ITS_PATH = ". Either the rank or its network path may be at fault"

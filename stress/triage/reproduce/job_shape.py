@@ -8,8 +8,8 @@ from stress.deployment.scenario_values import ScenarioValue, assumed, stated
 from stress.kinds import FailureKind as Kind
 from stress.kinds import Phase
 from stress.scenario.topology import MAX_RANKS
-from stress.triage.diagnosis import TriageCase
-from stress.triage.findings import Observation
+from stress.triage.diagnose.diagnosis import TriageCase
+from stress.triage.diagnose.findings import Observation
 
 # The node counts that DeepEP V1 is compiled for and that divide every preset's experts.
 _V1_NODES = (1, 2, 4, 8, 16)

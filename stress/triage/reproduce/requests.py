@@ -7,13 +7,13 @@ from stress.backends.registry import backend_spec
 from stress.deployment import scenario_values
 from stress.deployment.scenario_values import ScenarioValue, assumed, stated
 from stress.deployment.settings import JobSettings
+from stress.fields.units import MAX_LENGTH
 from stress.kinds import FailureKind as Kind
 from stress.kinds import Phase
 from stress.scenario.serving import Scheduler
-from stress.scenario.units import MAX_LENGTH
 from stress.triage.diagnose import notes
-from stress.triage.diagnosis import TriageCase
-from stress.triage.findings import Observation
+from stress.triage.diagnose.diagnosis import TriageCase
+from stress.triage.diagnose.findings import Observation
 
 LONG_CONTEXT_TOKENS = 32_768
 _MAX_BATCH = 2**19  # the most that a scheduler takes

@@ -19,8 +19,8 @@ from stress.kinds import Phase
 from stress.scenario.loading import parse_scenario
 from stress.scenario.presets import PRESETS
 from stress.triage.diagnose import notes
-from stress.triage.diagnosis import TriageCase
-from stress.triage.findings import Observation
+from stress.triage.diagnose.diagnosis import TriageCase
+from stress.triage.diagnose.findings import Observation
 from stress.triage.read.lines import printable
 from stress.triage.reproduce import job_shape, requests
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 from stress.triage.decode.matching import SIGNATURES
+from stress.triage.decode.rank_output import classify_line, classify_text
 from stress.triage.decode.signatures import by_source_file
-from stress.triage.live import classify_line, classify_text
 
 ENDS_A_RUN = {"ep_timeout", "ep_assertion", "device_assert", "collective_timeout"}
 TEXT = "the widget is purple"

@@ -1,6 +1,6 @@
 import pytest
 from stress.triage.decode.deepep import GroupLayout, parse
-from stress.triage.live import awaited_ranks, classify_line
+from stress.triage.decode.rank_output import awaited_ranks, classify_line
 
 V1 = "channel: 3, RDMA: 2, nvl: 5"  # printed by rank 21
 V2 = "scale-out: 2/3, scale-up: 1/4"  # printed by rank 9

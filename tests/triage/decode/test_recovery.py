@@ -1,7 +1,7 @@
 """Errors that a job got over, each beside the same error where it did not."""
 
 import pytest
-from stress.triage.live import classify_line
+from stress.triage.decode.rank_output import classify_line
 
 READY = "[2026-02-03 04:05:09] The server is fired up and ready to roll!"
 SERVING = "[2026-02-03 04:05:09 TP0] Decode batch, #running-req: 3"

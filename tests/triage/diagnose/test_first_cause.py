@@ -1,7 +1,7 @@
 """Which failure is the first cause, and in which phase."""
 
 import pytest
-from stress.triage.diagnosis import triage
+from stress.triage.diagnose.diagnosis import triage
 
 TIMEOUT = "Warning: DeepEP timeout for dispatch receive, rank 1, local_expert_idx 0, src_rank 6"
 TRAP = "RuntimeError: CUDA error: unspecified launch failure"

@@ -1,7 +1,7 @@
 """Lines that DeepEP and PyTorch printed on a Hopper GPU, in runs with a known fault."""
 
 import pytest
-from stress.triage.diagnosis import triage
+from stress.triage.diagnose.diagnosis import triage
 
 HOST_TIMEOUT = "DeepEP error: CPU recv timeout\nRuntimeError: DeepEP error: CPU recv timeout\n"
 TRAP = "torch.AcceleratorError: CUDA error: unspecified launch failure\n"

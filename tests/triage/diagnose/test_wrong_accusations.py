@@ -4,7 +4,7 @@ import io
 
 import pytest
 from stress.errors import BadInput
-from stress.triage.diagnosis import triage
+from stress.triage.diagnose.diagnosis import triage
 
 SERVE = "vllm serve a/b -tp 8 -dp 2"
 SECOND = f"{SERVE} --data-parallel-size-local 1 --data-parallel-start-rank 1"

@@ -1,0 +1,1 @@
+"""`compare`: a new build against its base."""

@@ -1,0 +1,1 @@
+"""`isolate`: the hosts and links to drain."""

@@ -1,0 +1,1 @@
+"""`shrink`: the smallest scenario that still has a failure."""

@@ -1,0 +1,1 @@
+"""`soak`: trials drawn from a campaign, for a fixed time."""

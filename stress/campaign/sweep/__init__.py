@@ -1,0 +1,1 @@
+"""`sweep`: one scenario with each value of some options."""

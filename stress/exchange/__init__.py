@@ -1,1 +1,0 @@
-"""Dispatch and combine back ends, behind the protocol in `protocol`."""

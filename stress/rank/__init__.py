@@ -1,1 +1,0 @@
-"""What runs inside a rank: the loop, its payload, its checks and its markers."""

@@ -1,1 +1,0 @@
-"""The real work between exchanges: attention and the GEMMs of the experts."""

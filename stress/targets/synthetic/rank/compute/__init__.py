@@ -1,0 +1,1 @@
+"""Attention and the GEMMs that a rank computes between its calls."""

@@ -1,0 +1,339 @@
+"""Payload, experts, checks and markers as kernels on the rank's stream. The host never waits."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from stress.backends.protocol import Batch, Exchange, Received
+from stress.markers import position as at
+from stress.markers.board import DEVICE_RING_RECORDS, Board, Slot
+from stress.markers.position import Point
+from stress.targets.synthetic.rank import kernel_parts, kernels
+from stress.targets.synthetic.rank.mismatches import Check, Exhibit
+from stress.targets.synthetic.rank.recipe import SCALE_BLOCK, STAMP_ELEMENTS, Recipe
+from stress.targets.synthetic.rank.work import Work, blank_batch
+
+_PORTABLE_AND_MAPPED = 3
+_MAX_BLOCK_PAIRS = 4096
+_WARPS = 4
+# Enough to fill the GPU several times over when the experts' loads are uneven.
+_ROW_PROGRAMS = 2048
+# How far the host may run ahead: enough to hide a late wake-up, and little to drain.
+_ROUNDS_AHEAD = 32
+_PUBLISH_EVERY_S = 0.1
+
+
+class DeviceWork(Work):
+    def __init__(
+        self,
+        recipe: Recipe,
+        exchange: Exchange,
+        board: Board,
+        report: Callable[[dict[str, Any]], None],
+        microbatches: int,
+    ) -> None:
+        super().__init__(recipe, exchange, board, report)
+        self._device = exchange.setup.device
+        self._on_gpu = self._device.type == "cuda"
+        if self._on_gpu:
+            pinned = torch.cuda.cudart().cudaHostRegister(
+                board.words.ctypes.data, board.words.nbytes, _PORTABLE_AND_MAPPED
+            )
+            torch.cuda.check_error(pinned)
+        self._tokens = int(recipe.tokens[self._rank])
+        self._batches = [blank_batch(exchange, self._tokens) for _ in range(microbatches)]
+        # By whether the library casts. They are never freed, since graphs write to them.
+        self._whole_batches = {self._casts: self._batches}
+        self._most_tokens = self._tokens
+        self._checksums: dict[int, torch.Tensor] = {}
+        self._shared = self._shapes()
+        self._shared |= self._tensors()
+        self._takes: dict[Any, dict[str, Any]] = {}
+        # Markers that the next kernel writes, and a batch whose rows the next `mark` settles.
+        self._marked_layer = self._points = 0
+        self._unsettled: tuple[int, int] | None = None
+        self._steps_ahead = max(2, _ROUNDS_AHEAD // recipe.layers)
+        self._published_s = 0.0
+        self._measure_clock()
+
+    def reshape(self, exchange: Exchange, tokens: Sequence[int]) -> None:
+        super().reshape(exchange, tokens)
+        self._tokens, shared = tokens[self._rank], self._shared
+        if self._casts not in self._whole_batches:
+            whole = [blank_batch(exchange, self._most_tokens) for _ in self._batches]
+            self._whole_batches[self._casts] = whole
+        self._batches = [batch.head(self._tokens) for batch in self._whole_batches[self._casts]]
+        tags = shared["R"] * shared["MAX_T"] * shared["K"]
+        if self._by_expert and len(shared["seen"]) < tags:
+            shared["seen"] = shared["seen"].new_full((tags,), -1)
+        shared |= {"T": self._tokens, "CASTS": self._casts, "BY_EXPERT": self._by_expert}
+        shared["tokens"].copy_(torch.from_numpy(self._recipe.tokens))
+        self._takes.clear()
+
+    def mark_now(self, layer: int, point: Point, value: int = -1) -> None:
+        self.flush()
+        offset = layer << at.LAYER_SHIFT | point
+        self._launch(kernels.mark_now, 1, offset=offset, value=value, num_warps=1)
+
+    def mark_stage(self, position: int, value: int = -1) -> None:
+        self.flush()
+        self._launch(kernels.mark_stage, 1, position=position, value=value, num_warps=1)
+
+    def mark(self, layer: int, point: Point) -> None:
+        if layer != self._marked_layer:
+            self.flush()
+        self._marked_layer = layer
+        self._points |= 1 << point
+
+    def flush(self) -> None:
+        if self._points or self._unsettled:
+            self._mark(checked_batches=-1)
+
+    def end_step(self) -> None:
+        if self._unsettled:
+            self.flush()
+        self._mark(self.checked_batches)
+        self.checked_batches = 0
+
+    def prepare(self, layer: int, microbatch: int) -> Batch:
+        batch = self._batches[microbatch]
+        self._fused(kernels.prepare, self._tokens, layer, microbatch, **self._words_of(batch))
+        return batch
+
+    def experts(
+        self, layer: int, microbatch: int, received: Received, checked: bool
+    ) -> torch.Tensor:
+        self._require_layout(received)
+        shape, scales = received.x.shape, received.scales
+        out = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        checksums = torch.empty(shape[:-1], dtype=torch.int32, device=self._device)
+        self._checksums[microbatch] = checksums
+        strides = (0, 0, 0, *(() if scales is None else scales.stride()))[-3:]
+        programs, rows = self._over_rows(received)
+        self._refresh_mask(checked)
+        self._fused(
+            kernels.experts,
+            self._shared["R"] * -(-self._shared["MAX_T"] // kernels.TOKENS_AT_ONCE.value)
+            + programs,
+            layer,
+            microbatch,
+            **self._words_of(received),
+            **rows,
+            **dict(zip(("by_expert", "by_row", "by_block"), strides, strict=True)),
+            out=out.view(torch.int32),
+            checksums=checksums,
+            CHECKED=checked,
+        )
+        self._unsettled = (layer, microbatch) if checked else None
+        return out
+
+    def verify(
+        self,
+        layer: int,
+        microbatch: int,
+        batch: Batch,
+        received: Received,
+        rows: torch.Tensor,
+        combined: torch.Tensor,
+    ) -> None:
+        self._require_combined(combined, batch)
+        checksums = self._checksums.pop(microbatch, None)
+        programs, counts = self._over_rows(received)
+        self._refresh_mask(True)
+        self._fused(
+            kernels.verify,
+            2 * self._tokens + (0 if checksums is None else programs),
+            layer,
+            microbatch,
+            **self._words_of(batch),
+            **counts,
+            out=rows.view(torch.int32),
+            checksums=self._shared["seen"] if checksums is None else checksums,
+            combined=_pairs(combined),
+        )
+        self.checked_batches += checksums is not None
+
+    def keep_pace(self, steps_started: int) -> None:
+        slots = self._board.slots
+        behind = at.pack(at.Stage.STEPS, max(0, steps_started - self._steps_ahead))
+        while slots[Slot.PROGRESS] < behind:
+            self._collect()
+            # Raises if a kernel has failed.
+            torch.cuda.current_stream().query()
+            time.sleep(0.0002)
+        self._collect()
+        if time.monotonic() - self._published_s > _PUBLISH_EVERY_S:
+            self._publish()
+
+    def drain(self) -> None:
+        self.flush()
+        self._publish()
+        # A blocking sync would keep a mismatch untold for as long as a peer stays away.
+        while self._on_gpu and not torch.cuda.current_stream().query():
+            self._collect()
+            time.sleep(0.0002)
+        self._collect()
+
+    def _shapes(self) -> dict[str, Any]:
+        recipe, pairs = self._recipe, self._recipe.hidden // 2
+        shapes = {
+            "RING": DEVICE_RING_RECORDS,
+            "POOL": len(recipe.pool.experts),
+            "K": recipe.num_topk,
+            "KP": _power_of_2(recipe.num_topk),
+            "E": recipe.pool.num_experts,
+            "L": recipe.experts_per_rank,
+            "R": len(recipe.tokens),
+            "MAX_T": max(1, int(recipe.tokens.max())),
+            "H2": pairs,
+            "BLOCK": min(_MAX_BLOCK_PAIRS, _power_of_2(pairs - STAMP_ELEMENTS // 2)),
+            "SP": _power_of_2(recipe.hidden // SCALE_BLOCK),
+            "FP8": recipe.fp8,
+            "CASTS": self._casts,
+            "BY_EXPERT": self._by_expert,
+            "SHRINKS": self._exchange.masked() is not None,
+        }
+        exhibit = pairs + max(shapes["SP"] + 2 * shapes["K"], shapes["R"])
+        return {**shapes, "EXHIBIT": exhibit, "rank": self._rank, "T": self._tokens}
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        recipe, shapes, pool = self._recipe, self._shared, self._recipe.pool
+        tags = shapes["R"] * shapes["MAX_T"] * (shapes["K"] if self._by_expert else 1)
+        plan = [recipe.seed, recipe.layers, pool.shift_every, pool.shift_by, pool.num_experts]
+        on_device = {
+            "state": np.zeros(kernel_parts.STATE_WORDS, np.int64),
+            "plan": np.array(plan, np.int64),
+            "pool": pool.experts,
+            "table": recipe.table.view(np.int16 if recipe.fp8 else np.int32),
+            "gains": recipe.gains,
+            "tokens": recipe.tokens,
+            "mask": np.zeros(shapes["R"], np.int32),
+            "seen": np.full(tags, -1, np.int32),
+            "peer_rows": np.zeros(shapes["R"], np.int64),
+        }
+        notes, exhibits = (
+            torch.zeros(len(Check), words, dtype=dtype, pin_memory=self._on_gpu)
+            for words, dtype in (
+                (kernel_parts.NOTE_WORDS.value, torch.int64),
+                (shapes["EXHIBIT"], torch.int32),
+            )
+        )
+        return {
+            **{name: torch.tensor(array, device=self._device) for name, array in on_device.items()},
+            "notes": notes,
+            "exhibits": exhibits,
+            "ring": torch.from_numpy(self._board.device_ring),
+            "progress": torch.from_numpy(self._board.slot_words[Slot.PROGRESS :]),
+        }
+
+    def _launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
+        """Each kernel takes, by name, what it needs of the shared tensors and shapes."""
+        if kernel not in self._takes:
+            names = set(kernel.arg_names)
+            self._takes[kernel] = {k: value for k, value in self._shared.items() if k in names}
+        kernel[(programs,)](**self._takes[kernel], **arguments)
+
+    def _fused(self, kernel: Any, programs: int, layer: int, batch: int, **arguments: Any) -> None:
+        """One more program writes the pending markers as the kernel starts."""
+        if self._unsettled:
+            self.flush()
+        arguments |= {"layer": layer, "microbatch": batch, "num_warps": _WARPS}
+        self._launch(kernel, 1 + programs, **self._take_markers(), **arguments)
+
+    def _mark(self, checked_batches: int) -> None:
+        (layer, microbatch), self._unsettled = self._unsettled or (-1, 0), None
+        settled = {"layer": layer, "microbatch": microbatch, "checked_batches": checked_batches}
+        self._launch(kernels.mark, 1, **self._take_markers(), **settled, num_warps=1)
+
+    def _take_markers(self) -> dict[str, int]:
+        points, self._points = self._points, 0
+        return {"marked_layer": self._marked_layer, "points": points}
+
+    def _words_of(self, rows: Batch | Received) -> dict[str, torch.Tensor]:
+        """What is absent is never read, but Triton needs a pointer for it."""
+        unused = self._shared["seen"]
+        idx, weights = rows.topk_idx, rows.topk_weights
+        return {
+            "x": _pairs(rows.x),
+            "scales": unused if rows.scales is None else rows.scales.view(torch.int32),
+            "topk_idx": unused if idx is None else idx.contiguous(),
+            "topk_weights": unused if weights is None else weights.contiguous().view(torch.int32),
+        }
+
+    def _over_rows(self, received: Received) -> tuple[int, dict[str, Any]]:
+        """The programs that share the received rows, and the arguments that tell them how."""
+        experts, rows = (1, *received.x.shape[:-1])[-2:]
+        lanes = max(1, min(rows, -(-_ROW_PROGRAMS // experts)))
+        counted = received.counts is not None
+        counts = self._shared["seen"] if received.counts is None else received.counts.contiguous()
+        return experts * lanes, {"counts": counts, "COUNTED": counted, "N": rows, "lanes": lanes}
+
+    def _refresh_mask(self, checked: bool) -> None:
+        mask = self._exchange.masked() if checked else None
+        if mask is not None:
+            self._shared["mask"].copy_(mask)
+
+    def _publish(self) -> None:
+        """Queue a copy of the counters to where the agent reads them."""
+        self._published_s = time.monotonic()
+        counters = {**self._exchange.device_counters(), "rows": self._shared["peer_rows"]}
+        if (mask := self._exchange.masked()) is not None:
+            counters["masked"] = mask.long()
+        for name, counter in counters.items():
+            torch.from_numpy(self._board.peers[name]).copy_(counter, non_blocking=True)
+        if self._on_gpu:
+            self._board.slots[Slot.GPU_BYTES] = torch.cuda.memory_reserved()
+
+    def _collect(self) -> None:
+        slots = self._board.slots
+        untold = slots[Slot.PROGRESS] & at.POINT_MASK & ~slots[Slot.REPORTED_MISMATCHES]
+        for check in Check if untold else ():
+            if untold >> check & 1:
+                self._tell(self._exhibit(check))
+
+    def _exhibit(self, check: Check) -> Exhibit:
+        shapes, recipe = self._shared, self._recipe
+        position, microbatch, row, expert = shapes["notes"][check].tolist()
+        pairs, rest = np.split(shapes["exhibits"][check].numpy(), [shapes["H2"]])
+        as_fp8 = recipe.fp8 and (
+            check is Check.RECEIVED or (check is Check.SENT and not self._casts)
+        )
+        routing = rest[shapes["SP"] :][: 2 * recipe.num_topk]
+        routed = check is Check.RECEIVED and not self._by_expert
+        has_expert = self._by_expert and check not in (Check.SENT, Check.COMBINED)
+        masked = np.flatnonzero(rest[: shapes["R"]]) if check is Check.COMBINED else rest[:0]
+        return Exhibit(
+            check=check,
+            round=recipe.round_at(position, microbatch),
+            row=row,
+            expert=expert if has_expert else None,
+            elements=pairs.astype(np.int16).view(np.uint8) if as_fp8 else pairs.view(np.uint16),
+            scales=rest[: recipe.hidden // SCALE_BLOCK].view(np.float32) if as_fp8 else None,
+            topk_idx=routing[: recipe.num_topk] if routed else None,
+            topk_weights=routing[recipe.num_topk :].view(np.float32) if routed else None,
+            masked=tuple(masked.tolist()),
+        )
+
+    def _measure_clock(self) -> None:
+        """The offset of the reading that was taken in the shortest time."""
+        reading, samples = self._shared["notes"][0], []
+        for _ in range(8):
+            before = time.monotonic_ns()
+            kernels.read_clock[(1,)](reading, num_warps=1)
+            if self._on_gpu:
+                torch.cuda.current_stream().synchronize()
+            after = time.monotonic_ns()
+            samples.append((after - before, (before + after) // 2 - int(reading[0])))
+        self._board.slots[Slot.DEVICE_CLOCK_OFFSET_NS] = min(samples)[1]
+
+
+def _pairs(rows: torch.Tensor) -> torch.Tensor:
+    dtype = torch.int32 if rows.element_size() == 2 else torch.int16
+    return rows.contiguous().view(dtype) if rows.numel() else rows.new_empty(0, dtype=dtype)
+
+
+def _power_of_2(number: int) -> int:
+    return 1 << max(0, number - 1).bit_length()

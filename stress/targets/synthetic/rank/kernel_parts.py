@@ -1,0 +1,215 @@
+# mypy: ignore-errors
+"""The pieces that the kernels share: the recipe's arithmetic, markers and exhibits.
+
+Rows are handled as pairs of elements: int32 for BF16, int16 for FP8. The first eight pairs of a
+row are its stamp, one byte of the identity each, and the rest is its body.
+"""
+
+import triton
+import triton.language as tl
+
+from stress.markers import position as at
+from stress.markers import ring
+from stress.markers.clock_kernel import now_ns
+from stress.targets.synthetic.rank import recipe
+
+# The words of a rank's state on its GPU.
+STEP, MARKERS, MISMATCHES, CHECKED, BALANCE, ROWS = map(tl.constexpr, range(6))
+STATE_WORDS = 6
+# The words of an exhibit's note.
+NOTE_POSITION, NOTE_MICROBATCH, NOTE_ROW, NOTE_EXPERT = map(tl.constexpr, range(4))
+NOTE_WORDS = tl.constexpr(4)
+
+STAMP_PAIRS = tl.constexpr(recipe.STAMP_ELEMENTS // 2)
+TOKEN_BITS = tl.constexpr(recipe.TOKEN_BITS)
+LAYER_SHIFT = tl.constexpr(at.LAYER_SHIFT)
+STEP_SHIFT = tl.constexpr(at.STEP_SHIFT)
+FIRST_STEP = tl.constexpr(at.pack(at.Stage.STEPS))
+TOKEN_MASK = tl.constexpr(2**recipe.TOKEN_BITS - 1)
+POINT_MASK = tl.constexpr(at.POINT_MASK)
+ONE_STEP = tl.constexpr(1 << at.STEP_SHIFT)
+_WINDOW_MASK = tl.constexpr(2**recipe.WINDOW_BITS - 1)
+_STEP_MASK = tl.constexpr(at.STEP_MASK)
+_WARMUP_STEPS = tl.constexpr(at.WARMUP_STEPS)
+# The other points have kernels of their own.
+_FIRST_POINT = tl.constexpr(int(at.Point.REPLAY_ENTER))
+_END_POINT = tl.constexpr(int(at.Point.STAGE_EXIT))
+_SEAL_FACTOR = tl.constexpr(ring.SEAL_FACTOR)
+_WINDOW_BITS = tl.constexpr(recipe.WINDOW_BITS)
+_WINDOW_PAIRS = tl.constexpr(recipe.WINDOW_STEP // 2)
+_ROUND_FACTOR = tl.constexpr(recipe.ROUND_FACTOR)
+_MIX_FIRST = tl.constexpr(recipe.MIX_FIRST)
+_MIX_SECOND = tl.constexpr(recipe.MIX_SECOND)
+_EXPERTS_EXIT = tl.constexpr(int(at.Point.EXPERTS_EXIT))
+_EXPERTS_EXIT_B = tl.constexpr(int(at.Point.EXPERTS_EXIT_B))
+
+
+@triton.jit
+def write_marker(ring, count, position, time, value, RING: tl.constexpr):
+    """Scalar stores all come from one thread, so the seal is of the time that was stored."""
+    record = ring + count % RING * 4
+    tl.store(record, position)
+    tl.store(record + 1, time)
+    tl.store(record + 2, value)
+    tl.store(record + 3, count + 1 + (position + time + value) * _SEAL_FACTOR)
+
+
+@triton.jit
+def write_markers(state, ring, layer, points, rows, RING: tl.constexpr):
+    """One marker for each bit of `points`. One program of a launch calls this."""
+    count = tl.load(state + MARKERS)
+    position = tl.load(state + STEP) + (layer.to(tl.int64) << LAYER_SHIFT)
+    time = now_ns()
+    for point in range(_FIRST_POINT, _END_POINT):
+        if (points >> point) & 1:
+            value = tl.where((point == _EXPERTS_EXIT) | (point == _EXPERTS_EXIT_B), rows, -1).to(
+                tl.int64
+            )
+            write_marker(ring, count, position + point, time, value, RING)
+            count += 1
+    tl.store(state + MARKERS, count)
+
+
+@triton.jit
+def _word(constant: tl.constexpr):
+    return tl.full([], constant, tl.uint32)
+
+
+@triton.jit
+def _mix(word):
+    word = (word ^ (word >> 16)) * _word(_MIX_FIRST)
+    word = (word ^ (word >> 13)) * _word(_MIX_SECOND)
+    return word ^ (word >> 16)
+
+
+@triton.jit
+def this_round(state, plan, layer, microbatch):
+    """Its id, the start of its tokens' keys, and how far its routing has moved."""
+    position = tl.load(state + STEP)
+    seed, layers = tl.load(plan), tl.load(plan + 1)
+    every, by, experts = tl.load(plan + 2), tl.load(plan + 3), tl.load(plan + 4)
+    step = (position >> STEP_SHIFT) & _STEP_MASK
+    ordinal = step + tl.where(position >= FIRST_STEP, _WARMUP_STEPS, 0)
+    round_id = ((ordinal * layers + layer) * 2 + microbatch).to(tl.uint32)
+    shift = tl.zeros([], tl.int32)
+    if by != 0:
+        shift = (step // every * by % experts).to(tl.int32)
+    return round_id, _mix(seed.to(tl.uint32) + round_id * _word(_ROUND_FACTOR)), shift
+
+
+@triton.jit
+def token_id(rank, token):
+    return (rank.to(tl.uint32) << TOKEN_BITS) | token.to(tl.uint32)
+
+
+@triton.jit
+def key_of(start, token_id):
+    return _mix(start ^ token_id)
+
+
+@triton.jit
+def experts_of(pool, key, shift, slots, POOL: tl.constexpr, K: tl.constexpr, E: tl.constexpr):
+    """-1 in the slots from K on."""
+    row = ((key >> _WINDOW_BITS) & (POOL - 1)).to(tl.int32)
+    chosen = tl.load(pool + row * K + slots, mask=slots < K, other=0) + shift
+    return tl.where(slots < K, tl.where(chosen >= E, chosen - E, chosen), -1)
+
+
+@triton.jit
+def weights_of(key, slots):
+    return ((key >> (slots % 32).to(tl.uint32)) & 1).to(tl.int32) + 1
+
+
+@triton.jit
+def scale_exponents(key, blocks):
+    """Biased as in FP32."""
+    return (((key >> 28).to(tl.int32) + 3 * blocks) & 7) + 123
+
+
+@triton.jit
+def load_pairs(pointers, mask, FP8: tl.constexpr):
+    pairs = tl.load(pointers, mask=mask, other=0).to(tl.int32)
+    if FP8:
+        pairs &= 0xFFFF
+    return pairs
+
+
+@triton.jit
+def body_of(table, key, pairs, mask, FP8: tl.constexpr):
+    """`pairs` count from the start of the row."""
+    window = (key & _WINDOW_MASK).to(tl.int32) * _WINDOW_PAIRS
+    return load_pairs(table + tl.multiple_of(window, _WINDOW_PAIRS) + pairs, mask, FP8)
+
+
+@triton.jit
+def stamp_of(round_id, token_id, FP8: tl.constexpr):
+    pairs = tl.arange(0, STAMP_PAIRS)
+    word = tl.where(pairs < 4, token_id, round_id)
+    byte = ((word >> (pairs % 4 * 8).to(tl.uint32)) & 0xFF).to(tl.int32)
+    if FP8:
+        nibbles = (byte & 15) | (byte >> 4 << 8)
+        return ((nibbles & 0x0808) << 4) | 0x3838 | (nibbles & 0x0707)
+    else:
+        nibbles = (byte & 15) | (byte >> 4 << 16)
+        return ((nibbles & 0x00080008) << 12) | 0x3F803F80 | ((nibbles & 0x00070007) << 4)
+
+
+@triton.jit
+def claimed_id(stamp, FP8: tl.constexpr):
+    """The token id in a stamp's first four pairs."""
+    if FP8:
+        nibbles = ((stamp >> 4) & 0x0808) | (stamp & 0x0707)
+        byte = (nibbles & 15) | (nibbles >> 8 << 4)
+    else:
+        nibbles = ((stamp >> 12) & 0x00080008) | ((stamp >> 4) & 0x00070007)
+        byte = (nibbles & 15) | (nibbles >> 16 << 4)
+    pairs = tl.arange(0, STAMP_PAIRS)
+    return tl.sum(tl.where(pairs < 4, byte << (pairs % 4 * 8), 0)).to(tl.uint32)
+
+
+@triton.jit
+def _widen(values):
+    """An FP8 pair with each byte at the bottom of its own 16 bits."""
+    return (values & 0xFF) | (values >> 8 << 16)
+
+
+@triton.jit
+def as_sent(values, key, pairs, CASTS: tl.constexpr):
+    """For a library that casts to FP8 itself, the BF16 pairs that it turns into `values`."""
+    if CASTS:
+        wide = _widen(values)
+        bias = (scale_exponents(key, pairs // 64) - 7) * 0x00800080
+        values = ((wide & 0x00800080) << 8) | (((wide & 0x007F007F) << 4) + bias)
+    return values
+
+
+@triton.jit
+def output_of(values, magnitude, FP8: tl.constexpr):
+    """BF16 pairs: each element's sign times a small whole `magnitude`."""
+    if FP8:
+        values = _widen(values) << 8
+    bits = (magnitude.to(tl.float32).to(tl.int32, bitcast=True) >> 16) & 0x7FFF
+    return (values & ~0x7FFF7FFF) | (bits * 0x00010001)
+
+
+@triton.jit
+def claim(state, notes, CHECK: tl.constexpr, layer, microbatch, row, expert):
+    """True for the first mismatch of a check, whose caller then copies the row out."""
+    bit = tl.full([], 1, tl.int64) << CHECK
+    first = tl.atomic_or(state + MISMATCHES, bit) & bit == 0
+    if first:
+        note = notes + CHECK * NOTE_WORDS
+        tl.store(note + NOTE_POSITION, tl.load(state + STEP) + (layer.to(tl.int64) << LAYER_SHIFT))
+        tl.store(note + NOTE_MICROBATCH, microbatch.to(tl.int64))
+        tl.store(note + NOTE_ROW, tl.cast(row, tl.int64))
+        tl.store(note + NOTE_EXPERT, expert.to(tl.int64))
+    return first
+
+
+@triton.jit
+def copy_words(target, source, COUNT: tl.constexpr, stride=1):
+    """Each as an int32. It runs once in a run, so it is written to need few registers."""
+    for start in range(0, COUNT, 256):
+        index = start + tl.arange(0, 256)
+        words = tl.load(source + index * stride, mask=index < COUNT)
+        tl.store(target + index, words.to(tl.int32), mask=index < COUNT)

@@ -1,0 +1,165 @@
+"""Triage from start to end: scan the logs, pick the first cause, and name the suspects."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from stress.kinds import FailureKind, Phase
+from stress.triage.decode.evidence import LogEvent, LogEvidence
+from stress.triage.decode.scan import scan
+from stress.triage.decode.signatures.model import MessageRole as Role
+from stress.triage.diagnose import notes
+from stress.triage.diagnose.caveats import caveats
+from stress.triage.diagnose.collectives import compare_watchdogs, why_separate_jobs
+from stress.triage.diagnose.deepep_waits import DeepEPWaits, deepep_waits
+from stress.triage.diagnose.findings import Diagnosis, Observation, Suspect
+from stress.triage.diagnose.first_cause import CLEAR_LEAD_S, first_cause, lead_s
+from stress.triage.diagnose.global_ranks import rank_by_file_name
+from stress.triage.diagnose.harmless import demote_harmless
+from stress.triage.diagnose.likely_causes import likely_causes
+from stress.triage.diagnose.vllm_ranks import rank_workers
+from stress.triage.diagnose.wait_suspects import MAX_SUSPECTS, wait_suspects
+from stress.triage.read.sources import Log, find_sources
+
+_OWN_FAULT = (Role.HARDWARE, Role.FAULT, Role.CRASH, Role.RELAY)
+
+
+@dataclass(frozen=True)
+class TriageCase:
+    """A diagnosis with the evidence behind it, which writing a scenario needs."""
+
+    diagnosis: Diagnosis
+    evidence: LogEvidence
+    waits: DeepEPWaits
+
+
+def triage(*logs: Log | Iterable[Log]) -> Diagnosis:
+    """Find the first cause in log files, folders, streams, lists of these, or `-` for stdin.
+
+    Raises `BadInput` if they cannot be read.
+    """
+    return examine(*logs).diagnosis
+
+
+def examine(*logs: Log | Iterable[Log]) -> TriageCase:
+    evidence = scan(find_sources(logs))
+    events = list(evidence.events.values())
+    rank_workers(evidence)
+    rank_by_file_name(evidence)
+    demote_harmless(events)
+    waits = deepep_waits(evidence)
+    first = first_cause(events, waits)
+    observations = _observations(first, events)
+    kinds = [seen.kind for seen in observations if seen.relation == "consequence"]
+    by_nccl, compared, unsure = compare_watchdogs(evidence)
+    if separate := why_separate_jobs(evidence):
+        by_nccl, compared = [], []
+        waits.separate_jobs = waits.separate_jobs if waits.edges else separate
+    suspects = _suspects(first, events, evidence, waits, by_nccl) if first else []
+    size = waits.ranks_per_node
+    crosses_nodes = any(edge.rank // size != edge.awaited // size for edge in waits.edges)
+    diagnosis = Diagnosis(
+        failure=observations[0] if first else None,
+        consequences=[kind for kind in dict.fromkeys(kinds) if kind is not FailureKind.UNKNOWN],
+        reporters=sorted(waits.reporters),
+        awaited=sorted(waits.awaited),
+        waits=waits.edges,
+        suspects=suspects,
+        notes=[*notes.decode(first, events, evidence), *compared] if first else [],
+        causes=likely_causes(first, crosses_nodes) if first else [],
+        caveats=[*caveats(first, events, evidence, waits), *(unsure if first else [])],
+        evidence=observations,
+        files=evidence.files,
+    )
+    return TriageCase(diagnosis, evidence, waits)
+
+
+def _observations(first: LogEvent | None, events: list[LogEvent]) -> list[Observation]:
+    def observed(event: LogEvent) -> Observation:
+        relation: Literal["first", "same", "consequence", "mention", "hint"] = "consequence"
+        if event is first:
+            relation = "first"
+        elif event.role in (Role.HINT, Role.WARNING):
+            relation = "hint"
+        elif event.mentioned:
+            relation = "mention"
+        elif first and event.kind is first.kind:
+            relation = "same"
+        elif first and (lead_s(event, first) or 0) > CLEAR_LEAD_S:
+            relation = "hint"  # it came well before the first cause, so the job survived it
+        return Observation(
+            kind=event.kind,
+            phase=event.phase,
+            signature=event.signature.name,
+            rank=event.rank,
+            file=event.file,
+            line=event.line,
+            message=event.message,
+            count=event.count,
+            relation=relation,
+        )
+
+    others = [observed(event) for event in events if event is not first]
+    if first is None:
+        return others
+    # The first line of a failure seldom has the traceback. Another of its kind may.
+    alike = [event for event in events if event.kind is first.kind and event.role is not Role.HINT]
+    alike.sort(key=lambda event: (event is not first, event.mentioned))
+    alike += [event for event in events if event.signature.name == "capture_failed"]
+    phase = next((event.phase for event in alike if event.phase is not Phase.UNKNOWN), first.phase)
+    return [replace(observed(first), phase=phase), *others]
+
+
+def _suspects(
+    first: LogEvent,
+    events: list[LogEvent],
+    evidence: LogEvidence,
+    waits: DeepEPWaits,
+    by_nccl: list[Suspect],
+) -> list[Suspect]:
+    found = []
+    if first.role in _OWN_FAULT and not _may_be_a_victim(first, events, evidence, waits):
+        alike = [e for e in events if e.kind is first.kind and e.role in _OWN_FAULT]
+        ranks = {event.rank for event in alike if not event.mentioned}
+        others = {event.rank for event in events if event.role is not Role.HINT} | waits.reporters
+        # An error that several ranks hit is in the program, and an excerpt of one rank's lines
+        # does not show that the others were spared.
+        alone = len(ranks - {None}) == 1 and others - ranks - {None} and evidence.complete
+        # A line with no rank is the same process's only if it comes from the same place.
+        alone = alone and len({(e.file, e.place) for e in alike if not e.mentioned}) == 1
+        alone = alone and not any(e.worker and e.rank is None for e in alike)
+        if alone and first.rank is not None and not first.mentioned:
+            reason = (
+                "only this rank printed the first cause. The others printed only its consequences"
+            )
+            found.append(Suspect.rank(first.rank, reason))
+    if first.role is Role.DEATH:
+        # Other lines about a death carry the rank of whoever noticed it.
+        summaries = (e for e in events if e.role is Role.DEATH and e.message.startswith("exitcode"))
+        dead = {event.rank for event in summaries if event.rank is not None}
+        if len(dead) == 1:
+            found.append(Suspect.rank(dead.pop(), "torchrun reports that a signal ended it first"))
+    # With lines left out, a rank that seems to end a chain may be in the middle of one.
+    if not (evidence.overflowed or waits.separate_jobs):
+        # A rank that is missing from a collective may only be stuck in DeepEP.
+        by_nccl = [suspect for suspect in by_nccl if suspect.ranks[0] not in waits.reporters]
+        found += wait_suspects(waits, evidence.folded_by_ray) or by_nccl
+    unique: dict[tuple[object, ...], Suspect] = {}
+    for suspect in found:
+        unique.setdefault((suspect.kind, *suspect.ranks), suspect)
+    return list(unique.values())[:MAX_SUSPECTS]
+
+
+def _may_be_a_victim(
+    first: LogEvent, events: list[LogEvent], evidence: LogEvidence, waits: DeepEPWaits
+) -> bool:
+    """Whether the rank may have got its error only by waiting for a peer or reading from it."""
+    if first.signature.name in ("size_mismatch", "nccl_truncated"):
+        return True
+    if first.role is not Role.RELAY or first.rank in waits.awaited:
+        return False
+    job = evidence.job
+    in_use = job.text("deepep") or "deepep" in job.text("exchange")
+    exchanges = (Phase.DISPATCH, Phase.COMBINE)
+    seen = any(e.kind is FailureKind.EP_TIMEOUT or e.phase in exchanges for e in events)
+    return bool(in_use or seen) or first.signature.name == "peer_memory"
