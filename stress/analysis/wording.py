@@ -18,7 +18,7 @@ def numbered(noun: str, numbers: Iterable[int | None]) -> str:
     return f"{noun}{'' if len(ordered) == 1 else 's'} {', '.join(parts)}"
 
 
-NOTHING_LEARNT = "a fault caused the failure, so nothing is learnt of a real cause"
+NOTHING_LEARNT = "a fault caused the failure, so it says nothing of any real cause"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""Runs one scenario and leaves its folder."""
+"""Runs one scenario: place, start, watch, stop, gather, judge and store."""
 
 import time
 from collections.abc import Callable
@@ -113,7 +113,9 @@ class _Run:
         if self._history.error:
             raise BadInput(f"{self._about.path} cannot be written: {self._history.error}")
         try:
-            self._go()
+            investigation = self._start(self._place())
+            investigation.follow()
+            self._outcome, self._cut_short = Outcome.CLEAN, None
         except CannotStart as error:
             self._outcome, self._cut_short = Outcome.NOT_STARTED, str(error)
         except NicFailed as error:
@@ -126,10 +128,14 @@ class _Run:
             self._cut_short = f"a bug in epstress: {error!r}"
             raise
         finally:
-            result = self._finish()
+            # After a signal, there is time only for what the folder cannot do without.
+            hurried = self._interrupt.reason is not None
+            self._stop(hurried)
+            self._gather(hurried)
+            result = self._store(hurried)
         return result
 
-    def _go(self) -> None:
+    def _place(self) -> "Fleet":
         scenario, record = self._scenario, self._record
         self._tick()
         with self._interrupt.at_once():
@@ -137,6 +143,10 @@ class _Run:
         self._about.ray_up_s, self._activity = round(record.now_s(), 3), "placing agents"
         self._fleet = fleet = self._cluster.fleet_for(scenario, self._tick)
         fleet.meet(scenario, self._tick)
+        return fleet
+
+    def _start(self, fleet: "Fleet") -> Investigation:
+        scenario, record = self._scenario, self._record
         self._hardware.begin(fleet, self._tick)
         fleet.start(scenario, record.origin_ns, self._tick)
         for rank, facts in enumerate(record.facts):
@@ -152,10 +162,51 @@ class _Run:
             self._tick,
             allow_commands=self._options.allow_commands,
         )
-        self._investigation.follow()
-        self._outcome, self._cut_short = Outcome.CLEAN, None
+        return self._investigation
+
+    def _stop(self, hurried: bool) -> None:
+        record, investigation = self._record, self._investigation
+        troubled = bool(record.observations) or self._outcome is Outcome.INTERRUPTED
+        record.keep_last_calls()
+        if investigation is not None:
+            investigation.before_stop()
+        if self._nic is not None and investigation is not None:
+            self._about.soft_nic = self._nic.store()
+            self._about.culprit_without_queues = investigation.culprit_without_queues
+        if self._fleet is not None:
+            for report in self._fleet.stop(troubled, _HURRIED_STOP_S if hurried else _STOP_S):
+                record.take(report, ending=True)
+        self._hardware.end(_HURRIED_READ_S if hurried else _READ_S)
+
+    def _gather(self, hurried: bool) -> None:
+        investigation, about = self._investigation, self._about
+        if investigation is None:
+            return
+        if self._outcome is not Outcome.NOT_STARTED:
+            investigation.after_stop()
+            about.slow_links = [list(pair) for pair in investigation.slow_links]
+            about.slow_evidence = list(investigation.slow_evidence)
+            about.loaded = investigation.loaded
+            if investigation.first is not None and self._cut_short is None and not hurried:
+                # The evidence of this run must not wait for the next.
+                self._save(final=False)
+                about.rerun = find_faulty_operation(
+                    self._scenario, investigation.first, self._again
+                )
+                self._cut_short = self._interrupt.reason
+        about.warnings += investigation.warnings
+        self._cut_short = self._cut_short or investigation.doubt
+
+    def _store(self, hurried: bool) -> dict[str, Any]:
+        result = self._save(final=True)
+        if not self._history.close(_HURRIED_CLOSE_S if hurried else _CLOSE_S):
+            result["warnings"].append(f"the history is incomplete: {self._history.error}")
+            if result["verdict"] == Verdict.PASS:
+                result |= {"verdict": Verdict.INCONCLUSIVE.value, "reason": result["warnings"][-1]}
+        return result
 
     def _tick(self) -> None:
+        """Every wait of the run calls this. It raises to end the run."""
         self._interrupt.check()
         if self._record.abandoned:
             raise Interrupted
@@ -177,45 +228,6 @@ class _Run:
             )
         )
 
-    def _finish(self) -> dict[str, Any]:
-        record, investigation, hurried = (
-            self._record,
-            self._investigation,
-            self._interrupt.reason is not None,
-        )
-        troubled = bool(record.observations) or self._outcome is Outcome.INTERRUPTED
-        record.keep_last_calls()
-        if investigation is not None:
-            investigation.before_stop()
-        if self._nic is not None and investigation is not None:
-            self._about.soft_nic = self._nic.store()
-            self._about.culprit_without_queues = investigation.culprit_without_queues
-        if self._fleet is not None:
-            for report in self._fleet.stop(troubled, _HURRIED_STOP_S if hurried else _STOP_S):
-                record.take(report, ending=True)
-        self._hardware.end(_HURRIED_READ_S if hurried else _READ_S)
-        if investigation is not None and self._outcome is not Outcome.NOT_STARTED:
-            investigation.after_stop()
-            self._about.slow_links = [list(pair) for pair in investigation.slow_links]
-            self._about.slow_evidence = list(investigation.slow_evidence)
-            self._about.loaded = investigation.loaded
-            if investigation.first is not None and self._cut_short is None and not hurried:
-                # The evidence of this run must not wait for the next.
-                self._save(final=False)
-                self._about.rerun = find_faulty_operation(
-                    self._scenario, investigation.first, self._again
-                )
-                self._cut_short = self._interrupt.reason
-        if investigation is not None:
-            self._about.warnings += investigation.warnings
-            self._cut_short = self._cut_short or investigation.doubt
-        result = self._save(final=True)
-        if not self._history.close(_HURRIED_CLOSE_S if hurried else _CLOSE_S):
-            result["warnings"].append(f"the history is incomplete: {self._history.error}")
-            if result["verdict"] == Verdict.PASS:
-                result |= {"verdict": Verdict.INCONCLUSIVE.value, "reason": result["warnings"][-1]}
-        return result
-
     def _again(self, scenario: Scenario) -> dict[str, Any]:
         options = replace(self._options, out=self._about.path, run_id=RUN_ID)
         try:
@@ -225,14 +237,14 @@ class _Run:
 
     def _save(self, final: bool) -> dict[str, Any]:
         self._saved_s = self._record.now_s()
-        happened = self._happened(final)
-        self._record.save(happened.failure, final)
-        result = document(self._scenario, self._about, self._record, happened, self._hardware)
+        facts = self._facts(final)
+        self._record.save(facts.failure, final)
+        result = document(self._scenario, self._about, self._record, facts, self._hardware)
         self._history.replace(RunRow, [run_row(result, self._about)])
         self._history.put_verdict(result)
         return result
 
-    def _happened(self, final: bool) -> RunFacts:
+    def _facts(self, final: bool) -> RunFacts:
         scenario, record, investigation = self._scenario, self._record, self._investigation
         # Until the ranks are gone, the run can still be killed.
         cut_short = self._cut_short if final else UNFINISHED

@@ -81,4 +81,4 @@ def test_the_scenario_of_a_triage_does_not_reproduce_its_own_fault(cluster, tmp_
     (trial,) = api.load(result.path).trials()
     assert trial.injected is True
     for text in (shown(print_repeat, result), shown(print_summary, trial.document)):
-        assert "nothing is learnt" in text and "reproduced" not in text
+        assert "says nothing of any real cause" in text and "reproduced" not in text

@@ -216,7 +216,7 @@ class RankMonitor:
         if final or now_s - self._flagged_s > _DESCRIBE_S:
             self._flag_told = True
             names = [check.name.lower() for check in Check if self._undescribed >> check & 1]
-            message = f"the GPU failed check '{names[0]}' by here, and the rank never said more"
+            message = f"the '{names[0]}' check failed on the GPU, and the rank gave no details"
             kind = FailureKind.WRONG_RESULT
             self._classifier.add("check", self._place(), now_s, kind=kind, message=message)
 
