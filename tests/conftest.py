@@ -51,13 +51,18 @@ def _is_alone(item):
     return item.get_closest_marker("alone") is not None
 
 
+def _group_of(item):
+    """`make test` has two processes. Tests that share a Ray, a lab or a file stay in one."""
+    if "cluster" in item.fixturenames:
+        return "embedded"
+    return "lab" if item.path.parent.name == "lab" else item.module.__name__
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=_is_alone)
-    # `make test` has two processes: one for the tests that share a lab, and one for the rest.
     for item in items:
-        in_lab = item.path.parent.name == "lab" and "cluster" not in item.fixturenames
-        item.add_marker(pytest.mark.xdist_group("lab" if in_lab else "rest"))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing:
         import torch

@@ -240,12 +240,14 @@ def _nobody_is_absent(evidence: Evidence, first: FailureRow) -> Blame:
     unfinished = [s for s in evidence.first_statuses if not s.done]
     behind = min((s.position for s in unfinished), default=at.NOWHERE)
     suspects = awaited or {s.rank for s in unfinished if s.position == behind}
+    reason = "every rank had entered its call, and none had died or stopped"
     if first.kind not in causes.TIMEOUTS:
-        observers = {row.rank for row in evidence.observations}
-        return _unknown(
-            observers | awaited, "no rank had died or stopped, and this error names none"
-        )
-    return _unknown(suspects, "every rank had entered its call, and none had died or stopped")
+        suspects = awaited | {row.rank for row in evidence.observations if row.rank is not None}
+        reason = "no rank had died or stopped, and this error names none"
+    # A peer that was masked gets no more data, and waits for it.
+    maskers = [status for status in evidence.statuses if status.masked]
+    masks = [f"the library of rank {s.rank} masked {numbered('rank', s.masked)}" for s in maskers]
+    return _unknown(suspects | {status.rank for status in maskers}, reason, *masks[:3])
 
 
 def _in_experts(status: RankStatus) -> bool:

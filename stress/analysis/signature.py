@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from stress.analysis.exception_origin import split_message
 from stress.history.results.base import StoredSignature
 from stress.history.results.run import RunFailure, RunResult
 from stress.kinds import FailureKind, Phase
-from stress.triage.decode.exception_origin import split_message
 
 # A row's stamp may be among what was altered, and a row that nobody sent does not belong here.
 _MISMATCHES = {"garbled": "altered", "unplanned": "misrouted"}

@@ -20,10 +20,13 @@ def is_part(name: str) -> bool:
     return name.endswith(".parquet") and not name.startswith((".", "_"))
 
 
-def missing_parts(names: Iterable[str]) -> Iterator[str]:
-    """The first name of each gap among one table's parts, which are numbered from 0."""
-    due = 0
-    for number in sorted(int(found[1]) for found in map(_NUMBERED.fullmatch, names) if found):
+def missing_parts(names: Iterable[str], written: int = 0) -> Iterator[str]:
+    """The first name of each gap among one table's parts, which are numbered from 0.
+
+    A gap at the end shows only if it is known how many were `written`.
+    """
+    due, numbers = 0, {int(found[1]) for found in map(_NUMBERED.fullmatch, names) if found}
+    for number in sorted({*numbers, written}):
         if number > due:
             yield f"part-{due:06d}.parquet"
         due = number + 1

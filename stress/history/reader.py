@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.dataset as ds
 from pyarrow.fs import FileSelector, FileType, LocalFileSystem
+from pydantic import TypeAdapter, ValidationError
 
 from stress.errors import BadInput, suggest
 from stress.history.parquet import schema_of
@@ -17,7 +18,7 @@ from stress.history.parts import PARQUET, READ_ERRORS, check_end, is_part, missi
 from stress.history.records import FORMAT, TABLES
 from stress.history.results.base import AnyModel
 from stress.history.store import place_of
-from stress.history.writer import VERDICT_NAME
+from stress.history.writer import PARTS_NAME, VERDICT_NAME
 from stress.scenario.document import printable
 from stress.scenario.loading import RESOLVED_NAME
 from stress.scenario.remote import Uri
@@ -25,6 +26,7 @@ from stress.scenario.remote import Uri
 SCHEMAS: dict[str, pa.Schema] = {record.table: schema_of(record) for record in TABLES}
 # `isolate` writes this where other commands write verdict.json.
 ISOLATE_NAME = "isolate.json"
+_PART_COUNTS = TypeAdapter(dict[str, int])
 
 
 class Folder:
@@ -236,10 +238,20 @@ class Folder:
     def note_damage(self, name: str, sentence: str) -> None:
         self._damage.setdefault(f"{self.root}/{name}", sentence)
 
+    @cached_property
+    def _parts_written(self) -> dict[str, int]:
+        """By table. It is empty for a run that never ended, and for one of version 0.1.0."""
+        try:
+            return _PART_COUNTS.validate_json(self.read(PARTS_NAME) or b"{}")
+        except (ValidationError, BadInput):
+            where = printable(self.child(PARTS_NAME).location)
+            self.note_damage(PARTS_NAME, f"{where}: damaged, so a missing part may go unseen")
+            return {}
+
     def _parts_among(self, files: Sequence[str], table: str) -> list[str]:
         paths = (file.rpartition("/") for file in files)
         names = [name for above, _, name in paths if above == table and is_part(name)]
-        for name in missing_parts(names):
+        for name in missing_parts(names, self._parts_written.get(table, 0)):
             where = printable(self.child(table, name).location)
             self.note_damage(f"{table}/{name}", f"{where}: this part is missing")
         return [f"{table}/{name}" for name in names]

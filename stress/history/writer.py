@@ -18,6 +18,8 @@ from stress.kinds import Verdict
 FLUSH_INTERVAL_S = 1.0
 CLOSE_TIMEOUT_S = 60.0
 VERDICT_NAME = "verdict.json"
+# How many parts each table has. It is written when the run ends.
+PARTS_NAME = "parts.json"
 _RETRY_S = 0.5
 _PARALLEL_PUTS = 16
 
@@ -164,6 +166,9 @@ class HistoryWriter:
             part = self._parts.get(table, 0)
             self._parts[table] = part + 1
             self._encode_part(table, part, rows, blocks.get(table, ()))
+        if self._closing.is_set():
+            counts = {table.table: self._parts.get(table, 1) for table in TABLES}
+            self._unwritten[PARTS_NAME] = json.dumps(counts).encode()
         if self._rows_lost and self._passes:
             # The folder keeps its last verdict, which says that the run did not finish.
             self._unwritten.pop(VERDICT_NAME, None)

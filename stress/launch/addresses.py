@@ -16,7 +16,9 @@ VARIABLE = "EPSTRESS_DATA_INTERFACE"
 def data_network() -> tuple[str, str | None]:
     """The one that Ray uses."""
     address = str(ray.util.get_node_ip_address())
-    return address, next((name for name, own in _addresses().items() if own == address), None)
+    return address, next(
+        (name for name, own in interface_addresses().items() if own == address), None
+    )
 
 
 def data_network_for(scenario: Scenario) -> tuple[str, str | None]:
@@ -38,14 +40,14 @@ def data_network_for(scenario: Scenario) -> tuple[str, str | None]:
     return allowed[name], name
 
 
-def _addresses() -> dict[str, str]:
+def interface_addresses() -> dict[str, str]:
     found = {name: interface_address(name) for _, name in socket.if_nameindex()}
     return {name: address for name, address in found.items() if address}
 
 
 def _find(wanted: str) -> tuple[str, str]:
     """`wanted` is a name, or a subnet for clusters whose hosts name their interfaces apart."""
-    addresses = _addresses()
+    addresses = interface_addresses()
     try:
         subnet = ipaddress.ip_network(wanted, strict=False)
     except ValueError:
@@ -67,7 +69,7 @@ def _allowed_by(variable: str, setting: str) -> dict[str, str]:
     avoid = setting.startswith("^")
     return {
         name: address
-        for name, address in _addresses().items()
+        for name, address in interface_addresses().items()
         if (name in words if exact else name.startswith(words)) != avoid
         and not (avoid and name == "lo")
     }

@@ -104,12 +104,12 @@ def _probe(host: str, peer: Address, turns: threading.Semaphore) -> Probe:
         if not turns.acquire(timeout=max(0.0, end_s - time.monotonic())):
             return Probe(reachable=True)
         try:
-            return _transfer(connection, end_s)
+            return transfer(connection, end_s)
         finally:
             turns.release()
 
 
-def _transfer(connection: socket.socket, end_s: float) -> Probe:
+def transfer(connection: socket.socket, end_s: float) -> Probe:
     times_s = []
     first_s = time.monotonic()
     with contextlib.suppress(OSError):

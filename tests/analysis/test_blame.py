@@ -156,3 +156,8 @@ def test_wrong_data_waits_for_the_senders_recheck_and_ignores_later_echoes():
 def test_wrong_data_of_an_earlier_step_outranks_a_death():
     wrong = said(0, "wrong_result", step=4, buffer="sent", sender=0, senders=[0])
     assert found(said(2, "process_died"), wrong) == ("wrong_result", [0])
+
+
+def test_a_rank_that_masked_a_waiting_peer_is_a_suspect_too():
+    gone_on = {"position": at.stage_exit(Stage.STEPS), "masked": (1,)}
+    assert found(STALL, ranks={0: gone_on}) == ("stall", {0, 1, 2, 3})

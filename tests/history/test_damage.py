@@ -8,7 +8,9 @@ import pytest
 
 from stress import api
 from stress.history.parquet import encode
+from stress.history.reader import Folder
 from stress.history.records import PhaseRow
+from stress.history.writer import HistoryWriter
 from tests.history.folders import write_run
 from tests.query.test_query import query
 
@@ -58,3 +60,20 @@ def test_a_query_answers_from_the_other_parts_and_runs(results, copies):
     assert sorted(tuple(row.values()) for row in document["rows"]) == sorted(due * copies)
     (skipped,) = document["skipped"]
     assert f"damaged/{PART}" in skipped and skipped in done.stderr
+
+
+@pytest.mark.parametrize("lost", ["phases/part-000001.parquet", "failures/part-000000.parquet"])
+def test_a_tables_last_or_only_part_is_missed_too(tmp_path, lost):
+    history = HistoryWriter(write_run(tmp_path, "run"), "run")
+    for rank in range(2):
+        row = PhaseRow(rank=rank, detail="summary", phase="dispatch", enter_s=0, clock="host")
+        history.append([row])
+        history.flush()
+    history.start()
+    assert history.close() and not Folder.open(str(tmp_path / "run")).check_parts()
+    (tmp_path / "run" / lost).unlink()
+    with pytest.warns(UserWarning, match=f"{lost}: this part is missing"):
+        api.load(tmp_path / "run").table(lost.partition("/")[0])
+    (tmp_path / "run" / "parts.json").write_text("{")
+    (said,) = [one for one in Folder.open(str(tmp_path / "run")).check_parts() if "json" in one]
+    assert said.endswith("parts.json: damaged, so a missing part may go unseen")

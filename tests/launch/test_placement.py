@@ -96,7 +96,7 @@ def test_the_data_interface_is_the_one_that_the_library_will_use(
     declared, setting, expected, monkeypatch
 ):
     here = {"lo": "127.0.0.1", "eth0": "10.0.0.1", "ib0": "10.1.0.1", "ib1": "10.2.0.1"}
-    monkeypatch.setattr(addresses, "_addresses", lambda: here)
+    monkeypatch.setattr(addresses, "interface_addresses", lambda: here)
     monkeypatch.setattr(addresses, "data_network", lambda: (here["eth0"], "eth0"))
     for variable in (addresses.VARIABLE, "NCCL_SOCKET_IFNAME"):
         monkeypatch.delenv(variable, raising=False)

@@ -19,6 +19,6 @@ def test_a_handshake_that_takes_the_whole_budget_still_leaves_time_to_measure(mo
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         monkeypatch.setattr(probe.socket, "socket", Queued)
-        monkeypatch.setattr(probe, "_transfer", transfer)
+        monkeypatch.setattr(probe, "transfer", transfer)
         probe.probe_all([("127.0.0.1", listener.getsockname())])
     assert ends_s[0] - connected_s[0] > probe.BUDGET_S / 2

@@ -4,12 +4,12 @@ import signal
 
 import pytest
 
+from stress.analysis.exception_origin import origin_in
 from stress.launch.fleet import Fleet
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options, run_scenario
 from stress.targets.synthetic import alarms, failure_classifier
 from stress.targets.synthetic.rank.events import exception_event
-from stress.triage.decode.exception_origin import origin_in
 from stress.triage.decode.rank_output import classify_line
 from tests.runner.unruly import TIMEOUT
 from tests.running import Result, scenario

@@ -5,11 +5,11 @@ import re
 import signal
 from typing import Any
 
+from stress.analysis.exception_origin import origin_in
 from stress.history.records import FailureRow
 from stress.kinds import FailureKind
 from stress.markers.position import Place
 from stress.scenario.schema import Scenario
-from stress.triage.decode.exception_origin import origin_in
 from stress.triage.decode.rank_output import (
     awaited_ranks,
     classify_line,

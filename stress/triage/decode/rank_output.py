@@ -1,8 +1,8 @@
 """Classifies a rank's output during a run, with the same table of messages that triage uses."""
 
+from stress.analysis.exception_origin import Origin
 from stress.kinds import FailureKind
 from stress.triage.decode import deepep
-from stress.triage.decode.exception_origin import Origin
 from stress.triage.decode.exceptions import is_deepep_code
 from stress.triage.decode.matching import match
 from stress.triage.decode.signatures.model import MessageRole as Role

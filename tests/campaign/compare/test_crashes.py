@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from stress.analysis.exception_origin import origin_in, split_message
 from stress.analysis.signature import signature_of
 from stress.campaign.compare.campaign import Rules, compare
 from stress.history.reader import Folder
-from stress.triage.decode.exception_origin import origin_in, split_message
 from tests.campaign.made_up import STALL, write_run
 
 KNOWN = "ValueError: slot 7 is taken [in pack of buffer.py: take(slot)]"
@@ -77,7 +77,7 @@ def test_the_place_is_the_first_of_a_chain_and_outside_the_standard_library():
             raise RuntimeError("it could not start") from error
     except RuntimeError:
         origin = origin_in(traceback.format_exc())
-    assert origin.place == "test_compare_crashes.py:read"
+    assert origin.place == "test_crashes.py:read"
     text, stored = split_message(f"OSError: [Errno 2] {origin}")
     assert (text, stored.place) == ("OSError: [Errno 2]", origin.place)
     assert stored.statement == 'return Path("/no/such/file").read_text()'
