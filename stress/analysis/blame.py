@@ -10,7 +10,7 @@ from stress.analysis.first_cause import has_rechecked
 from stress.analysis.links import name_links
 from stress.analysis.load import in_attention, may_be_attending
 from stress.analysis.masks import MASKED
-from stress.analysis.silence import lost_nodes
+from stress.analysis.pauses import is_frozen, lost_nodes
 from stress.analysis.software import failed_in_the_library, software
 from stress.analysis.wording import numbered
 from stress.history.records import FailureRow
@@ -182,10 +182,10 @@ def _absence(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Bla
     """Blame goes by arrival: the ranks that are inside a call are waiting for one that is not."""
     # What was last heard of a lost node's ranks is out of date.
     live = [s for s in evidence.first_statuses if not (s.ended or evidence.node_of(s.rank) in lost)]
-    stopped = [s for s in live if s.stopped]
+    stopped = [s for s in live if is_frozen(evidence, first, s.rank)]
     timed_out = first.kind in causes.TIMEOUTS or causes.trapped_while_waiting(evidence, first)
     late = _not_arrived(evidence, first, live, bool(lost)) if timed_out else []
-    absent = [s for s in late if not s.stopped]
+    absent = [s for s in late if s not in stopped]
     reasons = [f"rank {s.rank} is stopped by a signal, {_where(evidence, s)}" for s in stopped]
     reasons += [
         f"rank {s.rank} has been {_where(evidence, s)} for {s.idle_s:.1f} s" for s in absent

@@ -7,7 +7,7 @@ from stress.analysis.blame import blame
 from stress.analysis.evidence import Blame, Evidence
 from stress.analysis.first_cause import first_cause
 from stress.analysis.links import blame_links
-from stress.analysis.silence import lost_nodes
+from stress.analysis.pauses import lost_nodes
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind
 from stress.softnic.counters import Counters

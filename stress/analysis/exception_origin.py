@@ -8,8 +8,7 @@ between builds.
 import re
 from dataclasses import dataclass
 
-from stress.triage.decode.tracebacks import FRAME
-
+FRAME = re.compile(r'File "([^"]{1,400})", line \d{1,7},? in (\S{1,100})')
 _MAX_STATEMENT_CHARACTERS = 200
 # An error in one of these says more about the code that called it.
 _GENERAL_CODE = re.compile(r"/(?:torch|numpy|triton)/|/python3[.\d]*/(?!\w+-packages/)|^<frozen")

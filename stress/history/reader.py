@@ -239,7 +239,7 @@ class Folder:
         self._damage.setdefault(f"{self.root}/{name}", sentence)
 
     @cached_property
-    def _parts_written(self) -> dict[str, int]:
+    def parts_written(self) -> dict[str, int]:
         """By table. It is empty for a run that never ended, and for one of version 0.1.0."""
         try:
             return _PART_COUNTS.validate_json(self.read(PARTS_NAME) or b"{}")
@@ -251,7 +251,7 @@ class Folder:
     def _parts_among(self, files: Sequence[str], table: str) -> list[str]:
         paths = (file.rpartition("/") for file in files)
         names = [name for above, _, name in paths if above == table and is_part(name)]
-        for name in missing_parts(names, self._parts_written.get(table, 0)):
+        for name in missing_parts(names, self.parts_written.get(table, 0)):
             where = printable(self.child(table, name).location)
             self.note_damage(f"{table}/{name}", f"{where}: this part is missing")
         return [f"{table}/{name}" for name in names]

@@ -94,8 +94,17 @@ class Result:
         return table
 
     def trials(self) -> list[Result]:
-        """The runs of a campaign, in order. Raises `BadInput`."""
-        return [Result.of(folder) for folder in self._trial_folders()]
+        """The runs of a campaign, in order. Raises `BadInput`.
+
+        One whose verdict is damaged is left out, with a `UserWarning` that names it.
+        """
+        trials = []
+        for folder in self._trial_folders():
+            try:
+                trials.append(Result.of(folder))
+            except BadInput as error:
+                warnings.warn(f"a trial is left out: {error}", stacklevel=2)
+        return trials
 
     def _trial_folders(self) -> list[Folder]:
         return self._folder.children("" if self._folder.isolation else "trials")

@@ -11,6 +11,8 @@ from stress.markers.pace import Pace
 from stress.markers.position import NOWHERE, Stage, stage_exit
 
 _NO_LOAD = Load()
+# As /proc shows a process that a signal or a debugger has stopped.
+STOPPED_STATES = ("T", "t")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class RankStatus:
     gap: int | None = None
     # The letter in /proc: R running, S sleeping, D in the kernel, T stopped. Read only when idle.
     process_state: str = ""
+    # How long after its last marker it was last seen not to be stopped.
+    ran_s: float = 0.0
     # As `subprocess` gives it: negative for a signal.
     exit_code: int | None = None
     # The step before which it stands because the driver holds it there.
@@ -66,7 +70,7 @@ class RankStatus:
 
     @property
     def stopped(self) -> bool:
-        return self.process_state in ("T", "t")
+        return self.process_state in STOPPED_STATES
 
 
 @dataclass(frozen=True, kw_only=True)

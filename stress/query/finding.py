@@ -86,9 +86,10 @@ def _add_parts(found: Found, names: list[str], unreadable: set[str]) -> None:
     for place, parts in tables.items():
         # `triage --out` writes that one table, and no verdict.
         if place in found.folders or (place not in unreadable and list(parts) == ["failures"]):
+            written = found.folders[place].parts_written if place in found.folders else {}
             for table, paths in parts.items():
                 found.parts[table] += [(place, path) for path in paths]
-                for name in missing_parts(map(posixpath.basename, paths)):
+                for name in missing_parts(map(posixpath.basename, paths), written.get(table, 0)):
                     where = found.root.child("" if place == "." else place, table, name).location
                     found.skipped.append(f"{where}: this part is missing")
         elif place not in unreadable:
@@ -98,7 +99,8 @@ def _add_parts(found: Found, names: list[str], unreadable: set[str]) -> None:
 
 def _problem(folder: Folder) -> str | None:
     try:
-        folder.verdict  # noqa: B018
+        # Both are read here, beside those of other folders, and kept.
+        folder.verdict, folder.parts_written  # noqa: B018
     except BadInput as error:
         return str(error)
     return None

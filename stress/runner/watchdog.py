@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from stress.analysis.evidence import Evidence
 from stress.analysis.first_cause import first_cause, has_rechecked, own_errors
 from stress.analysis.masks import unjustified_masks
-from stress.analysis.silence import lost_nodes
+from stress.analysis.pauses import longest_pause_s, lost_nodes, may_only_be_paused
 from stress.errors import CannotStart
 from stress.history.records import FailureRow
 from stress.kinds import FailureKind
@@ -32,6 +32,12 @@ _REPORTS_S, _SETTLE_S, _SETTLE_AT_START_S = 0.35, 2.5, 15.0
 _OVERDUE_S, _SILENT_S = 0.6, 2.0
 _CPU_ELEMENT_S, _GPU_ELEMENT_S = 100e-9, 1e-9
 _CALL_S = 2.0
+# Blame for these does not ask which rank the others are waiting for.
+_NEEDS_NO_ABSENCE = (
+    FailureKind.PROCESS_DIED,
+    FailureKind.WRONG_RESULT,
+    FailureKind.DP_BATCH_MISMATCH,
+)
 # The exit codes of a rank that got the same request to end as the driver.
 _ASKED_TO_END = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGHUP)
 
@@ -88,6 +94,7 @@ class Watchdog:
         )
         while not self._is_settled(self.evidence(), time.monotonic() - began):
             self._tick()
+        self._wait_out_paused_ranks()
         if self._overdue_nodes():
             self.hear_every_agent()
         if not self._scenario.survives:
@@ -149,6 +156,16 @@ class Watchdog:
             deadline_s=self._first_deadline_s,
             gpus=record.gpus,
         )
+
+    def _wait_out_paused_ranks(self) -> None:
+        """A rank that happens to be stopped at the failure may go on, and is then no culprit."""
+        evidence = self.evidence()
+        first = first_cause(evidence)
+        if first.kind in _NEEDS_NO_ABSENCE or first in own_errors(evidence):
+            return
+        end_s = time.monotonic() + longest_pause_s(evidence, first)
+        while may_only_be_paused(self.evidence(), first) and time.monotonic() < end_s:
+            self._tick()
 
     def _overdue_nodes(self) -> set[int]:
         silence_s = self._fleet.silence_s

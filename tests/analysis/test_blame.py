@@ -161,3 +161,9 @@ def test_wrong_data_of_an_earlier_step_outranks_a_death():
 def test_a_rank_that_masked_a_waiting_peer_is_a_suspect_too():
     gone_on = {"position": at.stage_exit(Stage.STEPS), "masked": (1,)}
     assert found(STALL, ranks={0: gone_on}) == ("stall", {0, 1, 2, 3})
+
+
+@pytest.mark.parametrize(("ran_s", "blamed"), [(0.0, [0, 2]), (1.0, [2]), (2.9, [2])])
+def test_a_stop_counts_only_if_it_lasted_a_deadline(ran_s, blamed):
+    ranks = {0: {"process_state": "T", "ran_s": ran_s}, 2: {"position": BEFORE}}
+    assert found(STALL, ranks=ranks, deadline_s=3.0) == ("stall", blamed)

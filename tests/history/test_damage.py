@@ -74,6 +74,16 @@ def test_a_tables_last_or_only_part_is_missed_too(tmp_path, lost):
     (tmp_path / "run" / lost).unlink()
     with pytest.warns(UserWarning, match=f"{lost}: this part is missing"):
         api.load(tmp_path / "run").table(lost.partition("/")[0])
+    assert "run" in "".join(json.loads(query(tmp_path, "from runs", "--json").stdout)["skipped"])
     (tmp_path / "run" / "parts.json").write_text("{")
     (said,) = [one for one in Folder.open(str(tmp_path / "run")).check_parts() if "json" in one]
     assert said.endswith("parts.json: damaged, so a missing part may go unseen")
+
+
+def test_a_damaged_verdict_costs_only_its_own_trial(tmp_path):
+    write_run(tmp_path, "series", type="repeat")
+    for name in ("cut", "whole"):
+        write_run(tmp_path / "series" / "trials", name)
+    (tmp_path / "series/trials/cut/verdict.json").write_text('{"format"')
+    with pytest.warns(UserWarning, match="cut/verdict.json"):
+        assert [trial.run_id for trial in api.load(tmp_path / "series").trials()] == ["whole"]

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import signal
+import subprocess
 import time
 
 from stress.backends.collective.direct import GlooDirect
@@ -24,7 +25,12 @@ class Planted(GlooDirect):
             os.kill(os.getpid(), signal.SIGSEGV)
         if strikes and self.bug == "stopped_inside":
             signal.raise_signal(signal.SIGSTOP)
-        if strikes and self.bug == "hangs_inside":
+        if (self.setup.rank, self.calls, self.bug) == (0, CALL, "hangs_beside_a_pause"):
+            pid = os.getpid()
+            subprocess.Popen(
+                ["sh", "-c", f"sleep 2.2; kill -STOP {pid}; sleep 1.5; kill -CONT {pid}"]
+            )
+        if strikes and self.bug in ("hangs_inside", "hangs_beside_a_pause"):
             time.sleep(600)
         received, last = super().dispatch(batch)(), self.last
         self.last = received

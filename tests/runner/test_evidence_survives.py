@@ -127,3 +127,9 @@ def test_a_signal_just_after_a_poll_loses_no_report(cluster, tmp_path, monkeypat
     assert interrupt.reason == "interrupted by SIGINT"
     assert (result["verdict"], result["faults"][0]["fired"]) == ("fail", True)
     assert result.rows("failures", first=True)[0]["step"] == 2
+
+
+def test_a_message_that_begins_with_a_heading_keeps_its_next_line():
+    error = RuntimeError("Error in mylib:\n  the heap is corrupted\nmore")
+    said = "RuntimeError: Error in mylib: the heap is corrupted"
+    assert exception_event(error, error)["summary"] == said

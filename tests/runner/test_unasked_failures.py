@@ -43,6 +43,15 @@ def test_when_nothing_sets_a_rank_apart_nobody_is_accused(run, bug):
     assert CULPRIT in result["culprit"]["suspects"]
 
 
+def test_a_rank_that_is_paused_just_when_the_deadline_passes_is_not_accused(run):
+    result = run(
+        backend="tests.runner.planted:Planted",
+        backend_options={"bug": "hangs_beside_a_pause"},
+        deadlines={"step": "3s"},
+    )
+    assert (result.finding, result["culprit"]["kind"]) == (("stall", []), "unknown")
+
+
 @pytest.mark.parametrize("kind", ["freeze", "kill", "corrupt", "skip"])
 def test_removing_the_fault_records_changes_nothing_in_the_blame(run, monkeypatch, kind):
     changes = {"faults": [{"kind": kind, "rank": 1, "step": 2}], "deadlines": QUICK}

@@ -17,7 +17,7 @@ from stress.markers import position as at
 from stress.markers.board import Board, Slot
 from stress.markers.pace import PaceMeter
 from stress.markers.position import Place, Schedule, Stage
-from stress.markers.status import RankCounters, RankStatus
+from stress.markers.status import STOPPED_STATES, RankCounters, RankStatus
 from stress.scenario.schema import MAX_STEPS, Scenario
 from stress.targets.reports import RankReport
 from stress.targets.synthetic.alarms import alarming_lines
@@ -56,7 +56,7 @@ class RankMonitor:
         # For each peer that its library has ever masked: the rank's last marker at that time.
         self._masked_at: dict[int, int] = {}
         self._facts: dict[str, Any] = {}
-        self._progress = self._undescribed = 0
+        self._progress = self._undescribed = self._seen_running_ns = 0
         self._flagged_s: float | None = None
         self._raised = self._gap_told = self._flag_told = self._dismissed = False
         self._exit_code: int | None = None
@@ -226,6 +226,8 @@ class RankMonitor:
         process = None
         if self.pid and not self.gone and idle_s > _IDLE_BEFORE_STATE_S:
             process = look_up(self.pid)
+        if process and process.state not in STOPPED_STATES:
+            self._seen_running_ns = now_ns
         stage, step, _, _ = at.unpack(self._progress & ~at.POINT_MASK)
         held, gate = slots[Slot.HELD], slots[Slot.GATE]
         return RankStatus(
@@ -236,6 +238,7 @@ class RankMonitor:
             blocked_s=self.output.blocked_s,
             gap=timeline.spans.gap,
             process_state=process.state if process else "",
+            ran_s=max(0, self._seen_running_ns - timeline.progress_ns) / 1e9,
             exit_code=self._exit_code,
             held_at=held - 1 if held else None,
             gate=gate - 1 if gate else None,

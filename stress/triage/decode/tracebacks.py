@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from stress.analysis.exception_origin import FRAME
 from stress.kinds import Phase
 from stress.triage.read.line_windows import LogWindow
 from stress.triage.read.lines import LogLine
@@ -19,7 +20,6 @@ EXCEPTION = re.compile(
     r"|(?:[a-z_]\w{1,40}\.){1,8}[A-Z][a-z]\w{1,60}(?=: )|_?queue\.(?:Empty|Full))"
     r"(?:\(\w{1,40}\))?(?::|$)"
 )
-FRAME = re.compile(r'File "([^"]{1,400})", line \d{1,7},? in (\S{1,100})')
 _CHAINED = ("During handling of the above", "The above exception was the direct")
 
 # Tried in order, on `file:function` of each frame.

@@ -88,5 +88,7 @@ def _summary(error: BaseException) -> str:
             earlier = error.__context__
         error = error if earlier is None else earlier
     lines = as_text(error).strip().splitlines()
-    summary = f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+    # A line that ends in a colon says nothing without the next.
+    said = " ".join(line.strip() for line in lines[: 2 if lines and lines[0].endswith(":") else 1])
+    summary = f"{type(error).__name__}: {said}" if lines else type(error).__name__
     return summary[:_MAX_SUMMARY_CHARACTERS]
