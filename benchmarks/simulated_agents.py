@@ -17,15 +17,15 @@ from stress.kinds import Phase
 from stress.launch.agent import POLL_S
 from stress.launch.cluster import Cluster
 from stress.launch.fleet import Fleet
-from stress.launch.ledger import TrafficLedger
 from stress.launch.placement import Placement
-from stress.launch.reports import NodeInfo, NodeReport, RankReport
-from stress.launch.timeline import DETAILED_SPANS, WINDOW_NS
 from stress.machine import monitor
 from stress.machine.counters import COUNTERS, NicSample
 from stress.markers import position as at
 from stress.markers.position import Point, Stage
 from stress.markers.status import RankStatus
+from stress.targets.reports import NodeInfo, NodeReport, RankReport
+from stress.targets.synthetic.ledger import TrafficLedger
+from stress.targets.synthetic.timeline import DETAILED_SPANS, WINDOW_NS
 
 STEPS_PER_S = 100
 PHASES = (Phase.DISPATCH, Phase.EXPERTS, Phase.COMBINE, Phase.GRAPH_REPLAY)
@@ -92,16 +92,16 @@ class Agents:
         reading = monitor.Reading([NicSample(nic, "rdma", counters, {}) for nic in NICS], [])
         return (monitor.Site(None, {}, None, ()), reading) if function is monitor.begin else reading
 
-    async def prepare(self, node, launch):
+    async def prepare(self, node, kind, launch):
         pass
 
-    async def listen(self, node, address):
+    async def ask(self, node, method, address):
         return 0
 
     async def clock_ns(self, node):
         return time.monotonic_ns()
 
-    async def start(self, node, job, origin_ns):
+    async def start(self, node, _, job, origin_ns):
         topology = job.scenario.topology
         self.ranks[node] = [Rank(rank, topology.ranks) for rank in topology.ranks_of(node)]
         self.origin_s, self.began_s = origin_ns / 1e9, time.monotonic()

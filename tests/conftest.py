@@ -5,6 +5,8 @@ import pytest
 
 from stress.launch.cluster import Cluster
 from stress.launch.embedded import NO_REPORTS
+from tests.node_tree import make_tree, tree  # noqa: F401
+from tests.reblaming import assert_blame_follows_from_stored_evidence
 from tests.running import Runner
 
 # Tests make their own clusters, and no client may ask a metadata address who it is.
@@ -22,6 +24,13 @@ def cluster():
 @pytest.fixture
 def run(cluster, tmp_path):
     return Runner(cluster, tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def blame_each_stored_failure_again(tmp_path_factory):
+    """For every run that failed in any test, its folder must give the run's own answer."""
+    yield
+    assert_blame_follows_from_stored_evidence(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(autouse=True)
@@ -42,13 +51,18 @@ def _is_alone(item):
     return item.get_closest_marker("alone") is not None
 
 
+def _group_of(item):
+    """`make test` has two processes. Tests that share a Ray, a lab or a file stay in one."""
+    if "cluster" in item.fixturenames:
+        return "embedded"
+    return "lab" if item.path.parent.name == "lab" else item.module.__name__
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=_is_alone)
-    # `make test` has two processes: one for the tests that share a lab, and one for the rest.
     for item in items:
-        in_lab = item.path.parent.name == "lab" and "cluster" not in item.fixturenames
-        item.add_marker(pytest.mark.xdist_group("lab" if in_lab else "rest"))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing:
         import torch

@@ -59,19 +59,18 @@ def command(
     if assume_killed and not resume:
         raise click.UsageError("--assume-killed is for --resume")
     with Interrupt() as interrupt:
-        from stress.campaign.soak import soak
-        from stress.campaign.soak_folder import Plan
-        from stress.campaign.soak_loading import load_campaign, out_of, soak_folder
+        from stress.campaign.soak.campaign import soak
+        from stress.campaign.soak.loading import load_campaign, out_of, soak_folder
+        from stress.campaign.soak.plan import SoakPlan
         from stress.history.reader import Folder
         from stress.report.junit import JUNIT_NAME, junit
-        from stress.report.soak import print_soak
 
         options = options_from(out, run_id, labels)
         if resume and run_id is None:
             if (folder := soak_folder(source)) is None:
                 raise BadInput("--resume needs a soak's folder as CAMPAIGN, or else its --run-id")
             options = dataclasses.replace(options, out=out_of(folder), run_id=folder.name)
-        plan = Plan(
+        plan = SoakPlan(
             duration_s=None if duration is None else _seconds(duration),
             trials=trials,
             loaded=load_campaign(source, overrides),
@@ -81,11 +80,11 @@ def command(
             renderers={JUNIT_NAME: junit},
         )
         campaign = functools.partial(soak, plan)
-        return run_series(campaign, print_soak, options, address, interrupt, as_json)
+        return run_series(campaign, options, address, interrupt, as_json)
 
 
 def _seconds(text: str) -> float:
-    from stress.scenario.units import MAX_SECONDS, parse_seconds
+    from stress.fields.units import MAX_SECONDS, parse_seconds
 
     try:
         seconds = parse_seconds(text)

@@ -48,10 +48,9 @@ def command(
     The arms take turns on the same hosts and seeds. It exits 1 if any run fails.
     """
     with Interrupt() as interrupt:
-        from stress.campaign.sweep import sweep
-        from stress.campaign.sweep_arms import arms_of
-        from stress.report.sweep import print_sweep
+        from stress.campaign.sweep.arms import arms_of
+        from stress.campaign.sweep.campaign import sweep
 
         campaign = partial(sweep, arms_of(source, overrides, varied), rounds)
         options = options_from(out, run_id, labels)
-        return run_series(campaign, print_sweep, options, address, interrupt, as_json)
+        return run_series(campaign, options, address, interrupt, as_json)

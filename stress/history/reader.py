@@ -10,13 +10,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.dataset as ds
 from pyarrow.fs import FileSelector, FileType, LocalFileSystem
+from pydantic import TypeAdapter, ValidationError
 
 from stress.errors import BadInput, suggest
 from stress.history.parquet import schema_of
 from stress.history.parts import PARQUET, READ_ERRORS, check_end, is_part, missing_parts
 from stress.history.records import FORMAT, TABLES
+from stress.history.results.base import AnyModel
 from stress.history.store import place_of
-from stress.history.writer import VERDICT_NAME
+from stress.history.writer import PARTS_NAME, VERDICT_NAME
 from stress.scenario.document import printable
 from stress.scenario.loading import RESOLVED_NAME
 from stress.scenario.remote import Uri
@@ -24,12 +26,14 @@ from stress.scenario.remote import Uri
 SCHEMAS: dict[str, pa.Schema] = {record.table: schema_of(record) for record in TABLES}
 # `isolate` writes this where other commands write verdict.json.
 ISOLATE_NAME = "isolate.json"
+_PART_COUNTS = TypeAdapter(dict[str, int])
 
 
 class Folder:
-    """A part of a table that cannot be read is left out, and named in `damage`.
+    """A stored folder, open for reading.
 
-    Anything else that cannot be read raises `BadInput`.
+    A part of a table that cannot be read is left out, and named in `damage`. Anything else that
+    cannot be read raises `BadInput`.
     """
 
     def __init__(
@@ -42,7 +46,7 @@ class Folder:
         self.system, self.root = system, root
         # Where it is now. The verdict's `path` is where it was written.
         self.location = str(place)
-        # The same with any credentials: for opening, never for showing.
+        # The location with any credentials in it. Use it to open the folder, and never show it.
         self.as_out = place.whole if isinstance(place, Uri) else str(place)
         self.name = root.rpartition("/")[2]
 
@@ -95,6 +99,10 @@ class Folder:
                 f"{self.location}: this folder has no {VERDICT_NAME}, so it is not a run{hint}"
             )
         return self._document(VERDICT_NAME, data)
+
+    def result(self, model: type[AnyModel]) -> AnyModel:
+        """Its `verdict.json`, validated as `model`."""
+        return model.read(self.verdict, self.child(VERDICT_NAME).location)
 
     @cached_property
     def isolation(self) -> dict[str, Any] | None:
@@ -230,10 +238,20 @@ class Folder:
     def note_damage(self, name: str, sentence: str) -> None:
         self._damage.setdefault(f"{self.root}/{name}", sentence)
 
+    @cached_property
+    def parts_written(self) -> dict[str, int]:
+        """By table. It is empty for a run that never ended, and for one of version 0.1.0."""
+        try:
+            return _PART_COUNTS.validate_json(self.read(PARTS_NAME) or b"{}")
+        except (ValidationError, BadInput):
+            where = printable(self.child(PARTS_NAME).location)
+            self.note_damage(PARTS_NAME, f"{where}: damaged, so a missing part may go unseen")
+            return {}
+
     def _parts_among(self, files: Sequence[str], table: str) -> list[str]:
         paths = (file.rpartition("/") for file in files)
         names = [name for above, _, name in paths if above == table and is_part(name)]
-        for name in missing_parts(names):
+        for name in missing_parts(names, self.parts_written.get(table, 0)):
             where = printable(self.child(table, name).location)
             self.note_damage(f"{table}/{name}", f"{where}: this part is missing")
         return [f"{table}/{name}" for name in names]

@@ -6,11 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from stress.errors import CannotStart
+from stress.faults.cluster_fault import cluster_faults
 from stress.scenario.schema import Scenario
 from stress.softnic.counters import Counters, PortCounters, QueueCounters, Spell
 from stress.softnic.queues import UNLIMITED, Flaw, Mask, Queues, Records, Treatment
-from stress.softnic.rules import Rule, SoftFault, rule_for
-from stress.softnic.scheduler import Scheduler
+from stress.softnic.rules import Rule, rule_for
+from stress.softnic.scheduler import HoldScheduler
 
 # Two passes are a fraction of a second apart, even when 32 ranks take turns between them.
 _SHORTEST_PAUSE_S, _PAUSES_KEPT = 0.5, 64
@@ -49,7 +50,7 @@ class Fabric:
         self, scenario: Scenario, queues: Queues, engine: Callable[[Records], None], now_s: float
     ) -> None:
         self._scenario, self._queues, self._engine = scenario, queues, engine
-        self.scheduler = Scheduler(scenario, queues)
+        self.scheduler = HoldScheduler(scenario, queues)
         # By the fault's index.
         self.rules: dict[int, Rule] = {}
         self.passes = 0
@@ -62,9 +63,10 @@ class Fabric:
         self._pauses: deque[tuple[float, float]] = deque(maxlen=_PAUSES_KEPT)
 
     def arm(self, index: int) -> None:
-        fault = self._scenario.faults[index]
-        assert isinstance(fault, SoftFault)
-        self.rules[index] = rule_for(fault, self._queues, self._scenario.topology)
+        topology = self._scenario.topology
+        order = cluster_faults(self._scenario.faults)[index].soft_nic_order(topology)
+        assert order is not None
+        self.rules[index] = rule_for(order, self._queues, topology)
 
     def run_pass(self, positions: list[int], now_s: float) -> None:
         """`positions` are the ranks' last markers. Raises `CannotStart` if the NIC cannot go on."""
