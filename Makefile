@@ -25,7 +25,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m mypy
 	$(dir $(PYTHON))lint-imports
 
--include cluster/accept.mk
+-include cluster/accept.mk tests/rdma/rdma.mk examples/cpu_engines/engines.mk
 
 .venv/installed: pyproject.toml constraints.txt
 	python3 -m venv .venv
