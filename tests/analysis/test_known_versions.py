@@ -1,4 +1,5 @@
 import pytest
+
 from stress.analysis.known_versions import KNOWN_PROBLEMS, known_problems
 
 
