@@ -81,6 +81,10 @@ class Recorded(_Routing):
     # Of the file, where its own numbers do not show it.
     decimal_mark: DecimalMark | None = None
 
+    @property
+    def layers(self) -> list[list[float]]:
+        return [self.loads]
+
 
 Routing = Annotated[
     Uniform | GroupLimited | Zipf | HotExperts | HotRank | HotNode | MovingHotspot | Recorded,

@@ -1,7 +1,7 @@
 """Draws the pool of top-k choices from which each token's is picked.
 
-A token's choice is one row of the pool, picked by a hash of its identity. So any rank, and any
-GPU kernel, can work out any other rank's routing with one look-up.
+A token's choice is one row of its layer's table in the pool, picked by a hash of its identity.
+So any rank, and any GPU kernel, can work out any other rank's routing with one look-up.
 """
 
 from dataclasses import dataclass
@@ -20,12 +20,21 @@ _COLD = 1e-20
 
 @dataclass(frozen=True)
 class RoutingPool:
-    # Int32 [P, K]: distinct physical experts. P is a power of two.
-    experts: NDArray[np.int32]
+    # Int32 [T, P, K]: distinct physical experts. P is a power of two. T is 1 unless the layers
+    # have loads of their own.
+    tables: NDArray[np.int32]
     num_experts: int
     # After each `shift_every` steps, all choices move on by `shift_by` experts.
     shift_every: int = 1
     shift_by: int = 0
+
+    @property
+    def experts(self) -> NDArray[np.int32]:
+        """[T * P, K]: the rows of all tables."""
+        return self.tables.reshape(-1, self.tables.shape[-1])
+
+    def table_of(self, layer: int) -> int:
+        return layer % len(self.tables)
 
     def shift(self, step: int) -> int:
         return step // self.shift_every * self.shift_by % self.num_experts
@@ -34,15 +43,29 @@ class RoutingPool:
 def draw_pool(scenario: Scenario) -> RoutingPool:
     model, spec = scenario.model, scenario.workload.routing
     rng = np.random.default_rng([scenario.seed, 1])
-    weights = _weights(scenario, rng)
+    tables = np.stack([_draw_table(scenario, one, rng) for one in _layer_weights(scenario, rng)])
+    if not isinstance(spec, routing.MovingHotspot):
+        return RoutingPool(tables, model.physical_experts)
+    stride = model.num_experts // model.groups if spec.group_limited else scenario.experts_per_rank
+    return RoutingPool(tables, model.physical_experts, spec.every, stride)
+
+
+def _draw_table(
+    scenario: Scenario, weights: NDArray[np.float64], rng: np.random.Generator
+) -> NDArray[np.int32]:
+    model = scenario.model
     # Enough rows for each expert to be drawn 32 times or more, as far as memory allows.
     rows = max(_MIN_POOL_ROWS, 1 << (32 * model.num_experts // model.num_topk).bit_length())
     chunks = [_choose(scenario, weights, rng) for _ in range(min(rows, 2**14) // _ROWS_AT_ONCE)]
-    experts = _spread_over_replicas(np.concatenate(chunks), weights, model.redundant_experts, rng)
-    if not isinstance(spec, routing.MovingHotspot):
-        return RoutingPool(experts, model.physical_experts)
-    stride = model.num_experts // model.groups if spec.group_limited else scenario.experts_per_rank
-    return RoutingPool(experts, model.physical_experts, spec.every, stride)
+    return _spread_over_replicas(np.concatenate(chunks), weights, model.redundant_experts, rng)
+
+
+def _layer_weights(scenario: Scenario, rng: np.random.Generator) -> list[NDArray[np.float64]]:
+    spec = scenario.workload.routing
+    if not isinstance(spec, routing.Recorded):
+        return [_weights(scenario, rng)]
+    layers = spec.layers[: scenario.model.layers]
+    return [np.maximum(np.array(loads) / sum(loads), _COLD) for loads in layers]
 
 
 def _weights(scenario: Scenario, rng: np.random.Generator) -> NDArray[np.float64]:
@@ -51,9 +74,6 @@ def _weights(scenario: Scenario, rng: np.random.Generator) -> NDArray[np.float64
         return np.ones(count)
     if isinstance(spec, routing.Zipf):
         return np.maximum((rng.permutation(count) + 1.0) ** -spec.alpha, _COLD)
-    if isinstance(spec, routing.Recorded):
-        total = sum(spec.loads)
-        return np.array([max(load / total, _COLD) for load in spec.loads])
     owner = np.arange(count) // scenario.experts_per_rank
     if isinstance(spec, routing.HotExperts):
         listed = spec.experts
