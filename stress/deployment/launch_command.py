@@ -1,10 +1,14 @@
 """Joins a launch command that spans lines, in a shell script or a Kubernetes manifest."""
 
+import codecs
 import re
 from collections.abc import Container, Sequence
 
+from stress.deployment.settings import MODEL_CONFIG_CUE
+
 MAX_LINES = 100
 MAX_CHARS = 40_000
+_MAX_CONFIG_LINES = 1000
 
 _OPTION = re.compile(rb"""\s{0,200}(?:- )?["']?--?\w""")
 _LIST_ITEM = re.compile(rb"""\s{0,200}(?:- |["'])""")
@@ -20,12 +24,23 @@ def command_at(lines: Sequence[bytes], index: int, pieces: Container[int] = ()) 
 
     `pieces` are the indices of lines that were split off the line before them for being too long.
     """
+    if MODEL_CONFIG_CUE.encode() in lines[index] and (config := _json_around(lines, index)):
+        return config.decode(errors="replace")
     text = _continued(lines, index, pieces).decode(errors="replace")
     if "$" not in text:
         return text
     found = map(_ASSIGNMENT.match, lines[max(index - MAX_LINES, 0) : index])
     values = {each[1].decode(): each[2].decode() for each in found if each}
     return _VARIABLE.sub(lambda used: values.get(used[1]) or used[2] or "$", text)
+
+
+def _json_around(lines: Sequence[bytes], index: int) -> bytes:
+    """From the start of the JSON object that `lines[index]` is a field of."""
+    for start in range(index, max(index - MAX_LINES, -1), -1):
+        if lines[start].lstrip(codecs.BOM_UTF8).startswith(b"{"):
+            text = b"".join(lines[start : start + _MAX_CONFIG_LINES])
+            return text.removeprefix(codecs.BOM_UTF8)[:MAX_CHARS]
+    return b""
 
 
 def _continued(lines: Sequence[bytes], index: int, pieces: Container[int]) -> bytes:

@@ -1,12 +1,14 @@
 """Turns a job's settings into scenario values, each with its source or marked as assumed."""
 
+import contextlib
 import re
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from stress.backends.registry import backend_spec
 from stress.deployment.settings import JobSettings
 from stress.kinds import Phase
+from stress.scenario.model import Model
 from stress.scenario.schema import MAX_TOKENS
 
 T = TypeVar("T")
@@ -48,10 +50,25 @@ def preset(job: JobSettings) -> ScenarioValue[str]:
     return assumed("deepseek-v3", why)
 
 
+def model(job: JobSettings) -> dict[str, ScenarioValue[Any]]:
+    """The keys of `model`: those of the job's config.json, if it is valid, and else a preset."""
+    if job.model_config is not None:
+        config, origin = job.model_config
+        with contextlib.suppress(ValueError):
+            Model.model_validate(config.values)
+            return {
+                key: ScenarioValue(value, f"from {origin}: {config.fields[key]}")
+                for key, value in config.values.items()
+            }
+    return {"preset": preset(job)}
+
+
 def capacity(job: JobSettings) -> ScenarioValue[int]:
     """How many tokens a rank may put in DeepEP's low-latency buffer."""
-    if tokens := job.number("capacity"):
-        return stated(min(tokens, MAX_TOKENS), job, "capacity")
+    own = {"deepep_v2": "v2_capacity", "mooncake": "mooncake_capacity"}
+    key = own.get(job.text("exchange"), "capacity")
+    if tokens := job.number(key):
+        return stated(min(tokens, MAX_TOKENS), job, key)
     if job.text("engine") == "vllm":
         return assumed(256, "vLLM's default")
     return assumed(DEFAULT_DECODE_BATCH, "SGLang's default")

@@ -1,9 +1,14 @@
 """Reads a job's settings from vLLM and SGLang commands, and from what the engines print."""
 
+import contextlib
+import json
 import re
 from dataclasses import dataclass, field
 
-_SGLANG = ("launch_server", "sglang serve", "sglang.bench_", "server_args=ServerArgs")
+from stress.scenario.model_config import ModelConfig, model_config
+
+_SERVER_ARGS = ("server_args=ServerArgs", "server_args={")
+_SGLANG = ("launch_server", "sglang serve", "sglang.bench_", *_SERVER_ARGS)
 _VLLM_LAUNCH = ("vllm serve", "vllm.entrypoints.openai.api_server", "non-default args")
 _VLLM = (*_VLLM_LAUNCH, "LLM engine (v")
 _OTHER = (
@@ -16,21 +21,26 @@ _LISTED = tuple(
     for engine in ("vllm", "sglang")
     for between in ('", "', "', '", " - ")
 )
-CUES = (*_SGLANG, *_VLLM, *_OTHER, *_LISTED)
+MODEL_CONFIG_CUE = '"num_experts_per_tok'
+CUES = (*_SGLANG, *_VLLM, *_OTHER, *_LISTED, MODEL_CONFIG_CUE)
 _BETWEEN_ITEMS = re.compile(r"""(vllm|sglang)(?:["'], ?["']|\s{0,200}- )serve""")
 
 _SPELLINGS = {
     "model": "model model_path",
     "tp": "tp tp_size tensor_parallel_size tensor_parallel",
     "dp": "dp dp_size data_parallel_size data_parallel",
+    "attention_dp": "attn_dp_size",
+    "pcp": "pcp prefill_context_parallel_size",
     "pp": "pp pp_size pipeline_parallel_size",
     "local_dp": "dpl data_parallel_size_local",
     "nodes": "nnodes",
     "world": "nranks size",
     "chunk": "chunked_prefill_size max_num_batched_tokens num_tokens",
     "requests": "max_num_seqs max_running_requests",
-    "graph_batch": "cuda_graph_max_bs",
+    "graph_batch": "cuda_graph_max_bs cuda_graph_max_bs_decode max_cudagraph_capture_size",
     "capacity": "sglang_deepep_num_max_dispatch_tokens_per_rank",
+    "v2_capacity": "sglang_deepep_v2_num_max_dispatch_tokens_per_rank",
+    "mooncake_capacity": "sglang_mooncake_ep_num_max_dispatch_tokens_per_rank",
     "input_length": "random_input_len random_input input_len",
     "redundant_experts": "ep_num_redundant_experts num_redundant_experts",
     "hidden": "hidden",
@@ -63,10 +73,18 @@ class JobSettings:
     ambiguous: bool = False
     # By file, the one DP replica that each vLLM command starts. None if it does not show one.
     replicas: dict[str, set[int | None]] = field(default_factory=dict)
+    # A model's config.json, and its file and line.
+    model_config: tuple[ModelConfig, str] | None = None
 
     def read(self, line: str, command: str, file: str, number: int) -> None:
         """Take the settings of `command`, which starts with `line`, line `number` of `file`."""
         text, origin = _BETWEEN_ITEMS.sub(r"\1 serve", line), f"{file}:{number}"
+        if MODEL_CONFIG_CUE in line and command.lstrip().startswith("{"):
+            with contextlib.suppress(ValueError, RecursionError):
+                data, _ = json.JSONDecoder().raw_decode(command.lstrip())
+                self.model_config = self.model_config or (model_config(data), origin)
+            return
+        is_printed = any(cue in text for cue in _SERVER_ARGS)
         for engine, cues in (("sglang", _SGLANG), ("vllm", _VLLM)):
             if any(cue in text for cue in cues):
                 self.settings.setdefault("engine", Setting(engine, origin))
@@ -83,7 +101,7 @@ class JobSettings:
                 if not (is_a_word and f"'{word}':" not in text) and (
                     word != "size" or before == "world"
                 ):
-                    self._set(key, after, origin, per_rank="ServerArgs" in text)
+                    self._set(key, after, origin, per_rank=is_printed)
 
     def text(self, key: str) -> str:
         return self.settings[key].value if key in self.settings else ""
@@ -98,7 +116,7 @@ class JobSettings:
         if self.text("engine") == "sglang" and tp:
             return tp
         if dp and (tp or self.text("engine") == "vllm"):
-            return (tp or 1) * dp
+            return (tp or 1) * dp * (self.number("pcp") or 1)
         return max(tp or 0, (self.number("world") or 0) // (self.number("pp") or 1)) or None
 
     @property
@@ -122,7 +140,8 @@ class JobSettings:
     @property
     def attention_dp(self) -> int:
         """The DP size of SGLang's DP attention, or 1. SGLang divides its batch flags by it."""
-        return (self.number("dp") or 1) if self.text("dp_attention") else 1
+        before_1_0 = self.number("dp") if self.text("dp_attention") else None
+        return max(self.number("attention_dp") or 1, before_1_0 or 1)
 
     def _set(self, key: str, value: str, origin: str, per_rank: bool) -> None:
         if key in _SWITCHES:
@@ -136,6 +155,8 @@ class JobSettings:
             value = str(int(number[1]) * {"": 1, "k": 1000, "K": 1024}[number[2]])
         else:
             return
+        if key == "attention_dp" and value != "1":
+            self.settings.setdefault("dp_attention", Setting("true", origin))
         self.ambiguous |= key in ("tp", "dp") and self.text(key) not in ("", value)
         # A process has communicators of several sizes, and the largest is the world.
         if key not in self.settings or (key == "world" and int(value) > int(self.text(key))):

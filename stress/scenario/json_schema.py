@@ -116,7 +116,8 @@ class _AsWritten(GenerateJsonSchema):
         section, name = super().model_schema(schema), schema["cls"].__name__
         keys = section["properties"]
         if name == "Model":
-            keys["preset"] = _any_case(list(PRESETS))
+            config = {**_FILE, "pattern": r"(\.json|/)$"}
+            keys["preset"] = _or(config)(_any_case(list(PRESETS)))
             section["required"] = [key for key in section["required"] if key not in NO_PRESET]
         for key, value in keys.items():
             keys[key] = _as_written(key, value, required=key in section.get("required", ()))

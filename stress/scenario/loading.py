@@ -12,6 +12,7 @@ from stress.backends.registry import backend_name, backend_spec
 from stress.errors import BadInput, suggest
 from stress.scenario.document import Document, dotted, parse, printable, read_text
 from stress.scenario.explain import explain
+from stress.scenario.model_config import read_model_config
 from stress.scenario.overrides import apply_override
 from stress.scenario.recordings import inline_recordings
 from stress.scenario.remote import Uri, read_scenario_text
@@ -67,6 +68,7 @@ def validated(model: type[_Model], document: Document, source: str) -> _Model:
     noun = model.__name__.lower()
     document.root.setdefault("name", Path(source).stem[:100] or noun)
     _inline_file_options(document, Path(source).parent)
+    _inline_model_config(document, Path(source).parent)
     inline_recordings(document, Path(source).parent)
     document.root = without_nulls(document.root)
     try:
@@ -127,6 +129,21 @@ def _inline_file_options(document: Document, folder: Path) -> None:
                 options[key] = read_text(base / value)
             except (BadInput, ValueError) as error:
                 raise BadInput(f"{origin}: backend_options.{key}: {error}") from None
+
+
+def _inline_model_config(document: Document, folder: Path) -> None:
+    """A `config.json` in a preset's place is replaced by its values, under those that are given."""
+    model = document.root.get("model")
+    given = dict(model) if isinstance(model, dict) else {"preset": model}
+    name = given.pop("preset", None)
+    if not isinstance(name, str) or not name.lower().endswith((".json", "/")):
+        return
+    origin = document.origin(("model", "preset"))
+    try:
+        config = read_model_config((Path() if origin.startswith("--set") else folder) / name)
+    except (BadInput, OSError, ValueError) as error:
+        raise BadInput(f"{origin}: model: {printable(str(error))}") from None
+    document.root["model"] = config.values | without_nulls(given)
 
 
 def without_nulls(value: Any) -> Any:

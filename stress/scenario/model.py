@@ -69,7 +69,8 @@ class Model(Section):
             return {**NO_PRESET, **value}
         name = fold_case(str(value["preset"]))
         if name not in PRESETS:
-            raise FieldError(("preset",), f"'{name}' is not a preset. {suggest(name, PRESETS)}")
+            hint = f"{suggest(name, PRESETS)} A model's config.json may stand here too."
+            raise FieldError(("preset",), f"'{name}' is not a preset. {hint}")
         return {**PRESETS[name], **value, "preset": name}
 
     @model_validator(mode="after")
