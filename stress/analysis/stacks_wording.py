@@ -1,0 +1,100 @@
+"""The sentences of a finding about stacks."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from stress.analysis.stacks_findings import Motion, Reason
+from stress.analysis.stacks_places import Activity, Place
+from stress.analysis.stacks_ranks import RankRecord
+from stress.analysis.wording import numbered
+from stress.machine.stacks import StackProblem
+
+_PLACES = {
+    Activity.COLLECTIVE: "in the collective {call}",
+    Activity.DEVICE: "waiting for the GPU in {frame}",
+    Activity.WORKERS: "waiting for its workers",
+    Activity.IDLE: "waiting for work",
+    Activity.COMPILING: "compiling in {frame}",
+    Activity.OWN_CODE: "outside any collective, in {frame}",
+    Activity.STOPPED: "stopped by a signal or a debugger",
+    Activity.ENDED: "no longer running",
+    Activity.UNSEEN: "not seen, because py-spy gave no stack",
+}
+_MOTIONS = {
+    Motion.MOVING: "The job is healthy as far as its stacks show: its ranks are moving.",
+    Motion.IDLE: "The job is idle: every rank is waiting for work.",
+    Motion.STALLED: "The job stands still, and no rank can be singled out.",
+    Motion.UNKNOWN: "The stacks do not show whether the job moves, and single out no rank.",
+}
+
+
+def describe(place: Place) -> str:
+    inner = next((frame for frame in place.frames if frame.name == place.call), "")
+    text = _PLACES[place.activity].format(call=place.call, frame=inner)
+    caller = next((frame for frame in place.frames if frame.name == place.caller), None)
+    return f"{text}, called by {caller}" if caller else text
+
+
+def summary(
+    motion: Motion,
+    reason: Reason | None,
+    awaited: Sequence[RankRecord],
+    waiters: Sequence[RankRecord],
+) -> str:
+    if not awaited:
+        return _MOTIONS[motion]
+    who = _subject(awaited)
+    text = f"{who[0].upper()}{who[1:]} {describe(awaited[0].place)}"
+    if waiters:
+        place = Counter(record.place for record in waiters).most_common(1)[0][0]
+        text += f", while {_subject([r for r in waiters if r.place == place])} {describe(place)}"
+    if reason is Reason.SKIPPED_FORWARD:
+        text += ". The first ends a step and the second begins one, so a forward pass, such as a "
+        text += f"dummy batch, is missing on {_names(awaited)}"
+    return f"{text}."
+
+
+def caveats(
+    records: Sequence[RankRecord],
+    motion: Motion,
+    awaited: Sequence[RankRecord],
+    earned: bool,
+    is_one_job: bool,
+    known_stalled: bool,
+) -> list[str]:
+    found = []
+    if not is_one_job:
+        found.append("Two processes have the same rank, so these are several jobs or restarts.")
+    unseen = [record for record in records if record.place.activity is Activity.UNSEEN]
+    for problem in StackProblem:
+        if group := [record for record in unseen if record.samples[-1].seen.problem is problem]:
+            found.append(f"There is no stack of {_names(group)}. {problem.advice}")
+    numbers = {record.rank for record in records if record.rank is not None}
+    if missing := set(range(min(max(numbers, default=0), 1 << 16))) - numbers:
+        found.append(f"No process was seen for {numbered('rank', missing)}.")
+    if any(sample.seen.resending for record in records for sample in record.samples[-1:]):
+        senders = [record for record in records if record.samples[-1].seen.resending]
+        found.append(f"TCP data of {_names(senders)} is not being acknowledged. Check the network.")
+    if awaited and not earned:
+        found.append(
+            f"The others wait for {_names(awaited)}, but the cause may lie elsewhere: a stuck GPU "
+            "kernel or lost data can hold up any rank."
+        )
+    if motion is Motion.STALLED and not awaited:
+        found.append("The cause may be a rank on a host that is not here, a GPU or the network.")
+    if records and not known_stalled and all(len(record.samples) == 1 for record in records):
+        found.append(
+            "One dump of each process cannot tell a hang from a passing moment. "
+            "`epstress snapshot` takes several."
+        )
+    return found
+
+
+def _names(records: Sequence[RankRecord]) -> str:
+    if any(record.rank is None for record in records):
+        return records[0].process if len(records) == 1 else f"{len(records)} processes"
+    return numbered("rank", (record.rank for record in records))
+
+
+def _subject(records: Sequence[RankRecord]) -> str:
+    return f"{_names(records)} {'is' if len(records) == 1 else 'are'}"

@@ -1,0 +1,151 @@
+import json
+
+import pytest
+
+from stress.analysis.stacks import diagnose_stacks
+from stress.analysis.stacks_text import parse_stacks
+
+C10D = "(torch/distributed/distributed_c10d.py:10)"
+FORWARD = ["execute_model (vllm/v1/worker/gpu_worker.py:5)"]
+DISPATCH = ["dispatch (deep_ep/buffer.py:3)", "prepare (fused_moe/deepep_ht.py:7)", *FORWARD]
+COMBINE = ["combine (deep_ep/buffer.py:9)", "finalize (fused_moe/deepep_ht.py:8)", *FORWARD]
+BATCH_SYNC = [f"all_reduce {C10D}", "_run_ar (vllm/v1/worker/dp_utils.py:2)", *FORWARD]
+STEP_END = [f"all_reduce {C10D}", "sync_dp_state (vllm/config/parallel.py:8)"]
+TP = [f"all_reduce {C10D}", "tensor_model_parallel_all_reduce (communication_op.py:1)", *FORWARD]
+EPLB = [f"batch_isend_irecv {C10D}", "rebalance (eplb/eplb_manager.py:1)", *FORWARD]
+GPU = ["synchronize (torch/cuda/streams.py:2)", *FORWARD]
+OWN = ["forward (models/moe.py:4)", *FORWARD]
+OWN_TOO = ["attend (models/moe.py:9)", *FORWARD]
+COMPILE = ["build (flashinfer/jit/core.py:4)", *FORWARD]
+IDLE = ["dequeue (shm_broadcast.py:1)", "worker_busy_loop (multiproc_executor.py:2)"]
+CORE_WAITS = ["dequeue (shm_broadcast.py:1)", "get_response (multiproc_executor.py:3)"]
+CORE_OWN = ["schedule (vllm/v1/core/sched/scheduler.py:3)"]
+RECEIVE = ["recv_pyobj (zmq/sugar/socket.py:1)", "recv_requests (scheduler.py:4)"]
+BROADCAST = [f"broadcast {C10D}", "recv_requests (scheduler.py:9)"]
+MLP_SYNC = [f"all_gather_into_tensor {C10D}", "prepare_mlp_sync_batch_raw (dp_attn.py:9)"]
+
+
+def dump(title, frames, pid=1, **notes):
+    lines = [f"Process {pid}: {title}", f"Seen by epstress: {json.dumps(notes)}" if notes else ""]
+    lines += [f'Thread {pid} (idle): "MainThread"', *(f"    {frame}" for frame in frames)]
+    return "\n".join(lines) + "\n"
+
+
+def job(*stacks, title="VLLM::Worker_DP{0}_EP{0}", **notes):
+    return "".join(dump(title.format(n), s, 10 + n, **notes) for n, s in enumerate(stacks) if s)
+
+
+def twice(*stacks, **notes):
+    return job(*stacks, at_s=0, **notes) + job(*stacks, at_s=3, **notes)
+
+
+def judged(text, **options):
+    finding = diagnose_stacks(parse_stacks(text), **options)
+    return finding.motion, finding.awaited, finding.culprits
+
+
+@pytest.mark.parametrize(
+    ("stacks", "awaited", "culprits"),
+    [
+        ([DISPATCH, OWN], [1], [1]),
+        ([DISPATCH, BATCH_SYNC, IDLE, DISPATCH], [2], [2]),
+        ([GPU, COMPILE, COMPILE, GPU], [1, 2], [1, 2]),
+        ([BATCH_SYNC, EPLB, BATCH_SYNC], [1], [1]),
+        ([BATCH_SYNC, STEP_END], [1], [1]),
+        ([BATCH_SYNC, STEP_END, STEP_END], [0], [0]),
+        # Each of these ranks could be a victim, of lost data or of a peer's kernel.
+        ([COMBINE, DISPATCH, COMBINE], [1], []),
+        ([BATCH_SYNC, GPU, BATCH_SYNC], [1], []),
+        ([GPU, GPU, OWN], [2], []),
+        ([GPU, GPU, IDLE], [2], []),
+        # Nobody stands apart.
+        ([DISPATCH, DISPATCH], [], []),
+        ([DISPATCH, COMBINE], [], []),
+        ([COMBINE, STEP_END], [], []),
+        ([GPU, GPU, BATCH_SYNC], [], []),
+        ([OWN, OWN, OWN, BATCH_SYNC], [], []),
+        ([OWN, OWN_TOO, DISPATCH, DISPATCH], [], []),
+        ([BATCH_SYNC, None, BATCH_SYNC, EPLB], [], []),
+    ],
+)
+def test_who_is_named_in_a_job_that_stands_still(stacks, awaited, culprits):
+    assert judged(twice(*stacks)) == ("stalled", awaited, culprits)
+
+
+def test_lost_data_explains_a_rank_that_looks_a_step_ahead():
+    assert judged(twice(BATCH_SYNC, STEP_END, resending=True)) == ("stalled", [], [])
+
+
+def test_a_rank_whose_gpu_is_free_does_not_wait_for_it():
+    assert judged(twice(GPU, GPU, OWN, gpu_busy=False)) == ("stalled", [2], [2])
+    assert judged(twice(BATCH_SYNC, BATCH_SYNC, OWN, gpu_busy=True)) == ("stalled", [2], [])
+
+
+def test_a_job_whose_ranks_pass_collectives_moves():
+    assert judged(job(DISPATCH, OWN) + job(COMBINE, OWN)) == ("moving", [], [])
+
+
+def test_a_rank_that_spins_through_its_own_code_is_no_progress():
+    assert judged(job(DISPATCH, OWN) + job(DISPATCH, OWN_TOO)) == ("stalled", [1], [1])
+
+
+def test_the_same_collective_of_a_later_layer_is_progress():
+    text = job(DISPATCH, OWN, at_s=0, wakeups=5) + job(DISPATCH, OWN_TOO, at_s=3, wakeups=50)
+    assert judged(text) == ("moving", [], [])
+
+
+def test_idle_jobs_are_called_idle():
+    sglang = "sglang::scheduler_TP{0}"
+    assert judged(twice(IDLE, IDLE)) == ("idle", [], [])
+    assert judged(job(RECEIVE, BROADCAST, BROADCAST, title=sglang)) == ("idle", [], [])
+    assert judged(job(RECEIVE, MLP_SYNC, MLP_SYNC, title=sglang)) == ("unknown", [], [])
+
+
+def test_one_sample_of_two_ranks_names_one_only_if_the_stall_is_known():
+    assert judged(job(DISPATCH, OWN)) == ("unknown", [], [])
+    assert judged(job(DISPATCH, OWN), known_stalled=True) == ("stalled", [1], [1])
+
+
+def test_an_engine_core_speaks_for_its_idle_workers():
+    titles = [f"VLLM::Worker_DP{n // 2}_TP{n % 2}_EP{n}" for n in range(4)]
+    titles += ["VLLM::EngineCore_DP0", "VLLM::EngineCore_DP1"]
+    for core, reason in ((CORE_OWN, "own_code"), (STEP_END, "skipped_forward")):
+        stacks = [BATCH_SYNC, BATCH_SYNC, IDLE, IDLE, CORE_WAITS, core]
+        finding = diagnose_stacks(parse_stacks("".join(map(dump, titles, stacks)) * 2))
+        assert (finding.culprits, finding.reason) == ([2, 3], reason)
+
+
+def test_an_idle_replica_is_not_blamed_for_the_hang_of_another():
+    titles = [f"VLLM::Worker_DP{n // 2}_TP{n % 2}" for n in range(4)]
+    assert judged("".join(map(dump, titles, [TP, TP, IDLE, IDLE])) * 2) == ("stalled", [], [])
+
+
+def test_two_jobs_are_not_compared():
+    text = job(DISPATCH, DISPATCH, DISPATCH) + dump("VLLM::Worker_DP0_EP0", IDLE, pid=99)
+    assert judged(text) == ("unknown", [], [])
+
+
+def test_a_job_that_is_stopped_as_a_whole_has_no_culprit():
+    assert judged(twice(DISPATCH, OWN, status="stopped")) == ("stalled", [], [])
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda line: f"sglang-1  | {line}",
+        lambda line: f"2026-01-02T03:04:05.678Z stdout F {line}\r",
+        lambda line: f"> {line.strip()}",
+        lambda line: line.replace("(", "(\x1b[36m").replace(")", "\x1b[0m)"),
+        lambda line: f"{line}\n        Arguments:\n            x: 1" if ".py" in line else line,
+    ],
+)
+def test_a_dump_reads_the_same_however_it_was_saved(saved):
+    text = job(DISPATCH, DISPATCH, OWN)
+    stacks = [sample.threads for sample in parse_stacks("\n".join(map(saved, text.splitlines())))]
+    assert stacks == [sample.threads for sample in parse_stacks(text)]
+    assert len(stacks) == 3
+
+
+def test_native_frames_show_a_wait_that_python_does_not():
+    native = ["0x7f01 (libc.so.6)", "c10d::ProcessGroupGloo::RecvWork::wait (libtorch_cpu.so)"]
+    assert judged(twice([*native, *OWN], [*native, *OWN], OWN)) == ("stalled", [2], [2])
