@@ -4,8 +4,10 @@ import contextlib
 import json
 import re
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from stress.scenario.model_config import ModelConfig, model_config
+if TYPE_CHECKING:
+    from stress.scenario.model_config import ModelConfig
 
 _SERVER_ARGS = ("server_args=ServerArgs", "server_args={")
 _SGLANG = ("launch_server", "sglang serve", "sglang.bench_", *_SERVER_ARGS)
@@ -74,12 +76,15 @@ class JobSettings:
     # By file, the one DP replica that each vLLM command starts. None if it does not show one.
     replicas: dict[str, set[int | None]] = field(default_factory=dict)
     # A model's config.json, and its file and line.
-    model_config: tuple[ModelConfig, str] | None = None
+    model_config: "tuple[ModelConfig, str] | None" = None
 
     def read(self, line: str, command: str, file: str, number: int) -> None:
         """Take the settings of `command`, which starts with `line`, line `number` of `file`."""
         text, origin = _BETWEEN_ITEMS.sub(r"\1 serve", line), f"{file}:{number}"
         if MODEL_CONFIG_CUE in line and command.lstrip().startswith("{"):
+            # It imports pydantic, which takes longer than a small log takes to read.
+            from stress.scenario.model_config import model_config
+
             with contextlib.suppress(ValueError, RecursionError):
                 data, _ = json.JSONDecoder().raw_decode(command.lstrip())
                 self.model_config = self.model_config or (model_config(data), origin)
