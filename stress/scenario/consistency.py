@@ -67,11 +67,11 @@ def check_routing(
         elif isinstance(spec.experts, list) or not 1 <= spec.experts <= model.num_experts:
             raise FieldError((*path, "experts"), f"must name 1 to {model.num_experts} experts")
     if isinstance(spec, routing.Recorded):
-        if len(spec.loads) != model.num_experts:
-            message = f"has {len(spec.loads)} loads for {model.num_experts} experts"
+        if len(spec.layers[0]) != model.num_experts:
+            message = f"has {len(spec.layers[0])} loads for {model.num_experts} experts"
             raise FieldError((*path, "loads"), message)
-        if not any(spec.loads):
-            raise FieldError((*path, "loads"), "every load is 0")
+        if not all(map(any, spec.layers)):
+            raise FieldError((*path, "loads"), "every load of a layer is 0")
     first_rank = 0
     if isinstance(spec, routing.HotRank):
         require_below((*path, "rank"), spec.rank, topology.ranks, "rank")
