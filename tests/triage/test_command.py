@@ -34,13 +34,20 @@ def test_json_a_scenario_and_the_table_from_a_folder(tmp_path):
     assert found["consequences"] == ["launch_failure"]
     assert (found["reporters"], found["awaited"]) == ([1], [6])
     assert "core dump" in found["caveats"][0]
-    assert load_scenario(found["scenario"]).faults[0].rank == 6
+    hunt = load_scenario(found["scenario"])
+    assert (hunt.faults, hunt.hunt[0], hunt.workload.routing.rank) == ([], "ep_timeout", 6)
     table = pq.read_table(f"{found['path']}/failures")
     assert table.schema.names == schema_of(FailureRow).names
     assert table.select(["kind", "rank", "first", "awaited", "line"]).to_pylist() == [
         {"kind": "ep_timeout", "rank": 1, "first": True, "awaited": [6], "line": 2},
         {"kind": "launch_failure", "rank": 1, "first": False, "awaited": [], "line": 1},
     ]
+
+
+def test_a_drill_injects_the_symptom(tmp_path):
+    triage("-", "--drill", "--scenario", tmp_path / "a.yaml", stdin=TIMEOUT.encode())
+    drill = load_scenario(tmp_path / "a.yaml")
+    assert (drill.faults[0].rank, drill.reproduction, drill.hunt) == (6, "injected", None)
 
 
 def test_standard_input_with_nothing_heavy_imported():
@@ -71,6 +78,7 @@ def test_control_sequences_in_a_log_or_its_name_never_reach_the_terminal(tmp_pat
     ("arguments", "words"),
     [
         (["{}/missing.log"], "no such file"),
+        (["-", "--drill"], "--scenario is missing"),
         (["{}/empty"], "holds no files"),
         (["{}/a.zip"], "unpack it first"),
         (["{}/bad.gz"], "bad.gz"),

@@ -1,13 +1,17 @@
 """What a scan keeps of the logs. Its size is bounded, however long they are."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from stress.deployment.settings import JobSettings
 from stress.kinds import FailureKind, Phase
-from stress.triage.decode.deepep import DeepEPTimeout
+from stress.triage.decode.ep_timeouts import EPTimeout
 from stress.triage.decode.signatures.model import LogSignature
 from stress.triage.decode.signatures.model import MessageRole as Role
 from stress.triage.read.lines import Timestamp, VllmWorker
+
+if TYPE_CHECKING:
+    from stress.analysis.stacks_text import ProcessSample
 
 MAX_EVENTS = 20_000
 MAX_TIMEOUTS = 50_000
@@ -55,9 +59,9 @@ class PrintTime:
 
 @dataclass(frozen=True)
 class TimeoutLine:
-    """A DeepEP timeout line, with the rank and host that its prefix gives."""
+    """An EP kernel's timeout line, with the rank and host that its prefix gives."""
 
-    timeout: DeepEPTimeout
+    timeout: EPTimeout
     file: str
     line: int
     place: str
@@ -92,6 +96,12 @@ class LogEvidence:
     collectives: dict[tuple[object, ...], WatchdogLine] = field(default_factory=dict)
     signatures: set[tuple[str, bool]] = field(default_factory=set)  # of `events`: name, mentioned
     job: JobSettings = field(default_factory=JobSettings)
+    versions: dict[str, list[str]] = field(default_factory=dict)  # by library
+    starts: dict[str, list[int]] = field(default_factory=dict)  # by file, where a server starts
+    # The engines' warnings that were repeated until their log ended.
+    unanswered: list[LogEvent] = field(default_factory=list)
+    recovered: set[str] = field(default_factory=set)  # files in which progress followed them all
+    stacks: dict[str, list["ProcessSample"]] = field(default_factory=dict)  # by file
     files: list[str] = field(default_factory=list)
     ranks_with_own_file: set[int] = field(default_factory=set)
     unread: list[str] = field(default_factory=list)

@@ -16,6 +16,7 @@ CUES = ("Error:", "Exception:", "what():", "AssertionError", "Traceback (most re
 
 UNCAUGHT = LogSignature("uncaught_exception", Kind.UNKNOWN, Role.CRASH, ())
 STRAY = LogSignature("exception", Kind.UNKNOWN, Role.STRAY, ())
+CUT_TRACEBACK = LogSignature("exception", Kind.UNKNOWN, Role.STRAY, ("Traceback",))
 _REQUEST_FAILED = LogSignature("request_exception", Kind.UNKNOWN, Role.STRAY, ())
 _DEEPEP_ASSERTION = LogSignature("ep_python_assertion", Kind.EP_ASSERTION, Role.FAULT, ())
 _DP_SHAPES = LogSignature("dp_shapes", Kind.DP_BATCH_MISMATCH, Role.FAULT, ())
@@ -60,6 +61,15 @@ _ASSERTED_BY_DEEPEP = re.compile(
     r"\bassert .{0,80}(?:nvshmem_qp_depth|num_qps_per_rank > 0|is_token_in_rank is not None"
     r"|self\.runtime\.is_available\(\)|self\.explicitly_destroy|self\.num_allocated_qps)"
 )
+_EP_PACKAGE = re.compile(
+    r"/(?:deep_ep(?:_v25)?|nccl/ep|uccl|nixl_ep|flashinfer/moe_ep)/|/mooncake_ep_buffer\.py"
+    r"|/trtllm_(?:moe_)?alltoall\.py"
+)
+# An engine's `assert` that compares a batch with the size that the DP ranks agreed on.
+_ASSERTS_PADDING = re.compile(
+    r"\bassert (?=.{0,200}(?:==|[<>]))(?!.{0,200} is not None).{0,160}"
+    r"(?:num_tokens_padded|tokens_across_dp|global_num_tokens|dp_pad|sizes\[[\w.]{0,30}rank)"
+)
 _COMPARES_RESULTS = re.compile(r"calc_diff|\bdiff <|allclose|torch\.equal|isnan|check_x|hash_value")
 _MAKES_A_GROUP = re.compile(
     r"ncclCommInitRank|init_process_group|new_group|init_distributed_environment|NCCLUtils"
@@ -75,6 +85,7 @@ _STARTS_A_TRANSPORT = re.compile(
     r"distributed/(?:elastic/)?rendezvous|:(?:init_process_group|_new_process_group_helper)$"
     r"|:(?:_create_\w{0,10}store|_store_based_barrier|ncclCommInitRank|ncclGetUniqueId)$"
     r"|(?:deep_ep/\S{1,30}|nixl\w{0,10}/_api|transfer_engine|pynccl|all_reduce)\.py:__init__$"
+    r"|:(?:open_ipc_memory|open_mnnvl_memory|create_shared_buffer|register_graph_buffers)$"
     r"|nixl\w{0,10}/_api\.py:(?:create_backend|register_memory|add_remote_agent)$"
     r"|transfer_engine\.py:(?:initialize|\w{0,10}register)$|_symmetric_memory/\S{1,30}:rendezvous$"
 )
@@ -131,6 +142,8 @@ def classify(line: LogLine, traceback: Traceback) -> LogSignature | None:
         innermost = traceback.frames[0] if traceback.frames else ""
         if is_deepep_code(innermost, traceback.statement):
             return _DEEPEP_ASSERTION
+        if _ASSERTS_PADDING.search(traceback.statement):
+            return _DP_SHAPES
         if "test" in innermost and _COMPARES_RESULTS.search(traceback.statement):
             return _RESULT_CHECK
     own = [frame for frame in traceback.frames if "/torch/" not in frame][:2]
@@ -143,15 +156,15 @@ def classify(line: LogLine, traceback: Traceback) -> LogSignature | None:
 
 
 def is_deepep_code(path: str, statement: str) -> bool:
-    """Whether a failed `assert` is DeepEP's. Either argument may be empty."""
-    return "/deep_ep/" in f"/{path}" or bool(_ASSERTED_BY_DEEPEP.search(statement))
+    """Whether a failed `assert` is an EP library's. Either argument may be empty."""
+    return bool(_EP_PACKAGE.search(f"/{path}") or _ASSERTED_BY_DEEPEP.search(statement))
 
 
 def with_statement(line: LogLine, signature: LogSignature, traceback: Traceback) -> LogLine:
-    """Adds the source line to a failed `assert` of DeepEP's that has no message."""
+    """Adds the source line to a failed `assert` that has no message, if it was classified by it."""
     _, keyword, condition = traceback.statement.rpartition("assert ")
     if (
-        signature is not _DEEPEP_ASSERTION
+        signature not in (_DEEPEP_ASSERTION, _DP_SHAPES)
         or not keyword
         or not line.body.rstrip().endswith("Error")
     ):
@@ -167,7 +180,7 @@ def truncated_traceback(window: LogWindow, index: int) -> LogSignature | None:
     if window[index].quiet or 'File "' not in text or _NO_FAILURE.search(text):
         return None
     return (
-        STRAY
+        CUT_TRACEBACK
         if "hit an exception" in window[index].body and _has_no_known_cause(lines)
         else SECONDARY
     )

@@ -7,13 +7,15 @@ with exception: CUDA error: ..." takes the kind of the error that it carries.
 import re
 
 from stress.kinds import FailureKind as Kind
-from stress.triage.decode.signatures import by_source_file, engines, gpu, transport
+from stress.triage.decode.signatures import by_source_file, engines, expert_parallel, gpu, transport
 from stress.triage.decode.signatures.model import LogSignature, squeeze
 
 SIGNATURES: tuple[LogSignature, ...] = (
     *gpu.DRIVER,
+    *expert_parallel.C_ASSERTIONS,
     *gpu.CUDA,
-    *transport.DEEPEP,
+    *expert_parallel.TIMEOUTS,
+    *expert_parallel.ASSERTIONS,
     *engines.CHECKS,
     *transport.COLLECTIVES,
     *transport.START,

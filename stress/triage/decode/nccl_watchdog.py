@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from stress.triage.decode.deepep import MAX_RANKS
+from stress.triage.decode.ep_timeouts import MAX_RANKS
 from stress.triage.decode.evidence import WatchdogLine
 from stress.triage.decode.signatures.model import squeeze
 from stress.triage.read.lines import LogLine

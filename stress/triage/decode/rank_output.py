@@ -2,7 +2,7 @@
 
 from stress.analysis.exception_origin import Origin
 from stress.kinds import FailureKind
-from stress.triage.decode import deepep
+from stress.triage.decode import ep_timeouts
 from stress.triage.decode.exceptions import is_deepep_code
 from stress.triage.decode.matching import match
 from stress.triage.decode.signatures.model import MessageRole as Role
@@ -42,17 +42,17 @@ def awaited_ranks(
     num_ranks: int | None = None,
     num_experts: int | None = None,
 ) -> list[int]:
-    """The other global ranks that a DeepEP timeout line of rank `printer` shows it waiting on.
+    """The other global ranks that an EP timeout line of rank `printer` shows it waiting on.
 
     Lines that healthy peers also cause give none. V2's `notify timeout` is decoded in full only
     with `num_ranks` and `num_experts`.
     """
     first_of_node = printer - printer % ranks_per_node
-    layout = deepep.GroupLayout(
-        ranks_per_node, num_ranks, num_experts, first_of_node + ranks_per_node
+    layout = ep_timeouts.GroupLayout(
+        ranks_per_node, num_ranks, num_experts, first_of_node + ranks_per_node, printer=printer
     )
     awaited = set()
-    for timeout in deepep.parse(line):
+    for timeout in ep_timeouts.parse(line):
         wait = timeout.decode(layout)
         if wait.printer is not None and wait.awaited is not None:
             awaited.add(wait.awaited + (printer - wait.printer if wait.node_local else 0))

@@ -11,12 +11,16 @@ MAX_FINGERPRINTS = 50_000
 _DIGITS = b"0123456789"
 # The numbers that tell one process, or one failure, from another.
 _IDENTIFYING = re.compile(
-    rb"(?:ank[s =]{0,2}|pid=|P|status[=: ]{1,2}|error |code:? -?|ignal "
+    rb"(?:ank[s =:]{0,2}|pid=|P|status[=: ]{1,2}|error |code:? -?|ignal "
     rb"|\[\d{1,5},|pod/\S{1,200}?)\d+"
 )
-_DECODED = re.compile(rb"DeepEP|NIXL-EP|Xid|xid|ECC|ecc|NCCL work|WorkNCCL|enqueued")
+_DECODED = re.compile(
+    rb"DeepEP|EP [tcsfN]|timed out [wrd]|Xid|xid|ECC|ecc|NCCL work|WorkNCCL|enqueued"
+)
 # In decoded lines every number matters except these. V2's `scale` lines need even these.
-_UNUSED = re.compile(rb"(?:channel|head|tail|waiting|counter|expert_idx)[:= ]{1,3}\d+|:\d\d:[\d.]+")
+_UNUSED = re.compile(
+    rb"(?:channel|ch|head|tail|waiting|counter|expert_idx|nvl_[ht])[:= ]{1,3}\d+|:\d\d:[\d.]+"
+)
 
 
 def fingerprint(line: bytes) -> int:
@@ -30,12 +34,12 @@ class Repeats:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[int, LogEvent | None]] = {}
 
-    def count(self, key: int) -> bool:
-        """Whether a line with this fingerprint can be skipped. If so, its event's count goes up."""
+    def count(self, key: int) -> tuple[bool, LogEvent | None]:
+        """Whether a line with this fingerprint can be skipped, and if so its event, counted up."""
         reads, event = self._seen.get(key, (0, None))
         if reads >= READS_PER_FINGERPRINT and event:
             event.count += 1
-        return reads >= READS_PER_FINGERPRINT
+        return reads >= READS_PER_FINGERPRINT, event
 
     def note(self, key: int, event: LogEvent | None) -> None:
         if len(self._seen) >= MAX_FINGERPRINTS:

@@ -8,7 +8,15 @@ from typing import TypeVar
 from stress.deployment import settings
 from stress.deployment.launch_command import command_at
 from stress.kinds import FailureKind
-from stress.triage.decode import deepep, exceptions, nccl_errors, nccl_watchdog, surrounding_lines
+from stress.triage.decode import (
+    ep_timeouts,
+    exceptions,
+    nccl_errors,
+    nccl_watchdog,
+    stack_dumps,
+    surrounding_lines,
+    versions,
+)
 from stress.triage.decode.evidence import (
     MAX_EVENTS,
     MAX_MESSAGE_CHARS,
@@ -20,7 +28,9 @@ from stress.triage.decode.evidence import (
 from stress.triage.decode.matching import SIGNATURES, match_cue
 from stress.triage.decode.mentions import Occurrence, occurrence
 from stress.triage.decode.recovery import weaken_if_recovered
+from stress.triage.decode.repeated_waits import RepeatedWaits
 from stress.triage.decode.repeats import Repeats, fingerprint
+from stress.triage.decode.signatures.expert_parallel import KERNEL_TIMEOUT
 from stress.triage.decode.signatures.model import LogSignature, squeeze
 from stress.triage.decode.signatures.model import MessageRole as Role
 from stress.triage.decode.tracebacks import Traceback, exception_after, phase_of, traceback_before
@@ -29,27 +39,26 @@ from stress.triage.read.lines import LogLine, printable
 from stress.triage.read.sources import LogSource, Unreadable
 
 # Two lines that decode alike under this layout do so under every layout, so one can be dropped.
-_WIDEST = deepep.GroupLayout(scale_up=64, ranks=deepep.MAX_RANKS, hybrid=True)
+_WIDEST = ep_timeouts.GroupLayout(
+    scale_up=64, ranks=ep_timeouts.MAX_RANKS, hybrid=True, direct=True
+)
 _VAGUE = (Role.AFTERMATH, Role.PEER_LOST, Role.FRAMED, Role.WARNING)
 T = TypeVar("T")
-_KERNEL_TIMEOUT = next(known for known in SIGNATURES if known.name == "ep_kernel_timeout")
+_KERNEL_TIMEOUT = next(known for known in SIGNATURES if known.name == KERNEL_TIMEOUT)
 
 
 @cache
 def _cues() -> Cues:
     known = (cue for signature in SIGNATURES for cue in signature.cues)
-    return Cues(
-        (*known, *exceptions.CUES, *settings.CUES, *nccl_watchdog.CUES, nccl_errors.LAST_ERROR)
-    )
+    readers = (*exceptions.CUES, *settings.CUES, *nccl_watchdog.CUES, *versions.CUES)
+    return Cues((*known, *readers, *stack_dumps.CUES, nccl_errors.LAST_ERROR))
 
 
 def scan(sources: Iterable[LogSource]) -> LogEvidence:
     """Raises `BadInput` if a file that the user named cannot be read, or if no file can."""
     evidence = LogEvidence()
     for source in sources:
-        scanner = _Scanner(evidence, printable(source.name))
-        for window in line_windows(_blocks(source, evidence), _cues()):
-            scanner.read(window)
+        _Scanner(evidence, printable(source.name)).read(_blocks(source, evidence))
     if not evidence.files:
         raise Unreadable("\n".join(evidence.unread[:10]))
     return evidence
@@ -75,21 +84,40 @@ def _blocks(source: LogSource, evidence: LogEvidence) -> Iterator[bytes]:
 class _Scanner:
     def __init__(self, evidence: LogEvidence, file: str) -> None:
         self._evidence, self._file = evidence, file
+        self._waits, self._dumps = RepeatedWaits(), stack_dumps.StackDumps()
         self._repeats, self._timeline = Repeats(), surrounding_lines.TimeoutTimeline()
 
-    def read(self, window: LogWindow) -> None:
+    def read(self, blocks: Iterable[bytes]) -> None:
+        for part in line_windows(blocks, _cues()):
+            if isinstance(part, bytes):
+                self._waits.read(part)
+            else:
+                self._read_window(part)
+        self._evidence.unanswered += self._waits.unanswered()
+        if self._waits.all_answered:
+            self._evidence.recovered.add(self._file)
+        if samples := self._dumps.samples():
+            self._evidence.stacks[self._file] = samples
+
+    def _read_window(self, window: LogWindow) -> None:
         done = -1
         for first, last in window.hits(_cues()):
             if last <= done:
                 continue
             key = fingerprint(b"".join(window.raw[first : last + 1]))
-            if not self._repeats.count(key):
+            skipped, event = self._repeats.count(key)
+            if not skipped:
                 start, stop = window.unwrapped(first, last)
                 start = max(start, min(done + 1, first))
                 event, done = self._read_span(window, start, first, last, stop)
                 # What makes a wrapped line differ from the others may be in its second half.
                 if stop == last:
                     self._repeats.note(key, event)
+            if event is None:
+                self._dumps.take(window, last)
+            elif event.signature.role is Role.HINT:
+                self._waits.saw(event, window, first)
+        self._waits.finish(window)
 
     def _read_span(
         self, window: LogWindow, start: int, first: int, last: int, stop: int
@@ -99,6 +127,8 @@ class _Scanner:
         if settings.gives_settings(alone.text):
             command = command_at(window.raw, first, window.pieces)
             self._evidence.job.read(alone.text, command, self._file, window.numbers[first])
+            if "server_args=" in alone.text or "non-default args" in alone.text:
+                self._evidence.starts.setdefault(self._file, []).append(window.numbers[first])
         if collective := nccl_watchdog.parse(whole, self._file, window.numbers[first]):
             self._keep(self._evidence.collectives, nccl_watchdog.identity(collective), collective)
         if nccl_errors.LAST_ERROR in alone.text and (
@@ -112,11 +142,13 @@ class _Scanner:
             own = match_cue(alone.text)
             if own and own[0].kind is not FailureKind.UNKNOWN and own[0].role not in _VAGUE:
                 found, whole, start, stop = own, alone, first, last
-        timeouts = list(deepep.parse(whole.text))
+        timeouts = list(ep_timeouts.parse(whole.text))
         self._note_timeouts(window, first, whole, timeouts)
+        for at in range(start, stop + 1):
+            self._note_versions(window[at])
         if found is None:
             return self._read_exception(window, start, whole), last
-        if found[0] is not _KERNEL_TIMEOUT and any(timeout.fields for timeout in timeouts):
+        if found[0].name != KERNEL_TIMEOUT and any(timeout.fields for timeout in timeouts):
             self._read_message(window, start, first, whole, _KERNEL_TIMEOUT, "deepep")
         return self._read_message(window, start, first, whole, *found), stop
 
@@ -193,14 +225,16 @@ class _Scanner:
         rank = author.rank
         if rank is None and signature.name == "ep_host_timeout":
             rank = surrounding_lines.global_rank_before(window, index, line)
+        if signature.name == "ep_host_counters":
+            rank = surrounding_lines.global_rank(line, rank)
         if signature.role is Role.DEATH:
             rank = surrounding_lines.root_cause_rank(window, index, rank)
-        timeouts = deepep.parse(line.text) if signature is _KERNEL_TIMEOUT else iter(())
+        timeouts = ep_timeouts.parse(line.text) if signature.name == KERNEL_TIMEOUT else iter(())
         timeout = next(timeouts, None)
         printed = timeout.phase if timeout else signature.phase
         if timeout:
             # A kernel's `printf` has no prefix of its own: this one may be another rank's.
-            wait = timeout.decode(deepep.GroupLayout())
+            wait = timeout.decode(ep_timeouts.GroupLayout())
             known = not wait.node_local and "scaleup" not in dict(timeout.fields)
             printer = wait.printer if known else None
             if printer is not None and (rank is None or rank < printer or (rank - printer) % 8):
@@ -244,7 +278,7 @@ class _Scanner:
         return (signature.name, mentioned) not in self._evidence.signatures
 
     def _note_timeouts(
-        self, window: LogWindow, index: int, line: LogLine, timeouts: list[deepep.DeepEPTimeout]
+        self, window: LogWindow, index: int, line: LogLine, timeouts: list[ep_timeouts.EPTimeout]
     ) -> None:
         for timeout in timeouts:
             where = (self._file, line.place, line.rank, line.worker)
@@ -253,6 +287,12 @@ class _Scanner:
                 at = (self._file, window.numbers[index], line.place, line.rank, line.worker)
                 found = TimeoutLine(timeout, *at, self._timeline.moment(window, index))
                 self._keep(self._evidence.timeouts, key, found)
+
+    def _note_versions(self, line: LogLine) -> None:
+        for library, version in versions.parse(line.text):
+            known = self._evidence.versions.setdefault(library, [])
+            if version not in known and len(known) < versions.MAX_PER_LIBRARY:
+                known.append(version)
 
     def _keep(self, table: dict[tuple[object, ...], T], key: tuple[object, ...], value: T) -> None:
         if len(table) < MAX_TIMEOUTS:

@@ -10,11 +10,12 @@ from stress.triage.read.lines import LogLine, Timestamp
 DUMP_LINES = 14
 STAMP_LINES = 12
 
+_GLOBAL_RANK = re.compile(r"Global rank: (\d{1,4}), num_recv")
 _STARTS = (b"startup complete", b"fired up and ready", b"server_args=", b"non-default args")
 
 
 class TimeoutTimeline:
-    """Dates one file's DeepEP timeouts, which kernels print without a timestamp."""
+    """Dates one file's EP timeouts, which kernels print without a timestamp."""
 
     def __init__(self) -> None:
         self._number = 0
@@ -60,9 +61,15 @@ def root_cause_rank(window: LogWindow, index: int, otherwise: int | None) -> int
     return int(found[1]) if found else otherwise
 
 
+def global_rank(line: LogLine, otherwise: int | None) -> int | None:
+    """The rank in DeepEP's `Global rank:` line."""
+    found = _GLOBAL_RANK.search(line.text)
+    return int(found[1]) if found else otherwise
+
+
 def global_rank_before(window: LogWindow, index: int, line: LogLine) -> int | None:
     """The rank in DeepEP's `Global rank:` line above a host timeout, if there is only one."""
     near = (window[at] for at in range(max(index - 400, 0), index))
     texts = [other.body for other in near if other.writer == line.writer]
-    ranks = set(re.findall(r"Global rank: (\d{1,4}), num_recv", "\n".join(texts)))
+    ranks = set(_GLOBAL_RANK.findall("\n".join(texts)))
     return int(ranks.pop()) if len(ranks) == 1 else None

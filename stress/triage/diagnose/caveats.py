@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from stress.kinds import FailureKind
 from stress.triage.decode.evidence import LogEvent, LogEvidence
+from stress.triage.decode.repeated_waits import REPEATED_WAITS
 from stress.triage.decode.signatures.model import MessageRole as Role
-from stress.triage.diagnose.deepep_waits import DeepEPWaits
+from stress.triage.diagnose.ep_waits import EPWaits
+from stress.triage.diagnose.findings import listed
 from stress.triage.diagnose.first_cause import STALE_S, lead_s
 from stress.triage.diagnose.wait_suspects import late_or_cut_off, why_undecided
 
@@ -13,7 +15,7 @@ _SAY_LITTLE = (Role.AFTERMATH, Role.WARNING, Role.HINT)
 
 
 def caveats(
-    first: LogEvent | None, events: list[LogEvent], evidence: LogEvidence, waits: DeepEPWaits
+    first: LogEvent | None, events: list[LogEvent], evidence: LogEvidence, waits: EPWaits
 ) -> Iterator[str]:
     yield from (
         f"This could not be read, or only in part: {problem}." for problem in evidence.unread[:20]
@@ -23,7 +25,7 @@ def caveats(
     if first is None:
         if evidence.size_bytes == 0:
             yield "The input is empty."
-        else:
+        elif not evidence.stacks:
             yield "No known failure message was found. A hung job prints none until it times out."
         if any(event.signature.name == "asked_to_stop" for event in events):
             yield "The job was told to stop. The pod's events may say by whom."
@@ -51,6 +53,8 @@ def _about_first(first: LogEvent, events: list[LogEvent]) -> Iterator[str]:
         yield "The first cause is only mentioned in prose or source code. No log line shows it."
     elif first.signature.name in ("nccl_system", "nccl_error", "nccl_cuda_error"):
         yield "This is only NCCL's error code. With NCCL_DEBUG=WARN it prints the reason."
+    elif first.signature.name in REPEATED_WAITS:
+        yield "The log ends while the engine waits. It may only be slow: `epstress snapshot` tells."
     elif first.role in (Role.AFTERMATH, Role.PEER_LOST):
         yield "Another process failed before this message, and its error is not in these logs."
     elif first.role is Role.WARNING:
@@ -70,7 +74,7 @@ def _about_first(first: LogEvent, events: list[LogEvent]) -> Iterator[str]:
             break
 
 
-def _about_waits(first: LogEvent, waits: DeepEPWaits, folded: bool) -> Iterator[str]:
+def _about_waits(first: LogEvent, waits: EPWaits, folded: bool) -> Iterator[str]:
     if any(edge.node_local for edge in waits.edges):
         yield (
             "Some lines number ranks within a node and do not say which node, so they are left "
@@ -82,6 +86,11 @@ def _about_waits(first: LogEvent, waits: DeepEPWaits, folded: bool) -> Iterator[
         yield (
             "Some lines may wait for an expert, whose rank cannot be found without the numbers "
             "of experts and ranks. Add the launch command."
+        )
+    if waits.ranks_or_nodes:
+        yield (
+            f"The Gin signal lines wait for {listed('number', waits.ranks_or_nodes)}: a rank in "
+            "direct mode, and a node in hybrid mode. Give each rank's output as `rank-N.log`."
         )
     if waits.guessed:
         yield f"The lines do not give the ranks per node. {waits.ranks_per_node} is assumed."
@@ -98,5 +107,5 @@ def _about_waits(first: LogEvent, waits: DeepEPWaits, folded: bool) -> Iterator[
         yield "An awaited rank that has no line here may be waiting too. Add the other nodes' logs."
     elif waits.graph.is_deadlocked:
         yield "The waits form a cycle, so no single rank is at the end of them."
-    elif first.kind is FailureKind.EP_TIMEOUT and not waits.edges:
+    elif first.kind is FailureKind.EP_TIMEOUT and not (waits.edges or waits.ranks_or_nodes):
         yield "These timeouts do not say whom they waited for."

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 
-from stress.triage.decode.deepep import MAX_RANKS
+from stress.triage.decode.ep_timeouts import MAX_RANKS
 from stress.triage.decode.evidence import LogEvidence, WatchdogLine
 from stress.triage.diagnose.findings import Suspect, listed
 from stress.triage.diagnose.separate_jobs import WaitReport, why_separate

@@ -4,19 +4,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from stress.analysis.known_versions import VersionFinding
 from stress.kinds import FailureKind, Phase
 from stress.triage.decode.evidence import LogEvent, LogEvidence
 from stress.triage.decode.scan import scan
 from stress.triage.decode.signatures.model import MessageRole as Role
 from stress.triage.diagnose import notes
+from stress.triage.diagnose.bad_versions import version_findings
 from stress.triage.diagnose.caveats import caveats
 from stress.triage.diagnose.collectives import compare_watchdogs, why_separate_jobs
-from stress.triage.diagnose.deepep_waits import DeepEPWaits, deepep_waits
-from stress.triage.diagnose.findings import Diagnosis, Observation, Suspect
+from stress.triage.diagnose.ep_waits import EPWaits, ep_waits
+from stress.triage.diagnose.findings import Cause, Diagnosis, Observation, Suspect
 from stress.triage.diagnose.first_cause import CLEAR_LEAD_S, first_cause, lead_s
 from stress.triage.diagnose.global_ranks import rank_by_file_name
-from stress.triage.diagnose.harmless import demote_harmless
+from stress.triage.diagnose.harmless import count_unanswered_waits, demote_harmless
 from stress.triage.diagnose.likely_causes import likely_causes
+from stress.triage.diagnose.silent_ranks import absent_from_barrier, lost_peer
+from stress.triage.diagnose.stacks import read_stacks
 from stress.triage.diagnose.vllm_ranks import rank_workers
 from stress.triage.diagnose.wait_suspects import MAX_SUSPECTS, wait_suspects
 from stress.triage.read.sources import Log, find_sources
@@ -30,7 +34,8 @@ class TriageCase:
 
     diagnosis: Diagnosis
     evidence: LogEvidence
-    waits: DeepEPWaits
+    waits: EPWaits
+    bad_versions: list[VersionFinding]
 
 
 def triage(*logs: Log | Iterable[Log]) -> Diagnosis:
@@ -43,12 +48,15 @@ def triage(*logs: Log | Iterable[Log]) -> Diagnosis:
 
 def examine(*logs: Log | Iterable[Log]) -> TriageCase:
     evidence = scan(find_sources(logs))
+    count_unanswered_waits(evidence)
     events = list(evidence.events.values())
     rank_workers(evidence)
     rank_by_file_name(evidence)
-    demote_harmless(events)
-    waits = deepep_waits(evidence)
+    demote_harmless(events, evidence.starts)
+    waits = ep_waits(evidence)
     first = first_cause(events, waits)
+    stacks = read_stacks(first, evidence)
+    first = stacks.stall or first
     observations = _observations(first, events)
     kinds = [seen.kind for seen in observations if seen.relation == "consequence"]
     by_nccl, compared, unsure = compare_watchdogs(evidence)
@@ -56,22 +64,34 @@ def examine(*logs: Log | Iterable[Log]) -> TriageCase:
         by_nccl, compared = [], []
         waits.separate_jobs = waits.separate_jobs if waits.edges else separate
     suspects = _suspects(first, events, evidence, waits, by_nccl) if first else []
+    suspects = suspects or stacks.suspects
     size = waits.ranks_per_node
     crosses_nodes = any(edge.rank // size != edge.awaited // size for edge in waits.edges)
+    bad_versions = version_findings(first, evidence) if first else []
     diagnosis = Diagnosis(
         failure=observations[0] if first else None,
         consequences=[kind for kind in dict.fromkeys(kinds) if kind is not FailureKind.UNKNOWN],
-        reporters=sorted(waits.reporters),
-        awaited=sorted(waits.awaited),
+        reporters=sorted({*waits.reporters, *stacks.waiting}),
+        awaited=sorted(waits.awaited or stacks.awaited),
         waits=waits.edges,
         suspects=suspects,
-        notes=[*notes.decode(first, events, evidence), *compared] if first else [],
-        causes=likely_causes(first, crosses_nodes) if first else [],
-        caveats=[*caveats(first, events, evidence, waits), *(unsure if first else [])],
+        notes=[
+            *([*notes.decode(first, events, evidence), *compared] if first else []),
+            *stacks.notes,
+        ],
+        causes=[
+            *(Cause(found.message, found.advice) for found in bad_versions),
+            *(likely_causes(first, crosses_nodes) if first else []),
+        ],
+        caveats=[
+            *caveats(first, events, evidence, waits),
+            *(unsure if first else []),
+            *stacks.caveats,
+        ],
         evidence=observations,
         files=evidence.files,
     )
-    return TriageCase(diagnosis, evidence, waits)
+    return TriageCase(diagnosis, evidence, waits, bad_versions)
 
 
 def _observations(first: LogEvent | None, events: list[LogEvent]) -> list[Observation]:
@@ -114,7 +134,7 @@ def _suspects(
     first: LogEvent,
     events: list[LogEvent],
     evidence: LogEvidence,
-    waits: DeepEPWaits,
+    waits: EPWaits,
     by_nccl: list[Suspect],
 ) -> list[Suspect]:
     found = []
@@ -141,9 +161,10 @@ def _suspects(
             found.append(Suspect.rank(dead.pop(), "torchrun reports that a signal ended it first"))
     # With lines left out, a rank that seems to end a chain may be in the middle of one.
     if not (evidence.overflowed or waits.separate_jobs):
-        # A rank that is missing from a collective may only be stuck in DeepEP.
+        # A rank that is missing from a collective may only be stuck in an EP kernel.
         by_nccl = [suspect for suspect in by_nccl if suspect.ranks[0] not in waits.reporters]
         found += wait_suspects(waits, evidence.folded_by_ray) or by_nccl
+        found = found or absent_from_barrier(evidence) or lost_peer(first, events, evidence)
     unique: dict[tuple[object, ...], Suspect] = {}
     for suspect in found:
         unique.setdefault((suspect.kind, *suspect.ranks), suspect)
@@ -151,7 +172,7 @@ def _suspects(
 
 
 def _may_be_a_victim(
-    first: LogEvent, events: list[LogEvent], evidence: LogEvidence, waits: DeepEPWaits
+    first: LogEvent, events: list[LogEvent], evidence: LogEvidence, waits: EPWaits
 ) -> bool:
     """Whether the rank may have got its error only by waiting for a peer or reading from it."""
     if first.signature.name in ("size_mismatch", "nccl_truncated"):

@@ -9,16 +9,16 @@ from collections.abc import Iterable
 
 from stress.kinds import FailureKind as Kind
 from stress.triage.decode.evidence import LogEvent
-from stress.triage.decode.exceptions import AMBIGUOUS
+from stress.triage.decode.exceptions import AMBIGUOUS, CUT_TRACEBACK
 from stress.triage.decode.signatures.model import MessageRole as Role
-from stress.triage.diagnose.deepep_waits import DeepEPWaits
+from stress.triage.diagnose.ep_waits import EPWaits
+from stress.triage.diagnose.separate_jobs import is_about_whole_hours
 
 # Hosts' clocks differ, and a dying process takes seconds to print its traceback.
 CLEAR_LEAD_S = 30
 STALE_S = 1800
 NEARBY_LINES = 100
-# Two hosts whose clocks are a whole number of hours apart, give or take the longest timeout.
-_HOUR_S, _MAX_ZONE_HOURS, _LONGEST_TIMEOUT_S = 3600, 24, 720
+_HOUR_S, _MAX_ZONE_HOURS = 3600, 24
 GIST_CHARS = 40
 
 _KERNEL = re.compile(r"NVRM|Xid|oom-kill|Out of memory: Kill|segfault at")
@@ -40,7 +40,7 @@ _WINS_BY_POSITION = {
 _AFTER_A_TRAP = (Kind.LAUNCH_FAILURE, Kind.ILLEGAL_ADDRESS, Kind.CUBLAS_FAILURE)
 
 
-def first_cause(events: Iterable[LogEvent], waits: DeepEPWaits) -> LogEvent | None:
+def first_cause(events: Iterable[LogEvent], waits: EPWaits) -> LogEvent | None:
     failures = sorted((event for event in events if event.role is not Role.HINT), key=_strength)
     if not failures:
         return None
@@ -48,6 +48,9 @@ def first_cause(events: Iterable[LogEvent], waits: DeepEPWaits) -> LogEvent | No
     in_context = {_gist(event) for event in failures if not (event.bare or event.mentioned)}
     failures = [event for event in failures if not (event.bare and _gist(event) in in_context)]
     first = failures[0]
+    if first.signature is CUT_TRACEBACK:
+        # A report that cuts its traceback short often quotes the error in a sentence.
+        first = next((e for e in failures if e.mentioned and e.kind is not Kind.UNKNOWN), first)
     # DeepEP's host code does not see its own GPU fail, so such a rank reports a timeout first.
     own = (e for e in failures if e.role is Role.RELAY and e.rank in waits.never_trapped)
     if first.role is Role.RELAY and (faulted := next(own, None)):
@@ -80,7 +83,7 @@ def lead_s(event: LogEvent, other: LogEvent, roughly: bool = False) -> int | Non
     if event.stamp.zoned != other.stamp.zoned:
         return lead if roughly and abs(hours) > _MAX_ZONE_HOURS else None
     one_clock = event.stamp.zoned or _clock(event) == _clock(other)
-    zones = 0 < abs(hours) <= _MAX_ZONE_HOURS and abs(lead - hours * _HOUR_S) < _LONGEST_TIMEOUT_S
+    zones = 0 < abs(hours) <= _MAX_ZONE_HOURS and is_about_whole_hours(lead)
     return None if zones and not one_clock else lead
 
 
@@ -109,7 +112,7 @@ def _strength(event: LogEvent) -> tuple[int, int]:
     return _STRENGTH[event.role], 0
 
 
-def _overtakes(event: LogEvent, first: LogEvent, waits: DeepEPWaits, traps: list[LogEvent]) -> bool:
+def _overtakes(event: LogEvent, first: LogEvent, waits: EPWaits, traps: list[LogEvent]) -> bool:
     """Whether `event` caused `first`, although its role is no stronger."""
     if event.mentioned or event.role in (Role.AFTERMATH, Role.WARNING):
         return False
@@ -135,7 +138,7 @@ def _overtakes(event: LogEvent, first: LogEvent, waits: DeepEPWaits, traps: list
             return _trapped_too(first, traps, earlier)
         return _explains(first, waits, earlier)
     if event.signature.name == "ep_host_timeout" and first.signature.name == "launch_failure":
-        # The host had been waiting for 100 s by then, and so had the kernel that trapped.
+        # The host had been waiting for a whole timeout by then, and so had the kernel that trapped.
         return lead is not None or earlier
     if first.signature.name == "ep_kernel_timeout" and event.role is not Role.DEATH:
         return False
@@ -163,8 +166,8 @@ def _trapped_too(first: LogEvent, traps: list[LogEvent], timeout_is_earlier: boo
     return min(leads) <= CLEAR_LEAD_S if leads else timeout_is_earlier
 
 
-def _explains(first: LogEvent, waits: DeepEPWaits, timeout_is_earlier: bool) -> bool:
-    """Whether a DeepEP kernel's timeout, which ends in `trap`, accounts for `first`."""
+def _explains(first: LogEvent, waits: EPWaits, timeout_is_earlier: bool) -> bool:
+    """Whether an EP kernel's timeout, which ends in `trap`, accounts for `first`."""
     if first.role is Role.HARDWARE or _is_awaited(first, waits):
         return False
     if first.role is Role.RELAY or first.kind is Kind.STALL:
@@ -175,7 +178,7 @@ def _explains(first: LogEvent, waits: DeepEPWaits, timeout_is_earlier: bool) -> 
     return timeout_is_earlier
 
 
-def _is_awaited(event: LogEvent, waits: DeepEPWaits) -> bool:
+def _is_awaited(event: LogEvent, waits: EPWaits) -> bool:
     """Whether others waited for the event's rank, which did not time out itself."""
     waiting = event.role is Role.WAIT or event.rank in waits.reporters
     return not waiting and event.rank in waits.awaited

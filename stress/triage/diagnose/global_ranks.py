@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from stress.triage.decode.deepep import DecodedWait, GroupLayout
+from stress.triage.decode.ep_timeouts import DecodedWait, GroupLayout
 from stress.triage.decode.evidence import LogEvidence, TimeoutLine
 
 _Source = tuple[str, str]  # a file, and the pod or host that a prefix names

@@ -7,7 +7,7 @@ from stress.triage.diagnose.findings import Cause
 _BLOCKING = "Rerun with CUDA_LAUNCH_BLOCKING=1 and no CUDA graphs"
 _LATE = Cause(
     "A rank was alive but late: compiling kernels, loading weights or stuck on the host.",
-    "Run `py-spy dump` on every rank during the wait, and look for the stack that differs.",
+    "Run `epstress snapshot` during the wait. It names the rank whose stack differs.",
 )
 _DEAD = Cause(
     "A peer had already failed, and its error is in a log that is not here.",
@@ -75,7 +75,8 @@ _BY_KIND: dict[Kind, tuple[Cause, ...]] = {
     Kind.LAUNCH_FAILURE: (
         Cause(
             "A kernel executed `trap`, as DeepEP's do on a timeout, and its message was lost.",
-            "Search the standard output of all ranks for `DeepEP`, and look for a 100 s pause.",
+            "Search the standard output of all ranks for `timeout` and `timed out`. Look for a "
+            "pause of 100 s before the error, or of 1,000 s with SGLang's build of DeepEP V1.",
         ),
         _EARLIER,
         _BAD_GPU,

@@ -104,7 +104,7 @@ def _about_first(first: LogEvent, events: list[LogEvent], evidence: LogEvidence)
 def _about_consequences(first: LogEvent, events: list[LogEvent]) -> Iterator[str]:
     kinds = {event.kind for event in events if not event.mentioned} - {first.kind}
     if first.kind is Kind.EP_TIMEOUT and Kind.LAUNCH_FAILURE in kinds:
-        yield "DeepEP's kernel executes `trap` after its timeout. The launch failure is that trap."
+        yield "The kernel executes `trap` after its timeout. The launch failure is that trap."
     if first.kind in _STICKY and kinds & {Kind.CUBLAS_FAILURE, Kind.TMA_DESCRIPTOR}:
         yield "After a kernel's fault every CUDA call fails, so the later errors only report it."
 
@@ -142,6 +142,11 @@ def _about_timeouts(evidence: LogEvidence) -> Iterator[str]:
         yield (
             "`meta: 0, 0, 0, 0` means that the sender's metadata never arrived, not that it had "
             "no tokens. This rank had passed the preceding barrier, so no rank skipped the call."
+        )
+    if any("gridsync" in timeout.head for timeout in timeouts):
+        yield (
+            "DeepGEMM's `grid sync` is a barrier among one GPU's SMs. It times out when SM 0 waits "
+            "for another rank, or when another kernel holds some of the SMs."
         )
     if any("checkfailed" in timeout.head for timeout in timeouts):
         yield (

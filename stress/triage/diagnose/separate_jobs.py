@@ -9,8 +9,8 @@ from stress.triage.decode.evidence import PrintTime
 from stress.triage.read.lines import Timestamp
 
 ANOTHER_RUN_S = 1800
-# Clocks in different zones are whole hours apart, give or take the longest timeout.
-_HOUR_S, _MAX_ZONE_HOURS, _LONGEST_TIMEOUT_S = 3600, 14, 720
+_HOUR_S, _MAX_ZONE_HOURS = 3600, 14
+_LONGEST_TIMEOUT_S = 1120  # SGLang's builds of DeepEP V1 wait for 1,000 s, and then take a while
 _FEWEST_RANKS_PER_NODE = 4
 _SERVER = re.compile("prefill|decode")
 
@@ -42,6 +42,11 @@ def why_separate(reports: list[WaitReport], ranks_per_node: int | None) -> str |
     if _contradict(hosted, lambda report: report.place, size):
         return "One node's ranks appear on several hosts"
     return None
+
+
+def is_about_whole_hours(gap_s: int) -> bool:
+    """Whether two times of one failure, on clocks in different zones, can be this far apart."""
+    return abs(gap_s - round(gap_s / _HOUR_S) * _HOUR_S) < _LONGEST_TIMEOUT_S
 
 
 def _contradict(
@@ -94,5 +99,5 @@ def _far_apart(reports: list[WaitReport]) -> bool:
 def _is_a_gap(end: Timestamp, start: Timestamp, one_clock: bool) -> bool:
     gap_s = end.lead_over(start)
     hours = round(gap_s / _HOUR_S)
-    zones = hours <= _MAX_ZONE_HOURS and abs(gap_s - hours * _HOUR_S) < _LONGEST_TIMEOUT_S
+    zones = hours <= _MAX_ZONE_HOURS and is_about_whole_hours(gap_s)
     return gap_s > ANOTHER_RUN_S and (one_clock or not zones)

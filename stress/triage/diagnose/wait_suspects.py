@@ -1,18 +1,18 @@
-"""Turns the waits in DeepEP into suspects: ranks, a node or a rail."""
+"""Turns the waits in EP kernels into suspects: ranks, a node or a rail."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from stress.analysis.wait_graph import WaitGraph
 from stress.kinds import Phase
-from stress.triage.diagnose.deepep_waits import DeepEPWaits
+from stress.triage.diagnose.ep_waits import EPWaits
 from stress.triage.diagnose.findings import Suspect, listed
 
 MAX_SUSPECTS = 16
 _OR_ITS_PATH = ". Either the rank or its network path may be at fault"
 
 
-def wait_suspects(waits: DeepEPWaits, folded: bool) -> list[Suspect]:
+def wait_suspects(waits: EPWaits, folded: bool) -> list[Suspect]:
     """A suspect node or rail first, then the ends of the chains, by how many wait behind each.
 
     `folded` says that Ray deduplicated the log, so a rank with no line may have printed one.
@@ -57,7 +57,7 @@ def wait_suspects(waits: DeepEPWaits, folded: bool) -> list[Suspect]:
     return found[:MAX_SUSPECTS]
 
 
-def late_or_cut_off(waits: DeepEPWaits) -> list[Suspect]:
+def late_or_cut_off(waits: EPWaits) -> list[Suspect]:
     """The ranks that explain every wait although they wait too.
 
     A rank that is late or cut off waits for healthy peers, so the chains lead away from it.
@@ -79,7 +79,7 @@ def late_or_cut_off(waits: DeepEPWaits) -> list[Suspect]:
     ]
 
 
-def why_undecided(waits: DeepEPWaits) -> str | None:
+def why_undecided(waits: EPWaits) -> str | None:
     """Says why nobody is named, if the only evidence against a node is one rank's timeouts."""
     size = waits.ranks_per_node
     lone = _lone_waiter(waits.graph.between_nodes(size))

@@ -44,15 +44,17 @@ _TEXT_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "line", "text",
 _TRACE_KEYS = ("exc_info", "exception", "stack_trace", "traceback")
 _TIME_KEYS = ("time", "timestamp", "@timestamp", "ts", "asctime")
 _STARTS_A_MESSAGE = re.compile(
-    r"[\w.]{0,80}(?:Error|Exception)\b|DeepEP|Warning|WARN|terminate called|what\(\)|Traceback"
-    r"|File \"|frame #|NVRM|Failed:|Assertion failed|Fatal|During handling|```|  "
+    r"[\w.]{0,80}(?:Error|Exception)\b|Deep(?:EP|GEMM)|Warning|WARN|terminate called|what\(\)"
+    r"|Traceback|File \"|frame #|NVRM|Failed:|Assertion failed|Fatal|During handling|```|  "
     r"|\S{1,80}: Test (?:NCCL|CUDA) failure|Last error:|Possible solutions"
+    r"|EP [\w -]{5,30} timeout|(?:dispatch|combine)[\w()]{0,9}: (?:---R|r)ank"
     r"|(?:Killed|Segmentation fault)$|[A-Z][a-z ]{5,30}\(core dumped"
 )
 _PATH = re.compile(r"\[?\.{0,2}/\w{1,30}/")
 _CUT_SHORT = re.compile(
     rb"DeepEP (?!error|PP)[^\n]{0,250}?(?:[^\d)\s] {0,9}\n|\n[,)/])|operation timeout: {0,9}\n"
 )
+_NAMES_RANKS = re.compile(rb"DeepEP|EP [a-zN]|timed out")
 _NUMBER_GOES_ON = re.compile(rb"\d{1,20}[,)/]")
 
 
@@ -86,9 +88,9 @@ class LogWindow:
         self._lines: dict[int, LogLine] = {}
         self.pieces: set[int] = set()  # indices that continue a line over MAX_LINE_BYTES
         self._add(before, number - before.count(b"\n"))
-        self._start = len(self.raw)
+        start = len(self.raw)
         self._add(block, number)
-        self._stop = len(self.raw)
+        self.own = range(start, len(self.raw))  # the indices of the block's lines
         self._add(after, number + block.count(b"\n"))
 
     def __len__(self) -> int:
@@ -104,9 +106,9 @@ class LogWindow:
         folded = fold(b"\n".join(self.raw)).split(b"\n")
         starts = [0, *accumulate(map(len, folded))]
         text, done = b"".join(folded), -1
-        for hit in cues.finditer(text, starts[self._start]):
+        for hit in cues.finditer(text, starts[self.own.start]):
             begin, end = hit.span()
-            if begin >= starts[self._stop]:
+            if begin >= starts[self.own.stop]:
                 break
             if end > starts[done + 1]:
                 done = bisect_right(starts, end - 1) - 1
@@ -133,7 +135,7 @@ class LogWindow:
             # Joining digits from an unrelated line would turn one rank number into another.
             end, rest = self.raw[stop][-1:], self.raw[stop + 1]
             usual = evident or width % 10 == 0 or _NUMBER_GOES_ON.match(rest)
-            names_ranks = b"DeepEP" in self.raw[first]
+            names_ranks = _NAMES_RANKS.search(self.raw[first])
             if names_ranks and end.isdigit() and rest[:1].isdigit() and not usual:
                 break
             stop += 1
@@ -184,15 +186,15 @@ class LogWindow:
                     self.numbers.append(at)
 
 
-def line_windows(blocks: Iterable[bytes], cues: Cues) -> Iterator[LogWindow]:
-    """Yields a window for each block that contains a cue."""
+def line_windows(blocks: Iterable[bytes], cues: Cues) -> Iterator[LogWindow | bytes]:
+    """Yields a window for each block that contains a cue, and any other block as it is."""
     cleaned = map(_without_decoration, blocks)
     before, block, number = b"", next(cleaned, None), 1
     while block is not None:
         following = next(cleaned, None)
         after = (following or b"")[: CONTEXT_BYTES // 4]
-        if cues.occur_in(block + after[:256]):
-            yield LogWindow(before, block, after, number)
+        has_cue = cues.occur_in(block + after[:256])
+        yield LogWindow(before, block, after, number) if has_cue else block
         number += block.count(b"\n")
         before, block = block[-CONTEXT_BYTES:], following
 

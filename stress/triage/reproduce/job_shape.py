@@ -1,20 +1,32 @@
-"""Chooses the scenario's back end and topology, from the job's settings and its failure."""
+"""Chooses the scenario's back end, topology and model, from the job's settings and its failure."""
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from stress.backends.registry import backend_spec
+from stress.deployment import scenario_values
 from stress.deployment.scenario_values import ScenarioValue, assumed, stated
+from stress.deployment.settings import JobSettings
 from stress.kinds import FailureKind as Kind
 from stress.kinds import Phase
+from stress.scenario.model import Model
 from stress.scenario.topology import MAX_RANKS
+from stress.triage.decode.ep_timeouts import Library
 from stress.triage.diagnose.diagnosis import TriageCase
 from stress.triage.diagnose.findings import Observation
+from stress.triage.reproduce.draft import plain
 
 # The node counts that DeepEP V1 is compiled for and that divide every preset's experts.
 _V1_NODES = (1, 2, 4, 8, 16)
+_NEAREST = {
+    Library.NCCL_EP: "deepep-ll",
+    Library.UCCL_EP: "deepep",
+    Library.ONE_SIDED: "deepep-v2",
+    Library.DEEPGEMM: "deepep-v2",
+}
 _BACKEND_WORDS = (
-    ("deepep-v2", r"NVLink barrier|Gin barrier|DeepEP (notify|hybrid|PP)|\(scale-|exception \("),
+    ("deepep-v2", r"NVLink barrier|Gin |DeepEP (notify|hybrid|PP)|\(scale-|exception \("),
     (
         "deepep-ll",
         r"Warning: DeepEP|NIXL-EP|local_expert_idx|internode_ll|max_dispatch_tokens|low_latency",
@@ -23,15 +35,52 @@ _BACKEND_WORDS = (
 )
 
 
+def in_capture(failure: Observation) -> bool:
+    return failure.kind is Kind.GRAPH_CAPTURE or failure.phase is Phase.GRAPH_CAPTURE
+
+
+def model(job: JobSettings, backend_name: str, ranks: int) -> dict[str, ScenarioValue[Any]]:
+    """The keys of `model`."""
+    found = scenario_values.model(job)
+    found["layers"] = assumed(4, "enough to reuse each buffer; raise it to run more")
+    hidden, redundant = job.number("hidden"), job.number("redundant_experts")
+    if hidden and hidden <= 2**16 and hidden % 128 == 0:
+        found["hidden"] = stated(hidden, job, "hidden")
+    if backend_spec(backend_name).uses_rdma:
+        found["dtype"] = assumed("fp8", "engines dispatch in FP8")
+    if redundant and redundant <= 2**13:
+        found["redundant_experts"] = stated(redundant, job, "redundant_experts")
+    elif spare := -Model.model_validate(plain(found)).num_experts % ranks:
+        why = f"the fewest that divide the experts among {ranks} ranks"
+        found["redundant_experts"] = assumed(spare, why)
+    return found
+
+
+def suspect(case: TriageCase, failure: Observation, ranks: int) -> ScenarioValue[int]:
+    """The rank to aim at."""
+    for named in case.diagnosis.suspects:
+        if named.ranks[0] < ranks:
+            return ScenarioValue(named.ranks[0], "the first suspect")
+    for edge in case.diagnosis.waits:
+        if edge.node_local and edge.awaited < ranks:
+            return assumed(edge.awaited, "the awaited local rank, on the first node")
+    for seen in case.diagnosis.evidence:
+        if seen.kind is failure.kind and seen.rank is not None and seen.rank < ranks:
+            return assumed(seen.rank, "there is no suspect, and this rank reported the failure")
+    return assumed(ranks - 1, "the log names no rank")
+
+
 def backend(case: TriageCase, failure: Observation) -> ScenarioValue[str]:
     job = case.evidence.job
+    for line in case.evidence.timeouts.values():
+        if name := _NEAREST.get(line.timeout.library):
+            library = line.timeout.library
+            return assumed(name, f"no back end runs {library}, and this one exchanges most like it")
     for seen in case.diagnosis.evidence:
         if seen.kind in (Kind.EP_TIMEOUT, Kind.EP_ASSERTION, Kind.TRANSPORT_INIT):
             for name, words in _BACKEND_WORDS:
                 if seen.relation != "hint" and re.search(words, seen.message, re.IGNORECASE):
                     return ScenarioValue(name, f"from {seen.file}:{seen.line}")
-    if Kind.GRAPH_CAPTURE is failure.kind or failure.phase is Phase.GRAPH_CAPTURE:
-        return assumed("deepep-ll", "the failure needs a back end that can be captured")
     exchange = job.text("exchange") + job.text("deepep").replace("true", "deepep")
     if "deepep" in exchange:
         mode = exchange + job.text("deepep_mode")
@@ -41,7 +90,7 @@ def backend(case: TriageCase, failure: Observation) -> ScenarioValue[str]:
             return stated("deepep-ll", job, "deepep_mode", "exchange")
         if "normal" in mode or "high_throughput" in mode:
             return stated("deepep", job, "deepep_mode", "exchange")
-        name = "deepep-ll" if failure.phase is Phase.DECODE else "deepep"
+        name = "deepep-ll" if failure.phase is Phase.DECODE or in_capture(failure) else "deepep"
         return assumed(name, "the engine switches between DeepEP's modes")
     return assumed("nccl", "the log names no DeepEP mode")
 
@@ -52,7 +101,17 @@ def topology(case: TriageCase, backend_name: str) -> tuple[ScenarioValue[int], S
     seen = {observation.rank or 0 for observation in diagnosis.evidence}
     seen |= {rank for suspect in diagnosis.suspects for rank in suspect.ranks}
     seen |= {max(edge.rank, edge.awaited, edge.origin or 0) for edge in diagnosis.waits}
-    least = max((rank for rank in (*seen, *diagnosis.reporters) if rank < MAX_RANKS), default=0) + 1
+    least = (
+        max(
+            (
+                rank
+                for rank in (*seen, *diagnosis.reporters, *diagnosis.awaited)
+                if rank < MAX_RANKS
+            ),
+            default=0,
+        )
+        + 1
+    )
     size = assumed(case.waits.ranks_per_node, "the usual number of GPUs in a node")
     if job.ranks_per_node == size.value:
         size = stated(size.value, job, "local_dp", "nodes")

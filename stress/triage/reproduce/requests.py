@@ -6,14 +6,15 @@ from typing import Any
 from stress.backends.registry import backend_spec
 from stress.deployment import scenario_values
 from stress.deployment.scenario_values import ScenarioValue, assumed, stated
-from stress.deployment.settings import JobSettings
 from stress.fields.units import MAX_LENGTH
 from stress.kinds import FailureKind as Kind
 from stress.kinds import Phase
+from stress.scenario.model import Model
 from stress.scenario.serving import Scheduler
 from stress.triage.diagnose import notes
 from stress.triage.diagnose.diagnosis import TriageCase
 from stress.triage.diagnose.findings import Observation
+from stress.triage.reproduce.draft import Draft
 
 LONG_CONTEXT_TOKENS = 32_768
 _MAX_BATCH = 2**19  # the most that a scheduler takes
@@ -37,12 +38,15 @@ def applies(case: TriageCase, failure: Observation) -> bool:
 
 
 def values(
-    case: TriageCase, failure: Observation, backend: str, ranks: int, steps: int
+    case: TriageCase, failure: Observation, draft: Draft, steps: int
 ) -> dict[str, ScenarioValue[Any]]:
     """Scenario values by dotted path. The load lasts `steps`, or until a long prompt is done."""
-    scheduler = _scheduler(case.evidence.job, failure, backend, ranks)
+    scheduler = job_scheduler(case, draft)
+    if failure.signature == "dummy_batch_too_large":
+        why = "the rule of the vLLM that prints this message"
+        scheduler["dummy_requests"] = ScenarioValue("padded", why)
     sizes = Scheduler.model_validate({key: v.value for key, v in scheduler.items()})
-    sized = sizes.sized_for(ranks)
+    sized = sizes.sized_for(draft.ranks)
     prompt = _long_prompt(case)
     if failure.kind is Kind.DP_BATCH_MISMATCH or failure.phase is Phase.DUMMY_BATCH:
         prompt = prompt or assumed(LONG_CONTEXT_TOKENS, "it keeps one rank busy for several steps")
@@ -64,7 +68,21 @@ def values(
     padded_to = min(sized.prefill_chunk, prompt.value) if prompt and sized.groups > 1 else 0
     if sizes.dummy_requests == "padded" and padded_to > sizes.max_num_seqs:
         found["expect.failure"] = ScenarioValue(str(Kind.DP_BATCH_MISMATCH), "by `dummy_requests`")
+        found["reproduction"] = ScenarioValue("modelled", "no engine code runs")
     return found
+
+
+def _engine(case: TriageCase) -> ScenarioValue[str]:
+    if engine := case.evidence.job.text("engine"):
+        return stated(engine, case.evidence.job, "engine")
+    if any(event.writer.startswith(("DP", "PP", "TP")) for event in case.evidence.events.values()):
+        return assumed("sglang", "the lines have SGLang's prefix")
+    return assumed("vllm", "no engine is named")
+
+
+def _splits_heads(model: Model, group: int) -> bool:
+    whole = model.heads % group == 0
+    return whole and model.local_heads(group) % model.local_kv_heads(group) == 0
 
 
 def _long_prompt(case: TriageCase) -> ScenarioValue[int] | None:
@@ -79,16 +97,12 @@ def _long_prompt(case: TriageCase) -> ScenarioValue[int] | None:
     return None
 
 
-def _scheduler(
-    job: JobSettings, failure: Observation, backend: str, ranks: int
-) -> dict[str, ScenarioValue[Any]]:
-    engine = job.text("engine")
-    found: dict[str, ScenarioValue[Any]] = {
-        "preset": stated(engine, job, "engine") if engine else assumed("vllm", "no engine is named")
-    }
+def job_scheduler(case: TriageCase, draft: Draft) -> dict[str, ScenarioValue[Any]]:
+    """The keys of `workload.scheduler` that make batches as the job's engine did."""
+    job, backend = case.evidence.job, draft.backend
+    found: dict[str, ScenarioValue[Any]] = {"preset": _engine(case)}
     group = max((job.number("tp") or 1) // job.attention_dp, 1)
-    # Every preset's heads divide by the powers of two up to 64.
-    if group > 1 and ranks % group == 0 and 64 % group == 0:
+    if group > 1 and draft.ranks % group == 0 and _splits_heads(draft.model, group):
         found["attention_tp"] = stated(group, job, "tp")
     if requests := job.number("requests"):
         found["max_num_seqs"] = stated(max(requests // job.attention_dp, 1), job, "requests")
@@ -103,8 +117,4 @@ def _scheduler(
         found["prefill_chunk"] = scenario_values.tokens(job, backend, Phase.PREFILL)
     for key in found.keys() & {"max_num_seqs", "prefill_chunk"}:
         found[key] = replace(found[key], value=min(found[key].value, _MAX_BATCH))
-    if failure.signature == "dummy_batch_too_large":
-        found["dummy_requests"] = ScenarioValue(
-            "padded", "the rule of the vLLM that prints this message"
-        )
     return found

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from stress.scenario.loading import parse_scenario
 from stress.triage.decode.matching import SIGNATURES
@@ -8,9 +10,9 @@ ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
 
 @pytest.fixture
 def aim(case_of):
-    def aimed(*lines):
+    def aimed(*lines, drill=True):
         case = case_of("\n".join(lines))
-        text = scenario_text(case, case.diagnosis.failure)
+        text = scenario_text(case, case.diagnosis.failure, drill)
         return parse_scenario(text, "aimed.yaml"), text
 
     return aimed
@@ -32,6 +34,9 @@ def test_every_failure_gives_a_scenario_of_its_kind(case_of, aim, signature, con
     assert scenario.expect.failure in (None, signature.kind)
     modelled = scenario.scheduler.dummy_requests == "padded"
     assert bool(scenario.faults or modelled) == scenario.expect.a_failure
+    hunt, _ = aim(context, line, drill=False)
+    assert not hunt.faults
+    assert hunt.reproduction == "modelled" if modelled else hunt.hunt[0] == signature.kind
 
 
 @pytest.mark.parametrize(
@@ -49,6 +54,13 @@ def test_commands_in_manifests_and_scripts(aim, command):
     scenario, text = aim(command, ILLEGAL)
     assert (scenario.topology.nodes, scenario.model.physical_experts) == (4, 384)
     assert "preset" not in guesses(text)
+
+
+def test_a_model_config_among_the_logs(aim):
+    config = Path(__file__).parents[2] / "scenario/files/config.json"
+    scenario, _ = aim(config.read_text(), "sglang serve a/b --tp 32", ILLEGAL, drill=False)
+    assert (scenario.model.hidden, scenario.model.num_experts) == (5120, 160)
+    assert scenario.scheduler.attention_tp == 32
 
 
 def test_experts_are_made_to_divide_among_the_ranks(aim):
@@ -103,7 +115,7 @@ def test_a_timeout_is_aimed_at_the_suspect_and_not_the_reporter(aim):
     fault = scenario.faults[0]
     assert (scenario.backend, scenario.topology.ranks) == ("deepep", 16)
     assert (fault.kind, fault.rank, fault.phase) == ("hang", 10, "combine")
-    assert scenario.deadlines.step > 100
+    assert scenario.deadlines.step > 1000
 
 
 def test_a_dummy_batch_has_one_busy_rank(aim):

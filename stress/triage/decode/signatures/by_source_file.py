@@ -57,7 +57,7 @@ _OFI_FALLS_BACK = r"""net/ofi (?:failed to initialize | unable to find a protoco
     | aws-ofi-nccl init | gdrcopy | cuda flush | no eligible)"""
 _NCCL_GOES_ON = rf"""{_GOES_ON} | {_TEARDOWN} | {_OFI_FALLS_BACK} | async event | event type
     | gid table | plugin (?:load|name) | libibverbs | dlvsym | thread\] accept failed | wrong magic
-    | optimal provider
+    | optimal provider | operation close from | receive type .{{0,40}} res=3
     | unable to (?:open device | query port) | real path | nccl warn warning | unknown value
     | userbuff | find cuda library | incoming cpu | maximum retry reached"""
 _OFI = ("NET/OFI",)

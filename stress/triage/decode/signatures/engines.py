@@ -10,7 +10,7 @@ CHECKS = (
     Signature("dummy_batch_too_large", Kind.DP_BATCH_MISMATCH, Role.FAULT,
               ("Do not capture num_reqs",)),
     Signature("dp_padding", Kind.DP_BATCH_MISMATCH, Role.FAULT,
-              ("tokens not padded correctly",)),
+              ("tokens not padded correctly", "reusing a DP sync taken over a different batch")),
     Signature("gather_sizes", Kind.DP_BATCH_MISMATCH, Role.FAULT,
               ("must be equal to world_size times", "same size as output size times world size",
                "_oop must have the same number of elements", "Split sizes doesn't match total dim",
@@ -43,8 +43,12 @@ CHECKS = (
                "Error: probability tensor contains either")),
     Signature("nccl_tests_wrong", Kind.WRONG_RESULT, Role.FAULT, ("Out of bounds values :",),
               needs=r"\d failed"),
+    # The next three are a stall if they go on to the log's end. See `repeated_waits.py`.
     Signature("soft_watchdog", Kind.STALL, Role.HINT, ("Watchdog timeout (self",),
               needs=r"soft = true"),
+    Signature("engine_waiting", Kind.STALL, Role.HINT,
+              ("No available shared memory broadcast block found",)),
+    Signature("engine_starting", Kind.STALL, Role.HINT, ("core engine proc(s) to",)),
     Signature("engine_watchdog", Kind.STALL, Role.WAIT, ("Watchdog timeout (",),
               unless=r"timeout \( (?:in)? (?:s|ms|secs?|seconds) \)"),
     Signature("engine_timeout", Kind.STALL, Role.WAIT,
@@ -53,11 +57,6 @@ CHECKS = (
                "other ranks that didn't finish loading",
                "Timed out waiting for engine core processes",
                "Timed out waiting for new engine core", "reason :GPU Hang")),
-    Signature("engine_waiting", Kind.STALL, Role.HINT,
-              ("No available shared memory broadcast block found",)),
-    # DeepEP prints its counters just before it raises its host's timeout, on another stream.
-    Signature("ep_host_counters", Kind.EP_TIMEOUT, Role.WARNING, (", num_rdma_recv_tokens:",),
-              r"global rank: \d", phase=Phase.DISPATCH),
     Signature("engine_unhealthy", Kind.STALL, Role.WARNING,
               ("Server couldn't get a response from detokenizer",
                "waiting for remainder of ranks for more than")),
@@ -90,7 +89,7 @@ PROCESSES = (
                "NodeDiedError", "A worker died or was killed", "has been marked dead",
                "Worker exit type: SYSTEM_ERROR", "ActorUnavailableError", "died, exit code:",
                "scheduler is dead", "ChildProcessError: worker died",
-               "crashed with exit code"),
+               "crashed with exit code", "engine core exited unexpectedly"),
               unless=r"error raised in its creation task | exit code: -15"),
     Signature("aborted", Kind.PROCESS_DIED, Role.AFTERMATH,
               ("Fatal Python error: Aborted", "Aborted (core dumped)", "(SIGABRT)",
@@ -109,6 +108,9 @@ PROCESSES = (
               unless=r"exit code 0 | terminated with 0"),
     Signature("aborted", Kind.PROCESS_DIED, Role.AFTERMATH, ("Exit code:",),
               needs=r"^ exit code: (?! -15 | -2 | 143 | 130) -?[1-9]"),  # not a requested stop
+    # All that is left of an exception if its traceback was cut off.
+    Signature("secondary_exception", Kind.UNKNOWN, Role.AFTERMATH,
+              ("EngineCore encountered a fatal error", "EngineCore failed to start")),
     Signature("loader_error", Kind.UNKNOWN, Role.STRAY,
               (": error while loading shared libraries:", ": symbol lookup error:")),
     Signature("usage_error", Kind.UNKNOWN, Role.STRAY,
@@ -118,6 +120,8 @@ PROCESSES = (
     Signature("failed_request", Kind.UNKNOWN, Role.HINT, ("500 Internal Server Error",)),
     Signature("asked_to_stop", Kind.PROCESS_DIED, Role.HINT,
               ("SIGTERM received", "KeyboardInterrupt", "Gracefully exiting", "got signal: 15",
-               "got signal: 2", "SystemExit: 15")),
+               "got signal: 2", "SystemExit: 15", "API server: shutdown triggered",
+               "EngineCore: trigger received signal=", "Shutting down FastAPI HTTP server",
+               "SIGTERM death signal", "Received 15 death signal")),
 )
 # fmt: on

@@ -158,6 +158,8 @@ LAST_RESORT = (
     Signature("other_memory", Kind.OUT_OF_MEMORY, Role.FAULT, ("out of memory",),
               needs=r"(?:failed|failure|error|exception) [^.]{0,60} out of memory",
               unless=r"skipping tactic | ignoring this choice | falling back | memory happened"),
+    Signature("gpu_memory", Kind.OUT_OF_MEMORY, Role.FAULT, ("CUresult error",),
+              needs=r"error (?:result=|:) 2 (?!\d)"),
     Signature("allocation", Kind.OUT_OF_MEMORY, Role.FAULT,
               ("Error: Failed to allocate", "Error: Unable to allocate", "Error: Cannot allocate",
                "Buffer overflow when allocating memory", "CUDNN_STATUS_ALLOC_FAILED",

@@ -1,15 +1,10 @@
-"""Messages of DeepEP, NVSHMEM, NCCL, Gloo, UCX and PyTorch's c10d."""
+"""Messages of NVSHMEM, NCCL, Gloo, UCX, PyTorch's c10d, and the callers of RDMA verbs."""
 
 from stress.kinds import FailureKind as Kind
 from stress.kinds import Phase
 from stress.triage.decode.signatures.model import LogSignature as Signature
 from stress.triage.decode.signatures.model import MessageRole as Role
 
-# The same macros exist in DeepGEMM and FlashMLA, whose assertions are not about the exchange.
-_OTHER_KERNELS = (
-    r"(?:deep_?gemm | flash_?mla | flashinfer | cutlass | jit_kernels | apis/ | utils/layout\.hpp)"
-    r"(?! [\w./-]{0,80} /deep_?ep)"
-)
 _OF_A_TRANSPORT = r"gloo | nccl warn | socket[a-z]{0,20}connect | ucx error | read error | writev"
 _OF_A_STORE = r"(?<![a-z]) runtimeerror: (?:broken pipe | connection reset)"
 _COMPLETION = ("Got completion from peer", "Got completion with error", "Got CQE with error")
@@ -17,45 +12,6 @@ _COMPLETION = ("Got completion from peer", "Got completion with error", "Got CQE
 # fmt: off
 _CONNECT = ("socketStartConnect", "socketPollConnect", "socketFinalizeConnect",
             "NCCL WARN Connect to", "Net : Connect to", "Call to connect")
-
-DEEPEP = (
-    Signature("ep_host_timeout", Kind.EP_TIMEOUT, Role.WAIT,
-              ("DeepEP error: CPU recv timeout", "DeepEP error: timeout",
-               "Dispatch CPU wait exception", "CPU side received count"),
-              needs=r"deepep error | wait exception", phase=Phase.DISPATCH),
-    Signature("ep_kernel_timeout", Kind.EP_TIMEOUT, Role.WAIT,
-              ("DeepEP timeout", "DeepEP dispatch", "DeepEP combine", "DeepEP RDMA sender",
-               "DeepEP NVLink barrier", "DeepEP Gin barrier", "DeepEP notify", "DeepEP hybrid",
-               "DeepEP PP", "DeepEP RDMA receiver", "DeepEP zcopy", "DeepEP ll dispatch",
-               "DeepEP counted", "DeepEP direct", "NIXL-EP timeout for"),
-              needs=r"""(?:deepep|nixl-ep) timeout
-                        (?:for (?:nccl (?:gin)?)? (?:dispatch|combine|barrier) | check failed)
-                      | deepep pp (?:send|recv) timeout
-                      | deepep [a-z()_-]{5,60} timeout (?:\([a-z]{1,12}\))? ,
-                        (?:channel|tag|rank|scale|rdma|nvl|src_rank)
-                      | deepep (?:dispatch|combine) (?:nvl|rdma|forwarder)
-                        [a-z()]{0,20} timeout"""),
-    Signature("ep_other_timeout", Kind.EP_TIMEOUT, Role.WAIT,
-              ("HYBRID-EP ALLGATHER TIMEOUT", "Fault detected in EP all2all communication",
-               "received timeout signal from GPU thread")),
-    Signature("ep_capacity", Kind.EP_ASSERTION, Role.FAULT,
-              ("exceeds the per-rank buffer capacity", "exceeds num_max_dispatch_tokens_per_rank",
-               "exceeds SGLANG_DEEPEP", "token geometry exceeds its fixed workspace",
-               "per-rank token budget exceeds"),
-              unless=r"^ (?!.{0,600} (?:error|exception)) .{0,300} (?:warn|info)"),
-    Signature("ep_host_assertion", Kind.EP_ASSERTION, Role.FAULT,
-              ("Failed: Assertion error", "Assertion exception ("), unless=_OTHER_KERNELS),
-    Signature("ep_quoted_assertion", Kind.EP_ASSERTION, Role.FAULT,
-              ("Assertion error /", "Assertion failed at /"),
-              needs=r"deep_?ep/csrc"),
-    Signature("ep_python_assertion", Kind.EP_ASSERTION, Role.FAULT,
-              ("Unsupported number of EP ranks", "Allocated QPs are not enough",
-               "The SM count must be even", "PCIe GPUs only have pairwise NVLink")),
-    Signature("ep_device_assertion", Kind.EP_ASSERTION, Role.FAULT, ("Assertion failed:",),
-              needs=r", condition:", unless=_OTHER_KERNELS),
-    Signature("kernel_library_assertion", Kind.DEVICE_ASSERT, Role.FAULT, ("Assertion failed:",),
-              needs=r", condition:"),
-)
 
 COLLECTIVES = (
     Signature("size_mismatch", Kind.DP_BATCH_MISMATCH, Role.FAULT,
@@ -111,12 +67,32 @@ START = (
     Signature("peer_mapping", Kind.TRANSPORT_INIT, Role.FAULT,
               ("invalid resource handle", "peer access is not supported", "Cuda failure",
                "mapping of buffer object failed", "invalid device context", "TOO_MANY_PEERS",
-               "peer mapping resources exhausted"),
+               "peer mapping resources exhausted", "custom_all_reduce.cuh:"),
               needs=r"""(?:deep_ep\.cpp | buffer\.hpp | custom_all_reduce\.cuh) : \d{1,5} \W{1,3}
                         (?:invalid | peer | mapping)
                       | between these two devices | too_many_peers | resources exhausted
                       | transport/(?:nvls|p2p|shm)\.cc : \d{1,5} nccl warn""",
               phase=Phase.INIT),
+    Signature("peer_mapping", Kind.TRANSPORT_INIT, Role.FAULT,
+              ("cudaIpcOpenMemHandle", "cuMemImportFromShareableHandle", "pidfd_getfd",
+               "cuMemExportToShareableHandle", "cuMulticastCreate", "cuMulticastBindMem"),
+              needs=r"error | failed", unless=r"nccl info | warn", phase=Phase.INIT),
+    # UCCL-EP and HybridEP print these, most with `perror`, and then exit.
+    Signature("verbs_setup", Kind.TRANSPORT_INIT, Role.FAULT,
+              ("MR registration failed", "MR registration for NIC", "DMA-BUF registration failed",
+               "Failed to register atomic_", "Failed to get IB devices list",
+               "Failed to allocate PD", "Failed to create CQ", "Failed to create QP",
+               "Failed to create data QP", "Ack QP", "th QP with status", "Failed to create AH",
+               "Failed to modify QP state", "Failed to set QP next_state", "Failed to query GID",
+               "Failed to map local barrier shm", "HybridEP NIXL:", "_nixl_agents_connect: timed",
+               "HYBRID_EP_NIC_MAPPING"),
+              needs=r"fail | error", unless=r"nccl info | warn", phase=Phase.INIT),
+    Signature("gin_missing", Kind.TRANSPORT_INIT, Role.FAULT,
+              ("but GIN is not supported", "but Device API is not supported",
+               "!= NCCL_GIN_TYPE_NONE"), phase=Phase.INIT),
+    # The engine goes on without it, and may try again at each call.
+    Signature("workspace_setup", Kind.TRANSPORT_INIT, Role.WARNING,
+              ("Failed to initialize FlashInfer All Reduce workspace",), phase=Phase.INIT),
     Signature("nccl_setup", Kind.TRANSPORT_INIT, Role.FAULT,
               ("no socket interface found", "No usable listening interface found",
                "Duplicate GPU detected", "Failed to initialize any NET plugin",
@@ -186,6 +162,13 @@ NETWORK = (
                "got completion with error", "NET/OFI Request", "(synd 0x",
                "Process failed for slice", "ibgda_poll_cq timeout", "GIN Error detected"),
               unless=r"nccl info (?:net/ofi | net/ib | got completion) (?!.{0,300} nccl warn)"),
+    Signature("ib_completion", Kind.NETWORK_ERROR, Role.LINK,
+              ("CQE error", "cqe with error", "CQ state error", "IBV_WC_REM_", "IBV_WC_LOC_"),
+              needs=r"status | error [:\d]", unless=r"nccl info"),
+    Signature("ib_post", Kind.NETWORK_ERROR, Role.LINK,
+              ("ibv_post_send", "ibv_wr_complete", "] post_send", "post_barrier_msg"),
+              needs=r"(?:send|complete|msg) (?:\(\w{1,20}\))? failed",
+              unless=r"nccl (?:info|warn)"),
     Signature("efa_completion", Kind.NETWORK_ERROR, Role.LINK, ("::efa:cq:",),
               needs=r"<warn> .{0,80} err"),
     Signature("ib_event", Kind.NETWORK_ERROR, Role.LINK,
@@ -211,7 +194,8 @@ NETWORK = (
     Signature("peer_closed", Kind.NETWORK_ERROR, Role.PEER_LOST,
               ("Connection closed by peer", "Connection closed by remote peer", "ncclRemoteError",
                "remote process exited or there was a network error", "gloo::IoException",
-               "Socket closed [", "Socket unexpectedly closed", "socket progress error"),
+               "Socket closed [", "Socket unexpectedly closed", "socket progress error",
+               "RPC Error message: Socket closed"),
               unless=r"nccl info | redis | ssh | eoferror"),
     Signature("kv_transfer", Kind.NETWORK_ERROR, Role.PEER_LOST,
               ("Failed to get kvcache from prefill", "Failed to send kv chunk",

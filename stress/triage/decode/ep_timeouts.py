@@ -1,5 +1,6 @@
-"""Decodes DeepEP's timeout lines into the rank that printed them and the rank that it awaits.
+"""Decodes an EP kernel's timeout line into the rank that printed it and the rank that it awaits.
 
+Most libraries follow DeepEP's format: a few words, and then named numbers.
 Fields are read by name, so neither their order nor a version's extra fields matter. A line that
 lacks a needed field names nobody.
 """
@@ -9,12 +10,23 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from stress.kinds import Phase
+from stress.kinds import Phase, Word
 
 V1_RANKS_PER_NODE = 8  # compiled into V1's cross-node kernels
 MAX_RANKS = 4096  # above DeepEP's limit: a larger number was glued to other output
 
+MAX_HYBRID_NODES = 32  # V2's limit
+
 Fields = dict[str, tuple[int, ...]]
+
+
+class Library(Word):
+    DEEPEP = "DeepEP"
+    NIXL_EP = "NIXL-EP"
+    NCCL_EP = "NCCL EP"
+    UCCL_EP = "UCCL-EP"
+    DEEPGEMM = "DeepGEMM"
+    ONE_SIDED = "the one-sided all-to-all"
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,8 @@ class GroupLayout:
     experts: int | None = None
     min_ranks: int = 0
     hybrid: bool = False
+    direct: bool = False  # V2 is known not to be in hybrid mode
+    printer: int | None = None  # the rank whose output holds the line
 
 
 @dataclass(frozen=True)
@@ -39,15 +53,18 @@ class DecodedWait:
 
 
 @dataclass(frozen=True)
-class DeepEPTimeout:
+class EPTimeout:
     """One timeout line: its words up to the first field, and its fields."""
 
     head: str
     fields: tuple[tuple[str, tuple[int, ...]], ...]
+    library: Library = Library.DEEPEP
 
     @property
     def phase(self) -> Phase:
-        tag = dict(self.fields).get("tag", (0,))[0]
+        if self.library is Library.UCCL_EP:
+            return Phase.DISPATCH
+        tag = dict(self.fields).get("tag", (0,))[0] if self.library is Library.DEEPEP else 0
         if "combine" in self.head or tag in (4, 5, 8, 9):
             return Phase.COMBINE
         if tag in (2, 3, 6, 7) or re.search("dispatch|notify|coordinator", self.head):
@@ -56,7 +73,7 @@ class DeepEPTimeout:
 
     def decode(self, layout: GroupLayout) -> DecodedWait:
         fields = _Fields(dict(self.fields))
-        for words, decoder in _DECODERS:
+        for words, decoder in _OWN_DECODERS.get(self.library, _DECODERS):
             if words in self.head:
                 with suppress(KeyError):
                     return _plausible(decoder(self.head, fields, layout))
@@ -64,9 +81,21 @@ class DeepEPTimeout:
         return DecodedWait(None)
 
 
+_NAMES = {
+    "deepep": Library.DEEPEP,
+    "nixl-ep": Library.NIXL_EP,
+    "nccl ep": Library.NCCL_EP,
+    "deepgemm": Library.DEEPGEMM,
+    "ep ": Library.UCCL_EP,
+}
+_NAME = re.compile(r"(deepep|nixl-ep|nccl ep|deepgemm|ep (?=sender |forwarder |epoch |nvl full))")
+_ONE_SIDED = re.compile(
+    r"(dispatch|combine)(?:\(\w{1,9}\))?: {1,3}(?:---)?rank (\d{1,4}) "
+    r"(?:timed out [a-z_ ]{1,40} rank (\d{1,4})(?![\d%|]|[-:./]\d)|tok \d)"
+)
 _HEAD = re.compile(
-    r"deepep\s{0,9}(?:zcopy )?((?:[a-z()\s_-]{0,60}?)timeout"
-    r"(?:\s{0,9}(?:\([a-z\s]{1,20}\)|check\s{0,9}failed|for[a-z\s]{1,30}(?=,)))?)"
+    r"\s{0,9}(?:zcopy )?((?:[a-z()\s_-]{0,60}?)timeout"
+    r"(?:\s{0,9}(?:\([a-z\d\s]{1,20}\)|check\s{0,9}failed|for[a-z\s]{1,30}(?=,)))?)"
     r"(?:: -?\d{1,10} (?=\(rank))?"  # an early barrier put a nameless value before its fields
 )
 _NUMBER = r"-?\d{1,20}"
@@ -81,10 +110,15 @@ _LISTS = ("rank", "scaleout", "scaleup", "status", "meta", "scaleouttail")
 _COUNT = re.compile(r"-?\d{1,20}(?:\s?/|\||,\d)")
 
 
-def parse(line: str) -> Iterator[DeepEPTimeout]:
+def parse(line: str) -> Iterator[EPTimeout]:
     """Every timeout message in a line. Ranks that share a pipe put several on one."""
-    for piece in line.lower().replace("nixl-ep", "deepep").split("deepep")[1:]:
-        text = "deepep" + piece
+    line = line.lower()
+    if "timed out" in line:
+        for phase, rank, peer in _ONE_SIDED.findall(line):
+            ranks = (("rank", (int(rank),)), *([("srcrank", (int(peer),))] if peer else []))
+            yield EPTimeout(f"timeoutfor{phase}receive", ranks, Library.ONE_SIDED)
+    pieces = _NAME.split(line) if "timeout" in line else []
+    for library, text in zip(pieces[1::2], pieces[2::2], strict=True):
         if head := _HEAD.match(text):
             fields: Fields = {}
             at = head.end()
@@ -96,7 +130,7 @@ def parse(line: str) -> Iterator[DeepEPTimeout]:
                     break
                 fields[name] = tuple(map(int, re.findall(_NUMBER, field[2])))
                 at = field.end()
-            yield DeepEPTimeout("".join(head[1].split()), tuple(fields.items()))
+            yield EPTimeout("".join(head[1].split()), tuple(fields.items()), _NAMES[library])
 
 
 class _Fields:
@@ -160,8 +194,21 @@ def _v1_barrier(_head: str, fields: _Fields, _: GroupLayout) -> DecodedWait:
 def _v1_by_rank(_head: str, fields: _Fields, _: GroupLayout) -> DecodedWait:
     """Low-latency lines name the peer; those of the one-node kernels do not."""
     with suppress(KeyError):
-        return DecodedWait(fields["rank"], fields["srcrank dstrank"])
-    return DecodedWait(fields["rank"])
+        return DecodedWait(fields["rank myrank"], fields["srcrank dstrank peer"])
+    return DecodedWait(fields["rank myrank"])
+
+
+def _uccl(head: str, fields: _Fields, _: GroupLayout) -> DecodedWait:
+    size = V1_RANKS_PER_NODE
+    node, gpu = fields["rdma"], fields.below("nvl", size)
+    printer = node * size + gpu
+    with suppress(KeyError):
+        if "nvlfull" in head:
+            return DecodedWait(printer, node * size + fields.below("dst", size))
+        # Every lane prints the others, even one that has nothing left. A window is the rank's own.
+        if "head-wait" in head or ("windowspin" not in head and fields["remaining"] > 0):
+            return DecodedWait(printer, fields["srclane lane"] * size + gpu)
+    return DecodedWait(printer)
 
 
 def _v2_nvlink_barrier(_head: str, fields: _Fields, _: GroupLayout) -> DecodedWait:
@@ -178,6 +225,18 @@ def _v2_gin_barrier(head: str, fields: _Fields, layout: GroupLayout) -> DecodedW
     with suppress(KeyError):
         return DecodedWait(gpu, fields["thread"])
     return DecodedWait(gpu)
+
+
+def _v2_gin_signal(_head: str, fields: _Fields, layout: GroupLayout) -> DecodedWait:
+    """Both numbers are ranks, except in hybrid mode, where they are nodes. The line has no mode."""
+    own, peer, size = fields["rank"], fields["signalidx"], layout.scale_up
+    nodes = -(-layout.ranks // size) if layout.ranks else MAX_HYBRID_NODES
+    printer = layout.printer
+    if printer is not None and own == printer // size and (own != printer or layout.hybrid):
+        return DecodedWait(printer, peer * size + printer % size)
+    if layout.direct or (not layout.hybrid and (max(own, peer) >= nodes or own == printer != 0)):
+        return DecodedWait(own, peer)
+    return DecodedWait(None)
 
 
 def _v2_notify(head: str, fields: _Fields, layout: GroupLayout) -> DecodedWait:
@@ -223,10 +282,19 @@ def _plausible(wait: DecodedWait) -> DecodedWait:
     )
 
 
-_DECODERS: tuple[tuple[str, Callable[[str, _Fields, GroupLayout], DecodedWait]], ...] = (
+_Decoders = tuple[tuple[str, Callable[[str, _Fields, GroupLayout], DecodedWait]], ...]
+
+_OWN_DECODERS: dict[Library, _Decoders] = {
+    Library.UCCL_EP: (("timeout", _uccl),),
+    Library.DEEPGEMM: (("nvlinkbarrier", _v1_by_rank),),
+}
+# DeepEP's lines for pipelines, all-reduce and Engram have no decoder: they count in other groups.
+_DECODERS: _Decoders = (
     ("timeoutcheckfailed", _v1_barrier),
     ("timeoutfor", _v1_by_rank),
+    ("cleanbarrier", _v1_by_rank),
     ("nvlinkbarrier", _v2_nvlink_barrier),
+    ("ginsignal", _v2_gin_signal),
     ("ginbarrier", _v2_gin_barrier),
     ("hybrid", _v2_hybrid),
     ("(scale-", _v2_hybrid),

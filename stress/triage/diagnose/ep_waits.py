@@ -1,12 +1,12 @@
-"""Builds the graph of who waited for whom from DeepEP's timeout lines."""
+"""Builds the graph of who waited for whom from the EP kernels' timeout lines."""
 
 import re
 from collections.abc import KeysView
 from dataclasses import dataclass, field, replace
 
 from stress.analysis.wait_graph import WaitGraph
-from stress.kinds import Phase
-from stress.triage.decode.deepep import V1_RANKS_PER_NODE, GroupLayout
+from stress.kinds import FailureKind, Phase
+from stress.triage.decode.ep_timeouts import V1_RANKS_PER_NODE, DecodedWait, GroupLayout
 from stress.triage.decode.evidence import LogEvidence, TimeoutLine
 from stress.triage.diagnose.findings import WaitEdge
 from stress.triage.diagnose.global_ranks import GlobalRankResolver
@@ -15,11 +15,12 @@ from stress.triage.diagnose.separate_jobs import WaitReport, why_separate
 # A family's other models, and pruned copies of these, have other counts.
 _EXPERTS = ((r"kimi.?k2", 384), (r"qwen3-235b", 128), (r"deepseek-(?:r1|v3)", 256))
 _INSIDE_A_NODE = re.compile(r"nvlinkbarrier|\(scale-up")
+_GIN_SIGNAL = "ginsignaltimeout"
 _ALTERED = re.compile(r"distill|prun|reap|slim|tiny|lite|mini|\d\d-?e(?:xperts?)?\b")
 
 
 @dataclass
-class DeepEPWaits:
+class EPWaits:
     ranks_per_node: int
     edges: list[WaitEdge] = field(default_factory=list)
     graph: WaitGraph = field(default_factory=lambda: WaitGraph(()))  # of the global `edges`
@@ -37,30 +38,34 @@ class DeepEPWaits:
     waiting_in_node: set[int] = field(default_factory=set)
     # Awaited ranks whose whole output is here, and shows that no kernel of theirs timed out.
     never_trapped: set[int] = field(default_factory=set)
+    # What V2's Gin signal lines wait for, if the logs do not show what their numbers count.
+    ranks_or_nodes: set[int] = field(default_factory=set)
 
     @property
     def awaited(self) -> KeysView[int]:
         return self.graph.waiters.keys()
 
 
-def deepep_waits(evidence: LogEvidence) -> DeepEPWaits:
+def ep_waits(evidence: LogEvidence) -> EPWaits:
     lines = list(evidence.timeouts.values())
     layout, stated = _layout(evidence, lines)
-    waits = DeepEPWaits(layout.scale_up)
+    waits = EPWaits(layout.scale_up)
     ranks = evidence.job.certain_ranks
     one_node = ranks is not None and 1 < ranks <= layout.scale_up
-    decoded = [(line, line.timeout.decode(layout)) for line in lines]
+    decoded = [(line, line.timeout.decode(replace(layout, printer=line.rank))) for line in lines]
     resolver = GlobalRankResolver(decoded, evidence, layout.scale_up, one_node)
     edges: dict[tuple[object, ...], WaitEdge] = {}
     reports = []
     for line, wait in decoded:
-        if not stated and wait != line.timeout.decode(replace(layout, scale_up=64)):
+        if not stated and _depends_on_node_size(line, wait, layout):
             waits.guessed = True
         if _awaits_an_expert(line, layout):
             waits.by_expert = True
             waits.experts = layout.experts if wait.awaited is not None else waits.experts
         wait = resolver.placed(line, wait)
         if wait.printer is None:
+            if line.timeout.head == _GIN_SIGNAL and len(fields := dict(line.timeout.fields)) > 1:
+                waits.ranks_or_nodes.update(fields.get("signalidx", ()))
             continue
         if not wait.node_local:
             waits.reporters.add(wait.printer)
@@ -85,9 +90,26 @@ def deepep_waits(evidence: LogEvidence) -> DeepEPWaits:
     waits.separate_jobs = why_separate(reports, layout.scale_up if stated else None)
     waits.never_trapped = (waits.awaited & evidence.ranks_with_own_file) - waits.reporters
     for event in evidence.events.values():
-        if event.signature.name == "ep_host_timeout" and event.rank is not None:
+        if (
+            event.signature.name in ("ep_host_timeout", "ep_host_counters")
+            and event.rank is not None
+        ):
             waits.reporters.add(event.rank)
     return waits
+
+
+def _depends_on_node_size(line: TimeoutLine, wait: DecodedWait, layout: GroupLayout) -> bool:
+    return wait != line.timeout.decode(replace(layout, scale_up=64, printer=line.rank))
+
+
+def _signals_count_ranks(evidence: LogEvidence, lines: list[TimeoutLine], size: int) -> bool:
+    """Whether the Gin signal lines' printers are the ranks that then trapped, and so no nodes."""
+    signals = [dict(line.timeout.fields) for line in lines if line.timeout.head == _GIN_SIGNAL]
+    printers = {fields["rank"][0] for fields in signals if "rank" in fields}
+    failed = (e for e in evidence.events.values() if e.kind is FailureKind.LAUNCH_FAILURE)
+    trapped = {event.rank for event in failed if event.rank is not None}
+    alone = len(signals) == len(lines)
+    return alone and trapped <= printers and (len(trapped) > 1 or max(trapped, default=0) >= size)
 
 
 def _awaits_an_expert(line: TimeoutLine, layout: GroupLayout) -> bool:
@@ -109,15 +131,16 @@ def _layout(evidence: LogEvidence, lines: list[TimeoutLine]) -> tuple[GroupLayou
             scale_up = fields["scaleup"][1]
         if len(fields.get("rank", ())) == 2 and fields["rank"][1] > 0:
             ranks = fields["rank"][1]
-        hybrid = hybrid or "hybrid" in head or "(scale-" in head
+        hybrid = hybrid or ("hybrid" in head and "scaleout" in fields) or "(scale-" in head
         least = max(least, fields.get("rank", (-1,))[0] + 1)
     scale_up = scale_up or _scale_up_by_file_names(evidence, lines)
     model = job.text("model").lower().rstrip("/")
     experts = next((count for name, count in _EXPERTS if re.search(name, model)), None)
     experts = None if _ALTERED.search(model.rpartition("/")[2]) else experts
     experts = experts and experts + (job.number("redundant_experts") or 0)
-    layout = GroupLayout(scale_up or V1_RANKS_PER_NODE, ranks, experts, least, hybrid)
-    return layout, scale_up is not None
+    size = scale_up or V1_RANKS_PER_NODE
+    direct = _signals_count_ranks(evidence, lines, size)
+    return GroupLayout(size, ranks, experts, least, hybrid, direct), scale_up is not None
 
 
 def _scale_up_by_file_names(evidence: LogEvidence, lines: list[TimeoutLine]) -> int | None:

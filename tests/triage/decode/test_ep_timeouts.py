@@ -1,5 +1,5 @@
 import pytest
-from stress.triage.decode.deepep import GroupLayout, parse
+from stress.triage.decode.ep_timeouts import GroupLayout, parse
 from stress.triage.decode.rank_output import awaited_ranks, classify_line
 
 V1 = "channel: 3, RDMA: 2, nvl: 5"  # printed by rank 21

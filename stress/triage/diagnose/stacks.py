@@ -1,0 +1,60 @@
+"""What the stack dumps in the logs add to a diagnosis."""
+
+from dataclasses import dataclass, field
+
+from stress.kinds import FailureKind
+from stress.triage.decode.evidence import MAX_MESSAGE_CHARS, LogEvent, LogEvidence
+from stress.triage.decode.signatures.model import LogSignature
+from stress.triage.decode.signatures.model import MessageRole as Role
+from stress.triage.diagnose.findings import Suspect, listed
+from stress.triage.read.lines import printable
+
+MAX_POSITIONS = 8
+
+_STALL = LogSignature("stack_dump", FailureKind.STALL, Role.WAIT, ())
+_SAY_LESS = (Role.STRAY, Role.AFTERMATH, Role.WARNING)
+
+
+@dataclass(frozen=True)
+class StackReading:
+    stall: LogEvent | None = None  # set if the dumps are the first cause
+    waiting: list[int] = field(default_factory=list)
+    awaited: list[int] = field(default_factory=list)
+    suspects: list[Suspect] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+
+
+def read_stacks(first: LogEvent | None, evidence: LogEvidence) -> StackReading:
+    """`first` is the first cause by the other messages."""
+    nothing_else = first is None or first.mentioned or first.role in _SAY_LESS
+    timed_out = not nothing_else and first is not None and first.role is Role.WAIT
+    # An engine also dumps its stacks as it crashes, and when a wait is merely long.
+    files = [file for file in evidence.stacks if timed_out or file not in evidence.recovered]
+    if not files or not (nothing_else or timed_out):
+        return StackReading()
+    from stress.analysis.stacks import diagnose_stacks
+    from stress.analysis.stacks_findings import Motion
+
+    samples = [sample for file in files for sample in evidence.stacks[file]]
+    found = diagnose_stacks(samples, known_stalled=timed_out)
+    summary, caveats = printable(found.summary), list(map(printable, found.caveats))
+    places = [
+        printable(
+            f"Stack of {listed('rank', at.ranks) if at.ranks else at.processes[0]}: {at.where}."
+        )
+        for at in found.positions[:MAX_POSITIONS]
+    ]
+    if found.motion is not Motion.STALLED:
+        return StackReading(notes=[summary, *places], caveats=caveats)
+    message = summary[:MAX_MESSAGE_CHARS]
+    stall = LogEvent(_STALL, files[0], samples[0].line, message, found.phase)
+    reason = summary[0].lower() + summary[1:].removesuffix(".")
+    return StackReading(
+        stall=stall if nothing_else else None,
+        waiting=found.waiting if nothing_else else [],
+        awaited=found.awaited,
+        suspects=[Suspect.rank(rank, reason) for rank in found.culprits],
+        notes=places if nothing_else else [summary, *places],
+        caveats=caveats,
+    )
