@@ -137,7 +137,11 @@ def why_lost(error: BaseException) -> str:
 
 
 def ask_each(
-    hosts: Sequence[Host], function: Callable[[], T], timeout_s: float, check: Callable[[], None]
+    hosts: Sequence[Host],
+    function: Callable[..., T],
+    timeout_s: float,
+    check: Callable[[], None],
+    arguments: Mapping[str, Sequence[Any]] | None = None,
 ) -> tuple[dict[str, T], dict[str, str]]:
     """Answers by host, and why the others gave none. It reserves nothing, so busy hosts answer."""
     remote: Any = ray.remote
@@ -145,7 +149,7 @@ def ask_each(
     calls = {
         host.name: task.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(host.id, soft=False)
-        ).remote()
+        ).remote(*(arguments[host.name] if arguments else ()))
         for host in hosts
     }
     pending, end_s = list(calls.values()), time.monotonic() + timeout_s
