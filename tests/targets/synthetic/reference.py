@@ -40,7 +40,8 @@ class Token:
         blocks = range(recipe.hidden // 128)
         self.scales = torch.tensor([2.0 ** (((key >> 28) + 3 * b) % 8 - 4) for b in blocks])
         pool = recipe.pool
-        chosen = pool.experts[(key >> 14) % len(pool.experts)].tolist()
+        table = pool.tables[layer % len(pool.tables)]
+        chosen = table[(key >> 14) % len(table)].tolist()
         self.experts = [(expert + pool.shift(step)) % pool.num_experts for expert in chosen]
         self.weights = [1.0 + (key >> slot % 32 & 1) for slot in range(len(chosen))]
         self.rank, self.index = rank, index
@@ -63,12 +64,13 @@ class Bench:
             self.work = DeviceWork(*shared, 1)
         else:
             self.work = HostWork(*shared, RingWriter(self.board.host_ring))
-        self.step = 0
+        self.step = self.layer = 0
         self.work.mark_stage(at.pack(Stage.STEPS))
 
     def tokens(self, rank, step=None):
         step = self.step if step is None else step
-        return [Token(self.recipe, step, 0, rank, i) for i in range(self.recipe.tokens[rank])]
+        indices = range(self.recipe.tokens[rank])
+        return [Token(self.recipe, step, self.layer, rank, index) for index in indices]
 
     def arrivals(self, step=None):
         """(token, local expert) for each row that is due here. The expert is 0 in layout token."""
@@ -115,15 +117,16 @@ class Bench:
 
     def round(self, received=None, combined=None, meddle=lambda batch, rows: None):
         """Returns the batch and the expert outputs."""
-        work = self.work
-        batch = work.prepare(0, 0)
+        work, layer = self.work, self.layer
+        batch = work.prepare(layer, 0)
         received = self.received(self.arrivals()) if received is None else received
-        work.mark(0, Point.EXPERTS_ENTER)
-        rows = work.experts(0, 0, received, True)
-        work.mark(0, Point.EXPERTS_EXIT)
+        work.mark(layer, Point.EXPERTS_ENTER)
+        rows = work.experts(layer, 0, received, True)
+        work.mark(layer, Point.EXPERTS_EXIT)
         work.flush()
         meddle(batch, rows)
-        work.verify(0, 0, batch, received, rows, self.combined() if combined is None else combined)
+        combined = self.combined() if combined is None else combined
+        work.verify(layer, 0, batch, received, rows, combined)
         work.end_step()
         work.drain()
         self.step += 1

@@ -51,6 +51,7 @@ class DeviceWork(Work):
         self._checksums: dict[int, torch.Tensor] = {}
         self._shared = self._shapes()
         self._shared |= self._tensors()
+        self._pool_tables = torch.tensor(recipe.pool.tables, device=self._device).unbind()
         self._takes: dict[Any, dict[str, Any]] = {}
         # Markers that the next kernel writes, and a batch whose rows the next `mark` settles.
         self._marked_layer = self._points = 0
@@ -181,7 +182,7 @@ class DeviceWork(Work):
         recipe, pairs = self._recipe, self._recipe.hidden // 2
         shapes = {
             "RING": DEVICE_RING_RECORDS,
-            "POOL": len(recipe.pool.experts),
+            "POOL": recipe.pool.tables.shape[1],
             "K": recipe.num_topk,
             "KP": _power_of_2(recipe.num_topk),
             "E": recipe.pool.num_experts,
@@ -206,7 +207,6 @@ class DeviceWork(Work):
         on_device = {
             "state": np.zeros(kernel_parts.STATE_WORDS, np.int64),
             "plan": np.array(plan, np.int64),
-            "pool": pool.experts,
             "table": recipe.table.view(np.int16 if recipe.fp8 else np.int32),
             "gains": recipe.gains,
             "tokens": recipe.tokens,
@@ -241,12 +241,17 @@ class DeviceWork(Work):
         if self._unsettled:
             self.flush()
         arguments |= {"layer": layer, "microbatch": batch, "num_warps": _WARPS}
+        arguments["pool"] = self._pool_of(layer)
         self._launch(kernel, 1 + programs, **self._take_markers(), **arguments)
 
     def _mark(self, checked_batches: int) -> None:
         (layer, microbatch), self._unsettled = self._unsettled or (-1, 0), None
         settled = {"layer": layer, "microbatch": microbatch, "checked_batches": checked_batches}
-        self._launch(kernels.mark, 1, **self._take_markers(), **settled, num_warps=1)
+        pool = self._pool_of(layer)
+        self._launch(kernels.mark, 1, **self._take_markers(), **settled, pool=pool, num_warps=1)
+
+    def _pool_of(self, layer: int) -> torch.Tensor:
+        return self._pool_tables[self._recipe.pool.table_of(layer)]
 
     def _take_markers(self) -> dict[str, int]:
         points, self._points = self._points, 0

@@ -97,7 +97,7 @@ class HostWork(Work):
         now = recipe.round_at(self._step | layer << at.LAYER_SHIFT, microbatch)
         keys = recipe.keys(now.id, self._own_ids)
         rows = recipe.rows(now.id, self._own_ids, keys=keys)
-        experts, weights = recipe.experts(keys, now.shift), recipe.weights(keys)
+        experts, weights = recipe.experts(keys, now), recipe.weights(keys)
         payload = [rows, recipe.scales(keys)] if recipe.fp8 else [rows]
         if self._casts:
             payload = [recipe.uncast(*payload)]
@@ -176,7 +176,7 @@ class HostWork(Work):
         if self._by_expert:
             claims += arrived.topk_idx[:, 0]
         else:
-            local = self._local(recipe.experts(keys, now.shift))
+            local = self._local(recipe.experts(keys, now))
             reweighted = (arrived.topk_weights != recipe.weights(keys)) & (local >= 0)
             wrong |= _any_in_row((arrived.topk_idx != local) | reweighted)
         due = self._due(now)
@@ -204,7 +204,7 @@ class HostWork(Work):
     def _due(self, now: Round) -> NDArray[np.int64]:
         """Each row that must arrive, sorted: a token's id, above its expert in layout "expert"."""
         recipe = self._recipe
-        local = recipe.experts(recipe.keys(now.id, self._all_ids), now.shift) - self._first_expert
+        local = recipe.experts(recipe.keys(now.id, self._all_ids), now) - self._first_expert
         is_here = local.view(np.uint32) < recipe.experts_per_rank
         claims = self._all_ids.astype(np.int64) << 16
         if self._by_expert:

@@ -118,7 +118,7 @@ class MismatchExplainer:
 
     def _wrong_routing(self, exhibit: Exhibit, keys: NDArray[Any], where: str) -> dict[str, Any]:
         recipe = self._recipe
-        local = recipe.experts(keys, exhibit.round.shift)[0] - self._rank * recipe.experts_per_rank
+        local = recipe.experts(keys, exhibit.round)[0] - self._rank * recipe.experts_per_rank
         local[(local < 0) | (local >= recipe.experts_per_rank)] = -1
         if (local < 0).all() or (exhibit.expert is not None and exhibit.expert not in local):
             return {"mismatch": "misrouted", "message": f"{where} was not routed here"}
@@ -180,7 +180,7 @@ class MismatchExplainer:
         """The rank, the weight that combine applies, and the magnitude that travels."""
         recipe = self._recipe
         keys = recipe.keys(exhibit.round.id, recipe.ids_of(self._rank)[exhibit.row, None])
-        experts, weights = recipe.experts(keys, exhibit.round.shift)[0], recipe.weights(keys)[0]
+        experts, weights = recipe.experts(keys, exhibit.round)[0], recipe.weights(keys)[0]
         owners, gains = experts // recipe.experts_per_rank, recipe.gains[experts]
         if self._by_expert:
             addends = list(zip(owners.tolist(), weights.tolist(), gains.tolist(), strict=True))

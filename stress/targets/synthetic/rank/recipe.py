@@ -43,6 +43,8 @@ class Round:
     microbatch: int
     # Differs between any two rounds less than 2**32 apart.
     id: int
+    # Which of the pool's tables its layer routes by, and how far the choices have moved on.
+    table: int
     shift: int
 
 
@@ -66,7 +68,7 @@ class Recipe:
         stage, step, layer, _ = at.unpack(position)
         ordinal = step + (at.WARMUP_STEPS if stage is Stage.STEPS else 0)
         number = ((ordinal * self.layers + layer) * 2 + microbatch) % 2**32
-        return Round(position, microbatch, number, self.pool.shift(step))
+        return Round(position, microbatch, number, self.pool.table_of(layer), self.pool.shift(step))
 
     def ids_of(self, rank: int) -> Ids:
         """A token's id is its rank above its index."""
@@ -109,11 +111,11 @@ class Recipe:
         wide = rows.astype(np.uint32)
         return np.asarray(wide >> 7 << 15 | ((wide & 0x7F) << 4) + bias, np.uint16)
 
-    def experts(self, keys: Ids, shift: int) -> NDArray[np.int32]:
+    def experts(self, keys: Ids, now: Round) -> NDArray[np.int32]:
         """[n, K] global expert indices."""
-        pool = self.pool
-        chosen = pool.experts.take(keys >> WINDOW_BITS & np.uint32(len(pool.experts) - 1), axis=0)
-        return np.asarray((chosen + shift) % pool.num_experts if shift else chosen, np.int32)
+        table, shift = self.pool.tables[now.table], now.shift
+        chosen = table.take(keys >> WINDOW_BITS & np.uint32(len(table) - 1), axis=0)
+        return np.asarray((chosen + shift) % self.pool.num_experts if shift else chosen, np.int32)
 
     def weights(self, keys: Ids) -> NDArray[np.int32]:
         """[n, K], each 1 or 2."""
