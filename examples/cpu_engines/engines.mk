@@ -1,0 +1,33 @@
+# Real serving engines on a CPU, each in an environment of its own. See README.md beside this file.
+ENGINES ?= .engines
+ENGINES_SOURCE := examples/cpu_engines
+WITH_ENGINES = PATH="$(abspath $(ENGINES))/bin:$$PATH" MODEL="$(abspath $(ENGINES))/model"
+
+.PHONY: demo-server test-engines
+.PRECIOUS: $(ENGINES)/%/installed $(ENGINES)/bin/%
+
+demo-server: $(ENVIRONMENT) $(ENGINES)/vllm/ready
+	$(WITH_ENGINES) $(PYTHON) -m stress run vllm-frozen-rank --allow-commands $(ARGS)
+
+test-engines: $(ENVIRONMENT) $(ENGINES)/vllm/ready
+	$(WITH_ENGINES) $(PYTHON) -m pytest tests/engines -m engines $(ARGS)
+
+$(ENGINES)/vllm/ready: $(ENGINES)/vllm/installed $(ENGINES)/bin/vllm $(ENGINES)/plugin $(ENGINES_SOURCE)/tiny_model.py
+	PYTHONDONTWRITEBYTECODE= $(@D)/bin/python $(ENGINES_SOURCE)/tiny_model.py $(ENGINES)/model
+	touch $@
+
+# Two pips, since one uses a single core. Python compiles the few modules it imports on first use.
+$(ENGINES)/%/installed: PIP_INSTALL = python3 -m pip --python $(@D)/bin/python install --quiet --no-compile
+$(ENGINES)/%/installed: $(ENGINES_SOURCE)/packages/%.txt $(ENGINES_SOURCE)/packages/torch.txt
+	python3 -m venv --without-pip $(@D)
+	$(PIP_INSTALL) --no-warn-conflicts -r $(word 2,$^) & torch=$$!; \
+	$(PIP_INSTALL) --no-deps -r $<; others=$$?; wait $$torch && exit $$others
+	touch $@
+
+$(ENGINES)/bin/%: $(ENGINES_SOURCE)/bin/%
+	install -D $< $@
+
+$(ENGINES)/plugin: $(wildcard $(ENGINES_SOURCE)/plugin/*.py $(ENGINES_SOURCE)/plugin/*/*.txt)
+	mkdir -p $@
+	cp -R $(ENGINES_SOURCE)/plugin/. $@
+	touch $@
