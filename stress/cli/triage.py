@@ -1,5 +1,6 @@
 """`epstress triage`"""
 
+import gc
 import os
 import re
 from pathlib import Path
@@ -41,6 +42,7 @@ def command(
         raise BadInput("--drill changes what --scenario writes, and --scenario is missing")
     if scenario is not None:
         _refuse_to_overwrite(scenario, logs)
+    gc.freeze()  # searching the imported modules for garbage is a tenth of a small log's time
     case = examine(*logs)
     written: dict[str, str | None] = {"scenario": None, "path": None}
     if not as_json:

@@ -96,7 +96,7 @@ class LogEvidence:
     collectives: dict[tuple[object, ...], WatchdogLine] = field(default_factory=dict)
     signatures: set[tuple[str, bool]] = field(default_factory=set)  # of `events`: name, mentioned
     job: JobSettings = field(default_factory=JobSettings)
-    versions: dict[str, list[str]] = field(default_factory=dict)  # by library
+    versions: dict[str, list[str]] = field(default_factory=dict)  # by distribution
     starts: dict[str, list[int]] = field(default_factory=dict)  # by file, where a server starts
     # The engines' warnings that were repeated until their log ended.
     unanswered: list[LogEvent] = field(default_factory=list)

@@ -29,49 +29,50 @@ _WARMUP_TIMEOUT = LogSignature("warmup_timeout", Kind.STALL, Role.AFTERMATH, (),
 _CHILD_DIED = LogSignature("aborted", Kind.PROCESS_DIED, Role.AFTERMATH, ())
 SECONDARY = LogSignature("secondary_exception", Kind.UNKNOWN, Role.AFTERMATH, ())
 
+# Patterns that few lines reach are left for `re` to compile, which keeps the start fast.
+
 # Exceptions that other processes raise after one has failed.
-_FOLLOW_UP = re.compile(
+_FOLLOW_UP = (
     r"Cancelled|Timeout|EOF|Connect|BrokenPipe|ZMQ|Protocol|Disconnected|Payload|HTTP|URLError"
     r"|MaxRetry|InternalServer|APIError|EngineGenerate|TransferEncoding|ProcessLookup"
     r"|ProcessRaised|RayTaskError"
 )
-_FOLLOW_UP_TEXT = re.compile(
+_FOLLOW_UP_TEXT = (
     r"RuntimeError: (?:cancelled|Event loop|Executor failed|Worker failed|reentrant call)"
     r"|\w{1,40}: (?:Server (?:process|failed to start|is not ready)|Initialization failed|res=<)"
 )
-_AWAITS_A_CHILD = re.compile(
+_AWAITS_A_CHILD = (
     r"distribute\w{0,2}/launch\.py|accelerate/commands/|multiprocessing/connection\.py:_recv"
 )
-_WARMS_UP = re.compile(r":_(?:wait_and|execute_server)_warmup")
-_ENDS_A_WORKER = re.compile(
-    r":(?:run_scheduler_process|run_engine_core|worker_busy_loop|worker_main|forward_thread_func"
-    r"|_bootstrap|_wrap|<module>|execute_method|_run_worker_process|run_mp_engine|execute_model)$",
-    re.MULTILINE,
+_WARMS_UP = r":_(?:wait_and|execute_server)_warmup"
+_ENDS_A_WORKER = (
+    r"(?m):(?:run_scheduler_process|run_engine_core|worker_busy_loop|worker_main|forward_thread_func"
+    r"|_bootstrap|_wrap|<module>|execute_method|_run_worker_process|run_mp_engine|execute_model)$"
 )
-_ONE_REQUEST = re.compile(r"starlette|fastapi|serving_\w{1,30}\.py|openai_api/adapter")
-_HARMLESS = re.compile(r"resource_tracker\.py:main|logging/__init__\.py:emit")
-_NO_FAILURE = re.compile(r"Interrupt|SystemExit|Exception ignored|Logging error")
-_DP_CODE = re.compile(
+_ONE_REQUEST = r"starlette|fastapi|serving_\w{1,30}\.py|openai_api/adapter"
+_HARMLESS = r"resource_tracker\.py:main|logging/__init__\.py:emit"
+_NO_FAILURE = r"Interrupt|SystemExit|Exception ignored|Logging error"
+_DP_CODE = (
     r"dp_attention\.py|dp_utils\.py|dp_attn_mixin\.py|:\w*(?:_dp_|across_dp|mlp_sync)"
     r"|:(?:all_gatherv|reduce_scatterv|naive_multicast)|forward_context\.py:make"
 )
-_ABOUT_SIZES = re.compile(r"AssertionError|size|shape|length", re.IGNORECASE)
+_ABOUT_SIZES = r"(?i)AssertionError|size|shape|length"
 # Names that only DeepEP's own `assert` statements have, for a traceback whose path does not tell.
-_ASSERTED_BY_DEEPEP = re.compile(
+_ASSERTED_BY_DEEPEP = (
     r"\bassert .{0,80}(?:nvshmem_qp_depth|num_qps_per_rank > 0|is_token_in_rank is not None"
     r"|self\.runtime\.is_available\(\)|self\.explicitly_destroy|self\.num_allocated_qps)"
 )
-_EP_PACKAGE = re.compile(
+_EP_PACKAGE = (
     r"/(?:deep_ep(?:_v25)?|nccl/ep|uccl|nixl_ep|flashinfer/moe_ep)/|/mooncake_ep_buffer\.py"
     r"|/trtllm_(?:moe_)?alltoall\.py"
 )
 # An engine's `assert` that compares a batch with the size that the DP ranks agreed on.
-_ASSERTS_PADDING = re.compile(
+_ASSERTS_PADDING = (
     r"\bassert (?=.{0,200}(?:==|[<>]))(?!.{0,200} is not None).{0,160}"
     r"(?:num_tokens_padded|tokens_across_dp|global_num_tokens|dp_pad|sizes\[[\w.]{0,30}rank)"
 )
-_COMPARES_RESULTS = re.compile(r"calc_diff|\bdiff <|allclose|torch\.equal|isnan|check_x|hash_value")
-_MAKES_A_GROUP = re.compile(
+_COMPARES_RESULTS = r"calc_diff|\bdiff <|allclose|torch\.equal|isnan|check_x|hash_value"
+_MAKES_A_GROUP = (
     r"ncclCommInitRank|init_process_group|new_group|init_distributed_environment|NCCLUtils"
     r"|init_model_parallel_group|initialize_model_parallel|pynccl\.py:__init__|eager_connect"
     r"|deep_ep/\S{1,30}\.py:__init__|_create_c10d_store"
@@ -79,9 +80,9 @@ _MAKES_A_GROUP = re.compile(
     # PyTorch makes a communicator in its first collective, and these are trainers' first.
     r"|:(?:_broadcast_model|_zero_init_param|_sync_module_states|_distributed_broadcast_coalesced)"
 )
-_RETURNED_BY_A_CALL = re.compile(r"NCCL error in\b|NCCL Error 2:|ncclCommInit")
+_RETURNED_BY_A_CALL = r"NCCL error in\b|NCCL Error 2:|ncclCommInit"
 # The innermost frame of an exception that a transport raised as it started.
-_STARTS_A_TRANSPORT = re.compile(
+_STARTS_A_TRANSPORT = (
     r"distributed/(?:elastic/)?rendezvous|:(?:init_process_group|_new_process_group_helper)$"
     r"|:(?:_create_\w{0,10}store|_store_based_barrier|ncclCommInitRank|ncclGetUniqueId)$"
     r"|(?:deep_ep/\S{1,30}|nixl\w{0,10}/_api|transfer_engine|pynccl|all_reduce)\.py:__init__$"
@@ -89,7 +90,7 @@ _STARTS_A_TRANSPORT = re.compile(
     r"|nixl\w{0,10}/_api\.py:(?:create_backend|register_memory|add_remote_agent)$"
     r"|transfer_engine\.py:(?:initialize|\w{0,10}register)$|_symmetric_memory/\S{1,30}:rendezvous$"
 )
-_PROGRAMMING_ERROR = re.compile(r"(?:Import|ModuleNotFound|Attribute|Type|Name|Key|Index)Error")
+_PROGRAMMING_ERROR = r"(?:Import|ModuleNotFound|Attribute|Type|Name|Key|Index)Error"
 _QUOTED = re.compile(r"(?a)(?<![\w.])(?:[\w.]{1,100}Error|[\w.]{0,100}Exception): \S")
 _AFTER_A_PREFIX = re.compile(r"[\]|:>\d] {1,4}(?=[\w.]{1,100}(?:Error|Exception): )")
 AMBIGUOUS = (
@@ -118,7 +119,7 @@ def classify(line: LogLine, traceback: Traceback) -> LogSignature | None:
     """A signature for an exception that matches no row, or None if the process carried on."""
     name = found[1] if (found := EXCEPTION.match(line.body)) else ""
     stack = "\n".join(traceback.frames)
-    if _HARMLESS.search(stack):
+    if re.search(_HARMLESS, stack):
         return None
     if line.quiet or traceback.ignored or (traceback.header and traceback.header.quiet):
         return None
@@ -130,34 +131,36 @@ def classify(line: LogLine, traceback: Traceback) -> LogSignature | None:
         return SECONDARY  # the child's own traceback is its message
     if name != "AssertionError" and _starts_a_transport(line, traceback):
         return _TRANSPORT_START
-    if name.endswith(("CalledProcessError", "EOFError")) and _AWAITS_A_CHILD.search(stack):
+    if name.endswith(("CalledProcessError", "EOFError")) and re.search(_AWAITS_A_CHILD, stack):
         return _CHILD_DIED
-    if "Timeout" in name and "Connect" not in name and _WARMS_UP.search(stack):
+    if "Timeout" in name and "Connect" not in name and re.search(_WARMS_UP, stack):
         return _WARMUP_TIMEOUT
-    if _FOLLOW_UP.search(name) or _FOLLOW_UP_TEXT.match(line.body):
-        return SECONDARY if (stack or not line.logged) and not _ONE_REQUEST.search(stack) else None
+    if re.search(_FOLLOW_UP, name) or re.match(_FOLLOW_UP_TEXT, line.body):
+        return (
+            SECONDARY if (stack or not line.logged) and not re.search(_ONE_REQUEST, stack) else None
+        )
     if name == "MemoryError":
         return _HOST_MEMORY
     if name == "AssertionError":
         innermost = traceback.frames[0] if traceback.frames else ""
         if is_deepep_code(innermost, traceback.statement):
             return _DEEPEP_ASSERTION
-        if _ASSERTS_PADDING.search(traceback.statement):
+        if re.search(_ASSERTS_PADDING, traceback.statement):
             return _DP_SHAPES
-        if "test" in innermost and _COMPARES_RESULTS.search(traceback.statement):
+        if "test" in innermost and re.search(_COMPARES_RESULTS, traceback.statement):
             return _RESULT_CHECK
     own = [frame for frame in traceback.frames if "/torch/" not in frame][:2]
-    about_sizes = _ABOUT_SIZES.search(line.body) and not _PROGRAMMING_ERROR.match(line.body)
-    if about_sizes and _DP_CODE.search("\n".join(own)):
+    about_sizes = re.search(_ABOUT_SIZES, line.body) and not re.match(_PROGRAMMING_ERROR, line.body)
+    if about_sizes and re.search(_DP_CODE, "\n".join(own)):
         return _DP_SHAPES
-    if _ENDS_A_WORKER.search(stack) or line.rank is not None:
+    if re.search(_ENDS_A_WORKER, stack) or line.rank is not None:
         return UNCAUGHT
-    return _REQUEST_FAILED if _ONE_REQUEST.search(stack) else STRAY
+    return _REQUEST_FAILED if re.search(_ONE_REQUEST, stack) else STRAY
 
 
 def is_deepep_code(path: str, statement: str) -> bool:
     """Whether a failed `assert` is an EP library's. Either argument may be empty."""
-    return bool(_EP_PACKAGE.search(f"/{path}") or _ASSERTED_BY_DEEPEP.search(statement))
+    return bool(re.search(_EP_PACKAGE, f"/{path}") or re.search(_ASSERTED_BY_DEEPEP, statement))
 
 
 def with_statement(line: LogLine, signature: LogSignature, traceback: Traceback) -> LogLine:
@@ -177,7 +180,7 @@ def truncated_traceback(window: LogWindow, index: int) -> LogSignature | None:
     """A signature for the traceback at `index`, whose exception is missing, if it is a failure."""
     lines = [window[at] for at in range(max(index - 2, 0), min(index + 100, len(window)))]
     text = "\n".join(line.body for line in lines)
-    if window[index].quiet or 'File "' not in text or _NO_FAILURE.search(text):
+    if window[index].quiet or 'File "' not in text or re.search(_NO_FAILURE, text):
         return None
     return (
         CUT_TRACEBACK
@@ -201,8 +204,8 @@ def in_context(signature: LogSignature, line: LogLine, traceback: Traceback) -> 
             return replace(signature, kind=Kind.TRANSPORT_INIT, phase=Phase.INIT)
         ambiguous = "NCCL error" in line.body
     # A call only enqueues its transfers, so a system error that it returns is from connecting.
-    returned = signature.name == "nccl_system" and _RETURNED_BY_A_CALL.search(line.body)
-    if not (returned or (ambiguous and any(map(_MAKES_A_GROUP.search, texts)))):
+    returned = signature.name == "nccl_system" and re.search(_RETURNED_BY_A_CALL, line.body)
+    if not (returned or (ambiguous and any(re.search(_MAKES_A_GROUP, t) for t in texts))):
         return signature
     # Now that its place is known, NCCL's bare code is a better cause than the crash after it.
     role = Role.FRAMED if signature.role is Role.AFTERMATH else signature.role
@@ -211,4 +214,6 @@ def in_context(signature: LogSignature, line: LogLine, traceback: Traceback) -> 
 
 def _starts_a_transport(line: LogLine, traceback: Traceback) -> bool:
     innermost = traceback.frames[0] if traceback.frames else ""
-    return bool(_STARTS_A_TRANSPORT.search(innermost)) and not _PROGRAMMING_ERROR.match(line.body)
+    return bool(re.search(_STARTS_A_TRANSPORT, innermost)) and not re.match(
+        _PROGRAMMING_ERROR, line.body
+    )

@@ -31,26 +31,25 @@ _PRINTED = re.compile(
     r"`{0,3}(?:E {3,40})?(?:[\w.]{0,80}(?:Error|Exception)\b|what\(\)|DeepEP|Warning:|NVRM|Fatal"
     r"|Failed:|Assertion|\[?/)"
 )
-_SOURCE_LOCATION = re.compile(r"\.(?:cu|cuh|cc|cpp|c|h|hpp)[:(]\d|NCCL WARN|UCX ")
-_PERSONAL = re.compile(r"\b(?:I|[Ww]e|[Mm]y|[Oo]ur|[Aa]nyone)\b(?![/:=])|[\u4e00-\u9fff]")
-_NARRATIVE = re.compile(
-    r"\b(?:gets?|got|getting|sees?|saw|seen|hits?|crash(?:es|ing)|fails|throws?|raises|causes?"
+# Patterns that few lines reach are left for `re` to compile, which keeps the start fast.
+_SOURCE_LOCATION = r"\.(?:cu|cuh|cc|cpp|c|h|hpp)[:(]\d|NCCL WARN|UCX "
+_PERSONAL = r"\b(?:I|[Ww]e|[Mm]y|[Oo]ur|[Aa]nyone)\b(?![/:=])|[\u4e00-\u9fff]"
+_NARRATIVE = (
+    r"(?i)\b(?:gets?|got|getting|sees?|saw|seen|hits?|crash(?:es|ing)|fails|throws?|raises|causes?"
     r"|causing|leads?|results|runs?|ran|running|but|because|if|when|after|like|similar|about|this"
     r"|it|there|also|same|sometimes|previously|earlier|maybe|might|would|should|avoid|fix(?:es|ed)?"
-    r"|no|not|never|without)\b",
-    re.IGNORECASE,
+    r"|no|not|never|without)\b"
 )
-_DENIAL = re.compile(
-    r"(?:\b(?:no|not|never|without|nor|neither|avoids?|prevents?|ruled? out)|n't)\b"
-    r"(?! (?:work|sure|know|understand|start|run))[^.,;:!?]{0,40}$",
-    re.IGNORECASE,
+_DENIAL = (
+    r"(?i)(?:\b(?:no|not|never|without|nor|neither|avoids?|prevents?|ruled? out)|n't)\b"
+    r"(?! (?:work|sure|know|understand|start|run))[^.,;:!?]{0,40}$"
 )
 _ADVICE = re.compile(
     r"\b(?:if you|in case of|avoid|prevent|risk of|(?:may|might|can|could) (?:cause|lead|result))"
     r"[^.:]{0,60}$",
     re.IGNORECASE,
 )
-_PLAN = re.compile(r"\b(?:will|would|setting|watching for)\b[^.:]{0,40}$", re.IGNORECASE)
+_PLAN = r"(?i)\b(?:will|would|setting|watching for)\b[^.:]{0,40}$"
 
 
 def occurrence(line: LogLine, cue_at: int) -> Occurrence:
@@ -58,25 +57,25 @@ def occurrence(line: LogLine, cue_at: int) -> Occurrence:
     before = line.text[max(cue_at - 300, 0) : cue_at]
     if _REQUEST.search(line.text, 0, cue_at) and not line.text.startswith("DeepEP", cue_at):
         return Occurrence.IRRELEVANT
-    if _CODE.match(line.body) and not _PERSONAL.search(line.body):
+    if _CODE.match(line.body) and not re.search(_PERSONAL, line.body):
         return Occurrence.IRRELEVANT
     if _RAISES.match(line.body) or "UserWarning:" in before:
         return Occurrence.MENTIONED
-    if _ADVICE.search(before) and (line.logged or not _PERSONAL.search(line.body)):
+    if _ADVICE.search(before) and (line.logged or not re.search(_PERSONAL, line.body)):
         return Occurrence.IRRELEVANT
-    if line.quiet and _PLAN.search(before):
+    if line.quiet and re.search(_PLAN, before):
         return Occurrence.IRRELEVANT
     if line.logged:
         return Occurrence.PRINTED
     if not _TITLE.match(line.text):
-        if _PRINTED.match(line.body) or _SOURCE_LOCATION.search(before):
+        if _PRINTED.match(line.body) or re.search(_SOURCE_LOCATION, before):
             return Occurrence.PRINTED
-        in_a_sentence = before in ("A ", "An ") or _NARRATIVE.search(before) or "`" in before
-        if not (_PERSONAL.search(line.body) or in_a_sentence):
+        in_a_sentence = before in ("A ", "An ") or re.search(_NARRATIVE, before) or "`" in before
+        if not (re.search(_PERSONAL, line.body) or in_a_sentence):
             return Occurrence.PRINTED
     # A "not" inside the quoted error denies nothing.
     return (
         Occurrence.IRRELEVANT
-        if _DENIAL.search(before.partition("Error: ")[0])
+        if re.search(_DENIAL, before.partition("Error: ")[0])
         else Occurrence.MENTIONED
     )

@@ -18,8 +18,10 @@ _DECODED = re.compile(
     rb"DeepEP|EP [tcsfN]|timed out [wrd]|Xid|xid|ECC|ecc|NCCL work|WorkNCCL|enqueued"
 )
 # In decoded lines every number matters except these. V2's `scale` lines need even these.
+# Starting at the separator and looking back is several times faster than starting at the name.
 _UNUSED = re.compile(
-    rb"(?:channel|ch|head|tail|waiting|counter|expert_idx|nvl_[ht])[:= ]{1,3}\d+|:\d\d:[\d.]+"
+    rb"[:=x](?:(?<=channel.)|(?<=head.)|(?<=tail.)|(?<=waiting.)|(?<=counter.)|(?<=expert_idx)"
+    rb"|(?<= ch:)|(?<=nvl_[ht]:)|(?<=:)\d\d:) ?[\d.]+"
 )
 
 

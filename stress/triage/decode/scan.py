@@ -145,7 +145,7 @@ class _Scanner:
         timeouts = list(ep_timeouts.parse(whole.text))
         self._note_timeouts(window, first, whole, timeouts)
         for at in range(start, stop + 1):
-            self._note_versions(window[at])
+            versions.note(window[at].text, self._evidence.versions)
         if found is None:
             return self._read_exception(window, start, whole), last
         if found[0].name != KERNEL_TIMEOUT and any(timeout.fields for timeout in timeouts):
@@ -287,12 +287,6 @@ class _Scanner:
                 at = (self._file, window.numbers[index], line.place, line.rank, line.worker)
                 found = TimeoutLine(timeout, *at, self._timeline.moment(window, index))
                 self._keep(self._evidence.timeouts, key, found)
-
-    def _note_versions(self, line: LogLine) -> None:
-        for library, version in versions.parse(line.text):
-            known = self._evidence.versions.setdefault(library, [])
-            if version not in known and len(known) < versions.MAX_PER_LIBRARY:
-                known.append(version)
 
     def _keep(self, table: dict[tuple[object, ...], T], key: tuple[object, ...], value: T) -> None:
         if len(table) < MAX_TIMEOUTS:

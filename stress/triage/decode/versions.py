@@ -1,9 +1,6 @@
 """Reads library versions from banners, package lists, paths, image tags and prose."""
 
 import re
-from collections.abc import Iterator
-
-from stress.analysis.known_versions import library_name
 
 MAX_PER_LIBRARY = 4
 
@@ -15,17 +12,16 @@ CUES = (
     *("sglang: 0.", "sglang:v0", "sglang v0", "sglang 0.", "sglang==", "sglang version"),
     *("flashinfer-python", "flashinfer_python"),
 )
-_VERSION = re.compile(
-    r"""(?<![a-z_-]) (
+_VERSION = r"""(?<![a-z_-]) (
         (?:nvidia[-_])? (?:nvshmem|nccl) (?:[-_]cu\d\d)? | deep[-_]?ep | sglang
         | sgl[-_]deep[-_] (?:gemm|ep[-_]v25) | flashinfer[-_]python )
     (?:\ version)? [\s:=>`-]{1,60} v? (\d{1,3} (?:\.\d{1,3}){2} (?:\+[0-9a-f]{7})?) (?![\d]|\.\d)
-    """,
-    re.VERBOSE,
-)
+    """
 
 
-def parse(line: str) -> Iterator[tuple[str, str]]:
-    """Each library that the line gives a version of, with that version."""
-    for name, version in _VERSION.findall(line.lower()):
-        yield library_name(name.replace("deepep", "deep-ep")), version
+def note(line: str, versions: dict[str, list[str]]) -> None:
+    """Adds the versions that the line gives to `versions`, which is by distribution."""
+    for name, version in re.findall(_VERSION, line.lower(), re.VERBOSE) if "." in line else ():
+        known = versions.setdefault(name.replace("deepep", "deep-ep"), [])
+        if version not in known and len(known) < MAX_PER_LIBRARY:
+            known.append(version)

@@ -2,22 +2,32 @@
 
 import re
 from itertools import product
+from typing import TYPE_CHECKING
 
-from stress.analysis.known_versions import KNOWN_PROBLEMS, VersionFinding, known_problems
 from stress.triage.decode.evidence import LogEvent, LogEvidence
 
-_V1_ACROSS_NODES = re.compile(
+if TYPE_CHECKING:
+    from stress.analysis.known_versions import VersionFinding
+
+_V1_ACROSS_NODES = (
     r"DeepEP (?:error: timeout \(dispatch CPU|timeout for \w+ receive,|(?:dispatch|combine) [NRf])"
 )
 
 
-def version_findings(first: LogEvent, evidence: LogEvidence) -> list[VersionFinding]:
+def version_findings(first: LogEvent, evidence: LogEvidence) -> list["VersionFinding"]:
     """One finding for each problem that can show as `first`.
 
     A report may name several versions of a library, such as one that works, so each is tried.
     """
-    versions, job = dict(evidence.versions), evidence.job
-    if _V1_ACROSS_NODES.search(first.message):
+    if not evidence.versions:
+        return []
+    from stress.analysis.known_versions import KNOWN_PROBLEMS, known_problems, library_name
+
+    job = evidence.job
+    versions: dict[str, list[str]] = {}
+    for name, named in evidence.versions.items():
+        versions.setdefault(library_name(name), []).extend(named)
+    if re.search(_V1_ACROSS_NODES, first.message):
         versions.setdefault("deep-ep", ["1.x"])
     one_node = job.certain_ranks is not None and job.certain_ranks <= (job.ranks_per_node or 8)
     found: dict[str, VersionFinding] = {}

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from stress.analysis.known_versions import VersionFinding
 from stress.kinds import FailureKind, Phase
 from stress.triage.decode.evidence import LogEvent, LogEvidence
 from stress.triage.decode.scan import scan
@@ -35,7 +34,7 @@ class TriageCase:
     diagnosis: Diagnosis
     evidence: LogEvidence
     waits: EPWaits
-    bad_versions: list[VersionFinding]
+    bad_versions: list[Cause]
 
 
 def triage(*logs: Log | Iterable[Log]) -> Diagnosis:
@@ -67,7 +66,8 @@ def examine(*logs: Log | Iterable[Log]) -> TriageCase:
     suspects = suspects or stacks.suspects
     size = waits.ranks_per_node
     crosses_nodes = any(edge.rank // size != edge.awaited // size for edge in waits.edges)
-    bad_versions = version_findings(first, evidence) if first else []
+    findings = version_findings(first, evidence) if first else []
+    bad_versions = [Cause(found.message, found.advice) for found in findings]
     diagnosis = Diagnosis(
         failure=observations[0] if first else None,
         consequences=[kind for kind in dict.fromkeys(kinds) if kind is not FailureKind.UNKNOWN],
@@ -80,7 +80,7 @@ def examine(*logs: Log | Iterable[Log]) -> TriageCase:
             *stacks.notes,
         ],
         causes=[
-            *(Cause(found.message, found.advice) for found in bad_versions),
+            *bad_versions,
             *(likely_causes(first, crosses_nodes) if first else []),
         ],
         caveats=[

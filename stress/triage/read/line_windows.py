@@ -123,6 +123,9 @@ class LogWindow:
         if _CUT_SHORT.search(b"\n".join(self.raw[first : first + 2])):
             width = _width(self.raw[first])
         start, stop = first, last
+        edges = (at for at in (first, last + 1) if 0 < at < len(self))
+        if not any(self._continues(at, width) for at in edges):
+            return start, stop
         # In an unwrapped log the longest line only seems to fill the width.
         full = [at for at in near[:-1] if _width(self.raw[at]) == width]
         evident = len(full) > 1 and sum(self._continues(at + 1, width) for at in full) > 1

@@ -1,6 +1,5 @@
 """Splits a log line into its text and its prefixes, which say who wrote it and when."""
 
-import html
 import re
 from dataclasses import dataclass
 
@@ -111,7 +110,9 @@ def printable(text: str) -> str:
 def _without_markup(text: str) -> str:
     if "](" in text:
         text = _AUTO_LINK.sub(r"\1", text)
-    if "&" in text:
+    if "&" in text and _ENTITY.search(text):
+        import html  # its table of entities is slow to load
+
         text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     if "\\" in text:
         text = _MARKDOWN_ESCAPE.sub(r"\1", text)

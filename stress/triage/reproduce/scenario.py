@@ -57,7 +57,7 @@ def scenario_text(case: TriageCase, failure: Observation, drill: bool = False) -
             ("No fault gives this failure, so this is a hunt. " if drill else "This is a hunt. ")
             + "Nothing is injected: any failure is a real one, and a clean run rules nothing out."
         )
-    draft.remarks += (f"{found.message} {found.advice}" for found in case.bad_versions)
+    draft.remarks += (f"{found.cause} {found.experiment}" for found in case.bad_versions)
     text = draft.text()
     try:
         command = soft_nic_command(text, "FILE")
