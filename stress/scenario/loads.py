@@ -1,41 +1,60 @@
-"""Reads a table of expert loads."""
+"""Reads recorded expert loads, and keeps their layers apart."""
 
 import contextlib
 import itertools
+import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stress.errors import BadInput
 from stress.fields.strict_json import parse_json
 from stress.scenario import tables
+from stress.scenario.model import MAX_LAYERS
 from stress.scenario.numerals import decimal_mark, is_number, number_of, unsure_mark
+from stress.scenario.torch_dump import is_torch_dump, read_tensor
 
 MAX_TABLE_BYTES = 64 * 2**20
 _MAX_EXPERTS = 2**13
-_COLUMNS = {"expert": ("expert", "expertid"), "load": ("load", "count", "tokens")}
-_ROW_LABELS = ("", "layer", "layerid", "step")
+_COLUMNS = {
+    "expert": ("expert", "expertid", "expertidx", "expertindex"),
+    "load": ("load", "count", "tokens", "numtokens", "tokencount"),
+}
+_LAYER = re.compile(r"(moe)?layers?(id|idx|index|no|num|number|name)?")
+# Rows that differ only in such a column are added up.
+_PART = re.compile(r"(step|iter(ation)?|pass|batch|time(stamp)?|(ep|dp)?rank|gpu)(id|idx|index)?")
+_INDEX = re.compile(r"|index|unnamed0")
 
-# Where a cell is, the expert that it counts for, and what it holds.
-Cell = tuple[str, int, Any]
+
+class _Cell(NamedTuple):
+    place: str
+    layer: str
+    expert: int
+    value: Any
 
 
-def read_loads(path: Path, mark: str | None = None) -> list[float]:
-    """One load for each expert. Rows, such as one for each layer, are added up."""
-    lines = list(tables.lines_of(path, MAX_TABLE_BYTES))
-    if lines and lines[0][1].lstrip().startswith(("[", "{")):
-        cells = _json_cells(path, "\n".join(line for _, line in lines))
-    elif tables.header_of(lines, _COLUMNS):
-        cells = _named_cells(path)
-    else:
-        cells = _grid_cells(path, lines)
+def read_loads(path: Path, mark: str | None = None) -> list[float] | list[list[float]]:
+    """A load for each expert, or such a list for each layer if there are several.
+
+    Steps are added up. A layer that counts nothing is a dense one, and is left out.
+    """
+    cells = _dump_cells(path) if is_torch_dump(path) else _text_cells(path)
     if not cells:
         raise BadInput(f"{path}: holds no load")
     mark = mark or _mark_of(cells)
-    loads = [0.0] * (1 + max(expert for _, expert, _ in cells))
-    for place, expert, value in cells:
-        loads[expert] += amount(place, value, mark)
-    return loads
+    experts = 1 + max(cell.expert for cell in cells)
+    names = list(dict.fromkeys(cell.layer for cell in cells))
+    if len(names) > MAX_LAYERS:
+        raise BadInput(
+            f"{path}: has {len(names):,} layers, and a model at most {MAX_LAYERS:,}. "
+            "If the rows are steps, put a column called step first"
+        )
+    layers = {name: [0.0] * experts for name in sorted(names, key=_layer_number)}
+    for place, layer, expert, value in cells:
+        layers[layer][expert] += amount(place, value, mark)
+    if not (counted := [loads for loads in layers.values() if any(loads)]):
+        raise BadInput(f"{path}: every load is 0")
+    return counted if len(counted) > 1 else counted[0]
 
 
 def amount(place: str, value: Any, mark: str | None) -> float:
@@ -50,8 +69,8 @@ def amount(place: str, value: Any, mark: str | None) -> float:
         raise BadInput(f"{place}: expected a number of 0 or more, got {value!r:.60}") from None
 
 
-def _mark_of(cells: list[Cell]) -> str | None:
-    texts = {value.strip() for _, _, value in cells if isinstance(value, str)}
+def _mark_of(cells: list[_Cell]) -> str | None:
+    texts = {value.strip() for *_, value in cells if isinstance(value, str)}
     if shown := decimal_mark(texts):
         return shown
     # Some languages leave 1234 ungrouped, but none that groups leaves 12345.
@@ -61,18 +80,51 @@ def _mark_of(cells: list[Cell]) -> str | None:
     return "." if never_groups or all_alike else None
 
 
-def _named_cells(path: Path) -> list[Cell]:
-    cells = []
-    for line, found in tables.records(path, _COLUMNS):
-        (_, named), (_, load) = found.values()
-        expert = amount(f"{path}:{line}", named, ".")
+def _layer_number(name: str) -> int:
+    """Of `7`, `layer_7` and `model.layers.7.mlp` alike."""
+    return int(number[0]) if (number := re.search(r"\d{1,9}", name)) else 0
+
+
+def _text_cells(path: Path) -> list[_Cell]:
+    lines = list(tables.lines_of(path, MAX_TABLE_BYTES))
+    if lines and lines[0][1].lstrip().startswith(("[", "{")):
+        return _json_cells(path, "\n".join(line for _, line in lines))
+    if found := tables.header_of(lines, _COLUMNS):
+        return _named_cells(path, found[2])
+    return _grid_cells(path, lines)
+
+
+def _dump_cells(path: Path) -> list[_Cell]:
+    counts = read_tensor(path, "logical_count")
+    if not 1 <= counts.ndim <= 3 or math.prod(counts.shape[-2:]) > MAX_LAYERS * 2**10:
+        raise BadInput(f"{path}: expected [steps, layers, experts], got {list(counts.shape)}")
+    steps = counts[(None,) * (3 - counts.ndim)]
+    rows = steps.sum(axis=0, dtype=float).tolist()
+    return _by_column([(str(path), str(layer), row) for layer, row in enumerate(rows)])
+
+
+def _named_cells(path: Path, header: list[str]) -> list[_Cell]:
+    """A row for each expert, or for each expert in each layer."""
+    layer_names = tuple(filter(_LAYER.fullmatch, header))
+    columns = _COLUMNS | ({"layer": layer_names} if layer_names else {})
+    has_parts = any(map(_PART.fullmatch, header))
+    cells, seen = [], set()
+    for line, found in tables.records(path, columns):
+        place, layer = f"{path}:{line}", found["layer"][1] if layer_names else ""
+        expert = amount(place, found["expert"][1], ".")
         if expert % 1 or expert >= _MAX_EXPERTS:
-            raise BadInput(f"{path}:{line}: {expert:g} is not an expert's index")
-        cells.append((f"{path}:{line}", int(expert), load))
+            raise BadInput(f"{place}: {expert:g} is not an expert's index")
+        if (layer, expert) in seen and not has_parts:
+            raise BadInput(
+                f"{place}: expert {expert:g} is given again, and no column says why: "
+                "call one layer to keep the rows apart, or step to add them up"
+            )
+        seen.add((layer, expert))
+        cells.append(_Cell(place, layer, int(expert), found["load"][1]))
     return cells
 
 
-def _grid_cells(path: Path, lines: list[tuple[int, str]]) -> list[Cell]:
+def _grid_cells(path: Path, lines: list[tuple[int, str]]) -> list[_Cell]:
     """Numbers in a row, a column or a grid, under any title and header."""
     rows = [(f"{path}:{number}", _cells_of(line)) for number, line in lines]
     above = [cells for _, cells in itertools.takewhile(lambda row: not _is_data(row[1]), rows)]
@@ -87,13 +139,28 @@ def _grid_cells(path: Path, lines: list[tuple[int, str]]) -> list[Cell]:
     names = set(map(tables.name_of, header))
     if names & set(_COLUMNS["expert"]) and len(header) == len(rows[0][1]):
         raise BadInput(f"{path}: has a column of experts, and none called load, count or tokens")
-    if len(header) > 1 and tables.name_of(header[0]) in _ROW_LABELS:
-        rows = [(place, cells[len(cells) == len(header) :]) for place, cells in rows]
-    # A sheet may leave its first columns empty.
-    rows = [(at, list(itertools.dropwhile(lambda c: not c, cells))) for at, cells in rows]
-    if all(len(cells) == 1 for _, cells in rows):
-        return [(place, expert, cells[0]) for expert, (place, cells) in enumerate(rows)]
-    return _by_column(rows)
+    labels = list(itertools.takewhile(_is_label, map(tables.name_of, header[:-1])))
+    labelled = []
+    for index, (place, cells) in enumerate(rows):
+        count = len(labels) if len(cells) == len(header) else 0
+        layer = _layer_of(dict(zip(labels[:count], cells, strict=False)), index)
+        # A sheet may leave its first columns empty.
+        labelled.append((place, layer, list(itertools.dropwhile(lambda c: not c, cells[count:]))))
+    if all(len(cells) == 1 for *_, cells in labelled):
+        return [_Cell(at, "", expert, cells[0]) for expert, (at, _, cells) in enumerate(labelled)]
+    return _by_column(labelled)
+
+
+def _is_label(name: str) -> bool:
+    return any(pattern.fullmatch(name) for pattern in (_LAYER, _PART, _INDEX))
+
+
+def _layer_of(labels: dict[str, str], index: int) -> str:
+    """Each row of a grid is a layer, unless its labels say otherwise."""
+    for name, value in labels.items():
+        if _LAYER.fullmatch(name):
+            return value or str(index)
+    return "" if any(map(_PART.fullmatch, labels)) else str(index)
 
 
 def _cells_of(line: str) -> list[str]:
@@ -111,30 +178,43 @@ def _is_data(cells: list[str]) -> bool:
 
 
 def _are_indices(cells: list[str]) -> bool:
-    numbers = list(itertools.dropwhile(lambda cell: tables.name_of(cell) in _ROW_LABELS, cells))
+    numbers = list(itertools.dropwhile(lambda cell: _is_label(tables.name_of(cell)), cells))
     with contextlib.suppress(ValueError):
         return len(numbers) > 1 and list(map(number_of, numbers)) == list(range(len(numbers)))
     return False
 
 
-def _json_cells(path: Path, text: str) -> list[Cell]:
+def _json_cells(path: Path, text: str) -> list[_Cell]:
     try:
         data = parse_json(text)
     except ValueError as error:
         raise BadInput(f"{path}: is not JSON: {error}") from None
-    rows: list[Any] = [data.get("logical_count") if isinstance(data, dict) else data]
-    while all(isinstance(row, list) and row and isinstance(row[0], list) for row in rows):
-        rows = [inner for row in rows for inner in row]
-    if not all(isinstance(row, list) for row in rows):
+    steps: Any = data.get("logical_count") if isinstance(data, dict) else data
+    if isinstance(steps, list):
+        for _ in range(3 - _depth(steps)):
+            steps = [steps]
+    if not _are_lists(steps) or not all(map(_are_lists, steps)):
         raise BadInput(f"{path}: expected lists of numbers, by themselves or as logical_count")
-    return _by_column([(str(path), row) for row in rows])
+    rows = [(str(path), str(layer), row) for step in steps for layer, row in enumerate(step)]
+    return _by_column(rows)
 
 
-def _by_column(rows: list[tuple[str, list[Any]]]) -> list[Cell]:
-    for place, values in rows:
-        if len(values) != len(rows[0][1]):
+def _depth(value: list[Any]) -> int:
+    """Up to 3, which is steps, layers and experts."""
+    first = value[0] if value else None
+    return 1 if not isinstance(first, list) else 3 if first and isinstance(first[0], list) else 2
+
+
+def _are_lists(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, list) for item in value)
+
+
+def _by_column(rows: list[tuple[str, str, list[Any]]]) -> list[_Cell]:
+    """Each row has its place, its layer and a value for each expert."""
+    for place, _, values in rows:
+        if len(values) != len(rows[0][2]):
             raise BadInput(
                 f"{place}: expected rows of one length, with a load for each expert: "
-                f"the first has {len(rows[0][1])}, and another {len(values)}"
+                f"the first has {len(rows[0][2])}, and another {len(values)}"
             )
-    return [(place, expert, value) for place, values in rows for expert, value in enumerate(values)]
+    return [_Cell(at, layer, *one) for at, layer, values in rows for one in enumerate(values)]

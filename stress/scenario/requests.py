@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from stress.fields.problems import ByKind, FieldError
-from stress.fields.units import MAX_LENGTH, Count, Length, Seconds, Section
+from stress.fields.units import MAX_LENGTH, AnyCase, Count, Length, Seconds, Section
 from stress.scenario.numerals import DecimalMark
 
 
@@ -100,6 +100,8 @@ class Requests(Section):
     trace: Trace | None = None
     # Of the trace's file, where its own numbers do not show it.
     decimal_mark: DecimalMark | None = None
+    # Of the trace's times, where its format does not fix it.
+    time_unit: Annotated[Literal["s", "ms", "us", "ns"], AnyCase] | None = None
     # How much of a trace's time passes in one step.
     step_time: Annotated[Seconds, Field(ge=1e-6)] = 0.05
 

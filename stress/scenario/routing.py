@@ -2,11 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
-from stress.fields.problems import ByKind, one_or_many
+from stress.fields.problems import ByKind, FieldError, one_or_many
 from stress.fields.units import Count, Fraction, Index, Section, parse_count
 from stress.scenario.numerals import DecimalMark
+
+_Load = Annotated[float, Field(ge=0, le=1e30)]
+_LOADS = TypeAdapter(list[_Load])
 
 
 def non_negative(value: Any) -> int:
@@ -73,17 +76,39 @@ class MovingHotspot(_Routing):
     share: Fraction = 0.8
 
 
+def _as_layers(loads: list[Any]) -> list[Any]:
+    return loads if loads and isinstance(loads[0], list) else [loads]
+
+
+def _checked_loads(value: Any) -> Any:
+    """pydantic would report a bad load once for each form that the list may have."""
+    if not isinstance(value, list):
+        raise ValueError("expected a list of loads, one such list for each layer, or a file")
+    layers = _as_layers(value)
+    for index, loads in enumerate(layers):
+        place = (index,) if layers is value else ()
+        if not isinstance(loads, list) or len(loads) != len(layers[0]):
+            raise FieldError(place, f"expected {len(layers[0])} loads, as in the first layer")
+        try:
+            _LOADS.validate_python(loads)
+        except ValidationError as error:
+            at = error.errors()[0]["loc"]
+            raise FieldError((*place, *at), "expected a number from 0 to 1e30") from None
+    return value
+
+
 class Recorded(_Routing):
-    """Each expert's weight is its entry in `loads`: a list, or a CSV or JSON file."""
+    """Each expert's weight is its entry in `loads`: a list, one for each layer, or a file."""
 
     kind: Literal["recorded"]
-    loads: list[Annotated[float, Field(ge=0, le=1e30)]]
+    loads: Annotated[list[_Load] | list[list[_Load]], BeforeValidator(_checked_loads)]
     # Of the file, where its own numbers do not show it.
     decimal_mark: DecimalMark | None = None
 
     @property
     def layers(self) -> list[list[float]]:
-        return [self.loads]
+        """The model's layers take these in turn."""
+        return _as_layers(self.loads)
 
 
 Routing = Annotated[

@@ -1,4 +1,4 @@
-"""Reads the rows of a user's CSV or JSON Lines file, however it was saved."""
+"""Reads the rows of a user's CSV, JSON or JSON Lines file, however it was saved."""
 
 import csv
 import gzip
@@ -62,13 +62,19 @@ def name_of(column: str) -> str:
     return re.sub(r"[^a-z0-9]", "", column.lower())
 
 
-def records(path: Path, columns: dict[str, tuple[str, ...]]) -> Iterator[tuple[int, Any]]:
-    """For each row, its line and, for each key of `columns`, the name and value that it has."""
+def records(
+    path: Path, columns: dict[str, tuple[str, ...]], optional: tuple[str, ...] = ()
+) -> Iterator[tuple[int, Any]]:
+    """For each row, its line and, for each key of `columns`, the name and value that it has.
+
+    The `optional` columns are given in the same way, under their own names, where a row has them.
+    """
     lines = lines_of(path)
     head = list(itertools.islice(lines, _HEAD_LINES))
-    if head and re.match(r"\s*\[\s*(\{|$)", head[0][1]):
-        raise BadInput(f"{path}: is a JSON array: write one object on each line instead")
-    if head and head[0][1].lstrip().startswith("{"):
+    first = head[0][1].strip() if head else ""
+    if re.match(r"\[\s*(\{|$)|\{$", first) or (first.startswith("{") and len(head) == 1):
+        rows = _document_rows(path, columns)
+    elif first.startswith("{"):
         rows = _json_rows(path, itertools.chain(head, lines))
     else:
         rows = _csv_rows(path, head, lines, columns)
@@ -76,8 +82,8 @@ def records(path: Path, columns: dict[str, tuple[str, ...]]) -> Iterator[tuple[i
         found = {key: _pick(row, names) for key, names in columns.items()}
         for key, named in found.items():
             if named is None:
-                raise BadInput(f"{path}:{number}: has no {key}")
-        yield number, found
+                raise BadInput(f"{path}:{number}: has no {key} ({', '.join(columns[key])})")
+        yield number, found | {name: (name, row[name]) for name in optional if name in row}
 
 
 def header_of(
@@ -105,6 +111,25 @@ def _json_rows(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[i
             why = f": {error}" if isinstance(error, ValueError) else ""
             raise BadInput(f"{path}:{number}: expected one JSON object on each line{why}") from None
         yield number, named
+
+
+def _document_rows(path: Path, columns: dict[str, tuple[str, ...]]) -> Iterator[tuple[int, Any]]:
+    """A list of objects, or an object with a list for each column. Rows are counted from 1."""
+    try:
+        data = parse_json("\n".join(line for _, line in lines_of(path, MAX_LINE_BYTES)))
+    except ValueError as error:
+        raise BadInput(f"{path}: is not JSON: {error}") from None
+    if isinstance(data, dict):
+        wanted = set(itertools.chain(*columns.values()))
+        lists = {k: v for k, v in data.items() if name_of(k) in wanted and isinstance(v, list)}
+        if len(set(map(len, lists.values()))) > 1:
+            raise BadInput(f"{path}: the lists {', '.join(lists)} differ in length")
+        rows = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+        data = rows if lists else [data]
+    for number, row in enumerate(data, 1):
+        if not isinstance(row, dict):
+            raise BadInput(f"{path}: item {number} is not a JSON object")
+        yield number, {name_of(key): value for key, value in row.items()}
 
 
 def _csv_rows(

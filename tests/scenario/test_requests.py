@@ -8,7 +8,7 @@ import pytest
 from stress.errors import BadInput
 from stress.limits import predict
 from stress.scenario.loading import builtin_scenarios, dump_scenario, load_scenario, parse_scenario
-from stress.scenario.recordings import read_trace
+from stress.scenario.traces import read_trace
 from stress.traffic.arrivals import arrivals
 from stress.traffic.routing import draw_pool
 from tests.running import merged, scenario, scenario_file
@@ -44,7 +44,10 @@ def test_a_trace_is_read_as_it_is_and_replays_without_its_file(tmp_path, name, p
 def test_a_long_trace_says_that_it_was_cut_and_still_replays(tmp_path):
     rows = "".join(f"{n * 1000},1048576,131072\n" for n in range(30_001))
     made = with_trace(tmp_path, f"time,input_length,output_length\n{rows}".encode())
-    assert made.workload.requests.trace.source == "trace, cut after 30,000 requests"
+    assert (
+        made.workload.requests.trace.source
+        == "trace, with times in seconds, cut after 30,000 requests"
+    )
     assert len(dump_scenario(made)) < 2**20
 
 
@@ -73,11 +76,11 @@ def test_a_bad_trace_is_refused_at_its_line(tmp_path, text, message):
     [
         "6,0,1,3\n",
         "0,1,2,3\n6,0,1,3\n",
-        "# a row for each layer\n0,125;0;1;3\n5,8750;0;0;0\n",
+        "step;a;b;c;d\n0;0,125;0;1;3\n1;5,8750;0;0;0\n",
         "6\n0\n1\n3\n",
-        "4;0;1;0\n2;0;0;3\n",
-        "layer,expert,load\n0,3,3\n0,0,4\n1,0,2\n0,2,1\n",
-        '{"logical_count": [[[4, 0, 1, 0], [2, 0, 0, 3]]]}',
+        "0;0;0;0\n6;0;1;3\n",
+        "step,expert,load\n0,3,3\n0,0,4\n1,0,2\n0,2,1\n",
+        '{"logical_count": [[[4, 0, 1, 0]], [[2, 0, 0, 3]]]}',
     ],
 )
 def test_routing_replays_a_table_of_loads(tmp_path, text):
@@ -175,7 +178,6 @@ def test_a_unix_time_is_read_in_its_own_unit(tmp_path, columns, per_second):
     assert read_trace(tmp_path / "t.csv")["rows"] == "0,5,6 4000,7,8"
 
 
-def test_a_json_array_is_named_as_the_cause(tmp_path):
+def test_a_json_array_is_read_as_its_items(tmp_path):
     (tmp_path / "t.json").write_text('[{"timestamp": 0, "input_length": 1, "output_length": 1}]')
-    with pytest.raises(BadInput, match="JSON array"):
-        read_trace(tmp_path / "t.json")
+    assert read_trace(tmp_path / "t.json")["rows"] == "0,1,1"

@@ -7,7 +7,7 @@ import pytest
 from stress.errors import BadInput
 from stress.scenario import loads, tables
 from stress.scenario.loading import dump_scenario, load_scenario, parse_scenario
-from stress.scenario.recordings import read_trace
+from stress.scenario.traces import read_trace
 from tests.running import scenario_file
 from tests.targets.synthetic.shapes import only_requests
 
@@ -90,7 +90,7 @@ def test_a_length_is_whole_whatever_the_times_are_written_with(saved):
     ("text", "message"),
     [
         ("time,prompt,output,Prompt\n0,1,2,3", "f:1: the column prompt is given twice"),
-        ('{"time": 0, "prompt": 1, "prompt": 2, "output": 3}', "f:1: .* 'prompt' is given twice"),
+        ('{"time": 0, "prompt": 1, "prompt": 2, "output": 3}', "f: .* 'prompt' is given twice"),
         ("time;prompt;output\n1,500;1;1", "f:2: the comma in 1,500 .* give decimal_mark"),
         ("time,prompt,output\n3 parsecs,1,1", "f:2: expected a number"),
         ("TIMESTAMP,ContextTokens,GeneratedTokens\n45246.76,1,1\n45246.77,1,1", "count of days"),
@@ -114,14 +114,14 @@ def test_a_trace_that_is_refused(saved, text, message):
         ("expert;load\n1;1.250\n0;0.5", [0.5, 1.25]),
         ("130k,1e5,130_000", [130_000, 100_000, 130_000]),
         ("[1.250, 7]", [1.25, 7]),
-        ("\ufeffsep=;\r\nLoads of 10 May;;\r\n;;\r\n4;0;1\r\n2;5;0\r\n", [6, 5, 1]),
-        ("\t4,0,1\n\t2,5,0", [6, 5, 1]),
+        ("\ufeffsep=;\r\nLoads of 10 May;;\r\n;;\r\n4;0;1\r\n2;5;0\r\n", [[4, 0, 1], [2, 5, 0]]),
+        ("\t4,0,1\n\t2,5,0", [[4, 0, 1], [2, 5, 0]]),
         ("load\n6\n5\n1", [6, 5, 1]),
         ("0\n5\n1", [0, 5, 1]),
         ("e0,e1,e2\n6,5,1", [6, 5, 1]),
-        (",0,1,2\n0,4,0,1\n1,2,5,0", [6, 5, 1]),
-        ("Layer,e0,e1,e2\n3,4,0,1\n4,2,5,0", [6, 5, 1]),
-        (",0,1,2\n,4,0,1\n,2,5,0", [6, 5, 1]),
+        (",0,1,2\n0,4,0,1\n1,2,5,0", [[4, 0, 1], [2, 5, 0]]),
+        ("Layer,e0,e1,e2\n3,4,0,1\n4,2,5,0", [[4, 0, 1], [2, 5, 0]]),
+        (",0,1,2\n,4,0,1\n,2,5,0", [[4, 0, 1], [2, 5, 0]]),
     ],
 )
 def test_a_table_of_loads(saved, text, expected):
