@@ -1,10 +1,12 @@
 """Joins a launch command that spans lines, in a shell script or a Kubernetes manifest."""
 
 import codecs
+import contextlib
 import re
 from collections.abc import Container, Sequence
 
 from stress.deployment.settings import MODEL_CONFIG_CUE
+from stress.errors import BadInput
 
 MAX_LINES = 100
 MAX_CHARS = 40_000
@@ -13,10 +15,12 @@ _MAX_CONFIG_LINES = 1000
 _OPTION = re.compile(rb"""\s{0,200}(?:- )?["']?--?\w""")
 _LIST_ITEM = re.compile(rb"""\s{0,200}(?:- |["'])""")
 _ARGUMENTS = re.compile(rb"\s{0,200}args:")
-_VARIABLE = re.compile(r"\$[{(]?(\w{1,60})(?::-([\w./-]{1,300}))?[})]?")
-_ASSIGNMENT = re.compile(
-    rb"""^\s{0,20}(?:export )?(\w{1,60})=["']?(?:\$\{\w{1,60}:-)?([\w./-]{1,300})\}?["']?\s{0,9}$"""
-)
+_ASSIGNMENT = re.compile(rb"""\s{0,20}(?:export |: "?\$\{)?(\w{1,60})[+:]?=""")
+_OPEN_ARRAY = re.compile(rb"=\([^)]*$")
+_NAME = re.compile(rb"\w{1,60}")
+# As a manifest spells a variable.
+_REFERENCE = re.compile(r"\$\((\w{1,60})\)")
+_MAX_SCRIPT_CHARS, _MAX_WORK = 8000, 3000
 
 
 def command_at(lines: Sequence[bytes], index: int, pieces: Container[int] = ()) -> str:
@@ -29,9 +33,40 @@ def command_at(lines: Sequence[bytes], index: int, pieces: Container[int] = ()) 
     text = _continued(lines, index, pieces).decode(errors="replace")
     if "$" not in text:
         return text
-    found = map(_ASSIGNMENT.match, lines[max(index - MAX_LINES, 0) : index])
-    values = {each[1].decode(): each[2].decode() for each in found if each}
-    return _VARIABLE.sub(lambda used: values.get(used[1]) or used[2] or "$", text)
+    return _expanded(text, _assignments(lines[max(index - MAX_LINES, 0) : index], text))
+
+
+def _assignments(above: Sequence[bytes], command: str) -> str:
+    """The lines that set a variable which the command uses, or which such a line does."""
+    wanted, kept = set(_NAME.findall(command.encode())), list[bytes]()
+    for at in reversed(range(len(above))):
+        if (found := _ASSIGNMENT.match(above[at])) and found[1] in wanted:
+            ends = (end for end in range(at, len(above)) if above[end].rstrip().endswith(b")"))
+            last = next(ends, at) if _OPEN_ARRAY.search(above[at][:200]) else at
+            kept.append(b"\n".join(line.rstrip() for line in above[at : last + 1]))
+            wanted.update(_NAME.findall(kept[-1]))
+    return b"\n".join(reversed(kept)).decode(errors="replace")
+
+
+def _expanded(command: str, assignments: str) -> str:
+    """As `init` works it out. What is unknown becomes a bare `$`."""
+    from stress.deployment.shell.commands import Program, follow
+    from stress.deployment.shell.files import Files
+    from stress.deployment.shell.interpreter import Context
+    from stress.deployment.shell.values import State, Word, known_part
+
+    # In a here-document, the quotes of a log or a manifest do not have to match.
+    body = _REFERENCE.sub(r"${\1}", command).replace("`", " ").replace("\\", " ")
+    script = f"{assignments}\nexpand <<EPSTRESS\n{body}\nEPSTRESS"
+    found: list[Program] = []
+    if len(script) <= _MAX_SCRIPT_CHARS:
+        with contextlib.suppress(BadInput):
+            follow(
+                Word(script, ""), Context(Files(None), work_left=_MAX_WORK), State(), found.append
+            )
+    if found and found[-1].stdin:
+        return known_part(found[-1].stdin.text, instead="$")
+    return re.sub(r"\$[{(]*\w*", "$", command)
 
 
 def _json_around(lines: Sequence[bytes], index: int) -> bytes:

@@ -52,9 +52,9 @@ _SPELLINGS = {
     "deepep": "enable_deepep_moe",
     "two_batch": "enable_two_batch_overlap enable_dbo",
 }
-_KEYS = {spelling: key for key, spellings in _SPELLINGS.items() for spelling in spellings.split()}
-_SWITCHES = ("dp_attention", "deepep", "two_batch")
-_WORDS = ("model", "exchange", "deepep_mode")
+KEYS = {spelling: key for key, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+SWITCHES = ("dp_attention", "deepep", "two_batch")
+WORDS = ("model", "exchange", "deepep_mode")
 _WORD = re.compile(r"[\w./-]{1,300}|[$]")
 _NUMBER = re.compile(r"(\d{1,9})([kK]?)")
 
@@ -101,7 +101,7 @@ class JobSettings:
                 # In a sentence, the word after `vllm serve` is not a model.
                 if re.search(r"[/\d]", after):
                     self.settings.setdefault("model", Setting(after, origin))
-            elif key := _KEYS.get(word.lstrip("-").replace("-", "_").lower().rpartition(".")[2]):
+            elif key := KEYS.get(word.lstrip("-").replace("-", "_").lower().rpartition(".")[2]):
                 is_a_word = word.isalpha() and key != "world" and f"{word}=" not in text
                 if not (is_a_word and f"'{word}':" not in text) and (
                     word != "size" or before == "world"
@@ -149,15 +149,15 @@ class JobSettings:
         return max(self.number("attention_dp") or 1, before_1_0 or 1)
 
     def _set(self, key: str, value: str, origin: str, per_rank: bool) -> None:
-        if key in _SWITCHES:
+        if key in SWITCHES:
             if value.lower() == "false":
                 return
             value = "true"
-        elif key in _WORDS:
+        elif key in WORDS:
             if value.lower() in ("", "none", "$") or value.startswith("-"):
                 return
-        elif (number := _NUMBER.fullmatch(value.rstrip("."))) and int(number[1]):
-            value = str(int(number[1]) * {"": 1, "k": 1000, "K": 1024}[number[2]])
+        elif number := number_in(value.rstrip(".")):
+            value = str(number)
         else:
             return
         if key == "attention_dp" and value != "1":
@@ -166,6 +166,12 @@ class JobSettings:
         # A process has communicators of several sizes, and the largest is the world.
         if key not in self.settings or (key == "world" and int(value) > int(self.text(key))):
             self.settings[key] = Setting(value, origin, per_rank)
+
+
+def number_in(text: str) -> int | None:
+    """As vLLM reads it: `8k` is 8000, and `8K` is 8192."""
+    found = _NUMBER.fullmatch(text)
+    return int(found[1]) * {"": 1, "k": 1000, "K": 1024}[found[2]] if found else None
 
 
 def gives_settings(line: str) -> bool:

@@ -80,7 +80,7 @@ def _unpickle(data: bytes) -> Any:
     is_a_name: dict[Any, bool] = {}
     before = ""
     for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
-        if count > _MAX_OPCODES or (opcode.name in _STORES and argument > _MAX_OPCODES):
+        if count > _MAX_OPCODES or (opcode.name in _STORES and (argument or 0) > _MAX_OPCODES):
             raise ValueError("it holds much more than a few tensors")
         if opcode.name in (*_STORES, "MEMOIZE"):
             is_a_name[len(is_a_name) if argument is None else argument] = before in _NAMES

@@ -74,6 +74,7 @@ def _weights(scenario: Scenario, rng: np.random.Generator) -> NDArray[np.float64
         return np.ones(count)
     if isinstance(spec, routing.Zipf):
         return np.maximum((rng.permutation(count) + 1.0) ** -spec.alpha, _COLD)
+    assert not isinstance(spec, routing.Recorded)
     owner = np.arange(count) // scenario.experts_per_rank
     if isinstance(spec, routing.HotExperts):
         listed = spec.experts

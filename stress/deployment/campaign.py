@@ -1,0 +1,47 @@
+"""A campaign around a launch's scenario: its shapes stay, and load and faults are drawn."""
+
+from dataclasses import replace
+from typing import Any
+
+from stress.deployment.draft import Draft
+from stress.deployment.scenario_values import ScenarioValue
+
+_LAYERS = 4
+_ROUTINGS: tuple[dict[str, Any], ...] = (
+    {"kind": "uniform"},
+    {"kind": "hot_experts", "experts": 4},
+    {"kind": "hot_rank"},
+    {"kind": "moving_hotspot"},
+)
+_BATCHES = {"full": 3, "ragged": 3, "one_empty": 2, "one_full": 1, "single": 1}
+_FAULTS = {
+    "none": 12,
+    "delay": {"weight": 3, "duration": {"min": "1ms", "max": "1s"}},
+    "pause": {"kind": "freeze", "weight": 2, "duration": {"min": "100ms", "max": "5s"}},
+    "sm_contention": {"weight": 2, "duration": {"min": "1ms", "max": "500ms"}},
+    "kill": 2,
+    "freeze": 1,
+    "hang": 1,
+    "skip": 1,
+    "corrupt": 1,
+}
+
+
+def campaign_draft(scenario: Draft) -> Draft:
+    values = dict(scenario.values)
+    routing = values["workload.routing"].value
+    groups = {key: value for key, value in routing.items() if key == "group_limited"}
+    values["model.layers"] = ScenarioValue(_LAYERS, "enough to reuse each buffer, for more trials")
+    values["soak.duration"] = ScenarioValue("1h")
+    values["soak.vary.workload.steps"] = ScenarioValue({"min": 50, "max": 2000})
+    values["soak.vary.workload.routing"] = ScenarioValue(
+        [routing, *(r | groups for r in _ROUTINGS)]
+    )
+    if rate := values.get("workload.requests.rate"):
+        rates = [float(f"{rate.value * share:.2g}") for share in (0.02, 0.25, 1)]
+        why = "from mostly idle ranks to full batches"
+        values["soak.vary.workload.requests.rate"] = ScenarioValue(rates, why)
+    else:
+        values["soak.batches"] = ScenarioValue(_BATCHES, "by weight, against the capacity")
+    values["soak.faults"] = ScenarioValue(_FAULTS, "by weight. A lethal one must be contained")
+    return replace(scenario, values=values)
