@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from stress.errors import CannotStart
 from stress.launch.agent import Agent
+from stress.launch.gpu_order import remember_gpu_order
 from stress.launch.heap import one_heap_on_nodes
 from stress.launch.hosts import CPU_SHARE, Host, flaw, gpus_needed, listed, live_hosts, named
 from stress.scenario.schema import Scenario
@@ -50,7 +51,7 @@ def place(scenario: Scenario, embedded: bool, check: Callable[[], None]) -> Plac
     pinned = _await_named_hosts(scenario, end_s, check)
     bundles = _bundles(scenario, pinned, live_hosts())
     job_env = ray.get_runtime_context().runtime_env.get("env_vars", {})
-    env = _NOT_NICED | one_heap_on_nodes(job_env)
+    env = _NOT_NICED | one_heap_on_nodes(job_env) | remember_gpu_order(job_env)
     placement = Placement([], _reserve(bundles, topology, pinned))
     try:
         while not placement.group.wait(_LOOK_S):
