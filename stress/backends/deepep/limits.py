@@ -21,6 +21,9 @@ _INTERNODE_SMS = range(4, 57)
 _MAX_DISPATCH_ROW_BYTES = 2 * (8192 - 8)
 # What DeepEP reserves beside each row for indices, weights, scales and its source.
 _NVL_EXTRA_BYTES, _RDMA_EXTRA_BYTES = 2056, 2072
+_COMBINE_FORWARDER_WARPS = 24
+# Whether it is broken, what it asks, and the fix.
+_Rule = tuple[bool, str, str]
 
 
 def violations(scenario: Scenario) -> Iterator[Violation]:
@@ -65,7 +68,7 @@ def buffer_bytes(scenario: Scenario) -> tuple[int, int]:
     for config in _configs(scenario).values():
         channels = config.num_sms // 2
         nvl_rows = channels * min(ranks, NVLINK_RANKS) * config.num_max_nvl_chunked_recv_tokens
-        rdma_rows = 2 * channels * nodes * config.num_max_rdma_chunked_recv_tokens
+        rdma_rows = 2 * channels * nodes * config.rdma_ring_tokens
         nvl_bytes = max(nvl_bytes, nvl_rows * (row_bytes + _NVL_EXTRA_BYTES))
         rdma_bytes = max(rdma_bytes, rdma_rows * (row_bytes + _RDMA_EXTRA_BYTES))
     return nvl_bytes, rdma_bytes
@@ -81,6 +84,7 @@ def _configs(scenario: Scenario) -> dict[str, ChunkConfig]:
         num_max_nvl_chunked_recv_tokens=next(
             (n for r, n in sizes if scenario.topology.ranks <= r), 720
         ),
+        num_max_rdma_chunked_send_tokens=8,
         num_max_rdma_chunked_recv_tokens=128,
     )
     return {name: given or recommended for name, given in options.deepep_config}
@@ -153,14 +157,52 @@ def _chunks(scenario: Scenario) -> Iterator[Violation]:
     for name, config in scenario.options.deepep_config:
         if config is None:
             continue
+        rules = _rules_of_any_config(config)
+        if name == "normal_combine" and nodes > 1:
+            rules += _rules_of_combine(config, nodes)
         field = f"backend_options.deepep_config.{name}"
-        nvl_recv = config.num_max_nvl_chunked_recv_tokens
-        if config.num_max_nvl_chunked_send_tokens >= nvl_recv:
-            message = "the NVLink send chunk must be smaller than the receive chunk"
-            yield Violation("chunk_config", field, message, "send fewer tokens at once")
-        if config.num_max_rdma_chunked_send_tokens > config.num_max_rdma_chunked_recv_tokens // 2:
-            message = "the RDMA send chunk must be at most half the receive chunk"
-            yield Violation("chunk_config", field, message, "send fewer tokens at once")
-        if name == "normal_combine" and nvl_recv % nodes:
-            message = f"the NVLink receive chunk must divide among {nodes} nodes"
-            yield Violation("chunk_config", field, message, f"use {nvl_recv + -nvl_recv % nodes}")
+        for broken, message, fix in rules:
+            if broken:
+                yield Violation("chunk_config", field, message, fix)
+
+
+def _rules_of_any_config(config: ChunkConfig) -> list[_Rule]:
+    return [
+        (
+            config.num_max_nvl_chunked_send_tokens >= config.num_max_nvl_chunked_recv_tokens,
+            "the NVLink send chunk must be smaller than the receive chunk",
+            "send fewer tokens at once",
+        ),
+        (
+            config.num_max_rdma_chunked_send_tokens > config.rdma_ring_tokens // 2,
+            "the RDMA send chunk must be smaller than the receive chunk",
+            "send fewer tokens at once",
+        ),
+    ]
+
+
+def _rules_of_combine(config: ChunkConfig, nodes: int) -> list[_Rule]:
+    """Across nodes, each node has a share of the NVLink ring, and warps that forward from it."""
+    nvl_recv = config.num_max_nvl_chunked_recv_tokens
+    nvl_send = config.num_max_nvl_chunked_send_tokens
+    rdma_send = config.num_max_rdma_chunked_send_tokens
+    warps = max(_COMBINE_FORWARDER_WARPS // nodes, 1)
+    least_share = max(rdma_send + 1, nvl_send + warps)
+    return [
+        (
+            nvl_recv % nodes != 0,
+            f"the NVLink receive chunk must divide among {nodes} nodes",
+            f"use {nvl_recv + -nvl_recv % nodes}",
+        ),
+        (
+            rdma_send < warps,
+            f"on {nodes} nodes, the RDMA send chunk needs a token for each of {warps} warps",
+            f"set num_max_rdma_chunked_send_tokens to {warps} or more",
+        ),
+        (
+            nvl_recv // nodes < least_share,
+            f"each of {nodes} nodes has {nvl_recv // nodes} tokens of the NVLink receive chunk, "
+            f"and these send chunks need {least_share}",
+            f"set num_max_nvl_chunked_recv_tokens to {least_share * nodes} or more",
+        ),
+    ]

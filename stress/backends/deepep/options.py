@@ -18,6 +18,12 @@ class ChunkConfig(Section):
     num_max_rdma_chunked_send_tokens: Count = 6
     num_max_rdma_chunked_recv_tokens: Count = 256
 
+    @property
+    def rdma_ring_tokens(self) -> int:
+        """DeepEP rounds the RDMA receive chunk up to a multiple of the send chunk."""
+        receive = self.num_max_rdma_chunked_recv_tokens
+        return receive + -receive % self.num_max_rdma_chunked_send_tokens
+
 
 class ChunkConfigs(Section):
     """The layout of SGLang's `--deepep-config`. What is left out is DeepEP's recommendation."""
