@@ -116,3 +116,9 @@ def rail_peers(scenario: Scenario, rank: int) -> list[int]:
     """The ranks that have the same local index as this one, on the other nodes."""
     size, ranks = scenario.topology.ranks_per_node, scenario.topology.ranks
     return [peer for peer in range(rank % size, ranks, size) if peer != rank]
+
+
+def engine_capacity(scenario: Scenario) -> int | None:
+    """The tokens per rank that the scheduler's engine makes a buffer for, if it has a rule."""
+    has_rule = scenario.workload.requests is not None and scenario.scheduler.buffer_holds_a_chunk
+    return scenario.sizes.prefill_chunk if has_rule else None

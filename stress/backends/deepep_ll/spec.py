@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from stress.backends.deepep_common.v1_spec import V1Options, V1Spec
 from stress.backends.deepep_ll import limits
+from stress.backends.spec import engine_capacity
 from stress.backends.violation import Violation
 
 if TYPE_CHECKING:
@@ -47,6 +48,9 @@ class LowLatencySpec(LowLatencyBufferSpec):
 
     def limits(self, scenario: Scenario) -> Iterable[Violation]:
         return limits.violations(scenario)
+
+    def default_capacity(self, scenario: Scenario) -> int | None:
+        return engine_capacity(scenario)
 
     def enforces_capacity(self, prefill: bool) -> bool:
         return True

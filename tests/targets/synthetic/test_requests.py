@@ -12,6 +12,7 @@ from tests.targets.synthetic.shapes import only_requests, planned, run_builtin, 
 
 CASES = {
     "vllm": {},
+    "vllm-0.36": {"workload": {"scheduler": {"preset": "vllm-0.36", "graph_buckets": [8]}}},
     "sglang-groups-allgather": {
         "route": "allgather",
         "model": {"attention": "gqa", "dtype": "fp8"},

@@ -87,8 +87,7 @@ class Loop:
         self._injector.attach(exchange.setup.device, work.flush, work.drain, _oversend(exchange))
         serving = None
         if serves:
-            size = scenario.scheduler.attention_tp
-            sync = StepSync(library.setup, size, group_timeout_s(scenario))
+            sync = StepSync(library.setup, scenario.scheduler, group_timeout_s(scenario))
             serving = Serving(scenario, library, work, self._injector, sync)
         work.mark_stage(at.stage_exit(Stage.INIT))
         return exchange, work, serving

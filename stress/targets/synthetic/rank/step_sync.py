@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from stress.backends.collective.direct import pose_as_host
 from stress.backends.protocol import Setup
+from stress.scenario.serving import Scheduler
 from stress.traffic.plan import Step
 
 
@@ -15,8 +16,10 @@ class BatchMismatch(Exception):
 
 
 class StepSync:
-    def __init__(self, setup: Setup, attention_tp: int, timeout_s: float) -> None:
+    def __init__(self, setup: Setup, scheduler: Scheduler, timeout_s: float) -> None:
+        attention_tp = scheduler.attention_tp
         self._rank, self._size = setup.rank, attention_tp
+        self._by_all_reduce = scheduler.syncs_by_all_reduce
         if not dist.is_initialized():
             setup.join("gloo")
         timeout = timedelta(seconds=timeout_s)
@@ -35,8 +38,12 @@ class StepSync:
             for batch, padded in zip(step.batches, step.padded, strict=True)
         ]
         planned = torch.tensor(by_group).repeat_interleave(self._size, dim=0)
-        said = torch.empty_like(planned)
-        dist.all_gather(list(said), planned[self._rank], self._everyone)
+        said = torch.zeros_like(planned)
+        if self._by_all_reduce:
+            said[self._rank] = planned[self._rank]
+            dist.all_reduce(said, group=self._everyone)
+        else:
+            dist.all_gather(list(said), planned[self._rank], self._everyone)
         for rank in (said != planned).any(dim=1).nonzero()[:1, 0].tolist():
             raise BatchMismatch(
                 f"rank {rank} has step, tokens, requests, prefills and padded tokens "
