@@ -66,8 +66,9 @@ STEPS = (
         "timeout",
         "DeepEP times out on a frozen rank, given as host, GPU and NIC",
         lambda result: names_devices(result) and "ep_timeout" in result["consequences"],
+        # That outlasts SGLang's build, and the wait ends as soon as DeepEP gives up.
         settings=fault(
-            "{kind: freeze, rank: 12, step: 5}", "{culprit: {rank: 12}}", "deadlines.linger=130s"
+            "{kind: freeze, rank: 12, step: 5}", "{culprit: {rank: 12}}", "deadlines.linger=21m"
         ),
     ),
     Step(

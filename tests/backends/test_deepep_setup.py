@@ -1,15 +1,21 @@
 """What is asked of each kind of DeepEP install. The stand-ins here only have signatures."""
 
+import importlib
 import os
 import sys
 import threading
-import types
 
 import pytest
 
-from stress.backends.deepep_common import install
+from stress.backends.deepep_common import distributions, install
 from stress.backends.deepep_common.nvshmem_start import shared_start
 from stress.errors import CannotStart
+from tests.running import scenario
+
+V1_SCENARIOS = [
+    (scenario(backend=name), scenario(backend=name, backend_options={"compiled_timeout": "20s"}))
+    for name in ("deepep", "deepep-ll", "deepep-auto")
+]
 
 
 def constructor_of_1_2_1(self, group, allow_mnnvl=False):
@@ -27,23 +33,90 @@ def test_an_option_that_the_release_lacks_is_refused_by_name():
         install.given(constructor_of_1_2_1, {"enable_shrink": True}, "enable_shrink")
 
 
-def test_v1_is_refused_for_the_elastic_buffer(monkeypatch):
-    monkeypatch.setitem(sys.modules, "deep_ep", types.SimpleNamespace(Buffer=object))
-    assert install.load("Buffer").Buffer is object
-    with pytest.raises(CannotStart, match="no ElasticBuffer: install DeepEP 2"):
-        install.load("ElasticBuffer")
+@pytest.fixture
+def image(monkeypatch, tmp_path):
+    """Adds a distribution, and maybe its module, to a Python that has no other DeepEP."""
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    for module in distributions.PROVIDERS:
+        # So that the stand-ins are forgotten afterwards.
+        monkeypatch.setitem(sys.modules, module, None)
+        del sys.modules[module]
+
+    def add(distribution, module=None, classes="", requires=""):
+        record = tmp_path / f"{distribution.replace('-', '_')}-0.1.dist-info"
+        record.mkdir()
+        (record / "METADATA").write_text(f"Name: {distribution}\nVersion: 0.1\n{requires}")
+        if module:
+            source = "".join(f"class {name}: ...\n" for name in classes.split())
+            (tmp_path / f"{module}.py").write_text(source)
+        importlib.invalidate_caches()
+
+    distributions.v1_timeout_s.cache_clear()
+    yield add
+    distributions.v1_timeout_s.cache_clear()
 
 
-def test_sglangs_build_is_refused_under_another_torch(monkeypatch, tmp_path):
-    record = tmp_path / "sgl_deep_ep-0.1.1.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text(
-        "Name: sgl-deep-ep\nVersion: 0.1.1\nRequires-Dist: torch==1.0\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(sys.modules, "deep_ep", types.SimpleNamespace(Buffer=object))
-    with pytest.raises(CannotStart, match=r"sgl-deep-ep 0\.1\.1.* built for torch 1\.0"):
-        install.load("Buffer")
+V1, V2 = ("deep_ep", "deep_ep", "Buffer"), ("deep_ep", "deep_ep", "Buffer ElasticBuffer")
+V25, SGLANG_V25 = ("deep_ep", "deep_ep", "EPBuffer"), ("sgl-deep-ep-v25", "deep_ep_v25", "EPBuffer")
+
+
+@pytest.mark.parametrize(
+    ("installed", "module", "due"),
+    [
+        ([V2], None, "deep_ep.ElasticBuffer"),
+        ([V25], None, "deep_ep.EPBuffer"),
+        ([SGLANG_V25], None, "deep_ep_v25.EPBuffer"),
+        ([V1, SGLANG_V25], None, "deep_ep_v25.EPBuffer"),
+        ([V2, SGLANG_V25], None, "deep_ep.ElasticBuffer"),
+        ([V2, SGLANG_V25], "deep_ep_v25", "deep_ep_v25.EPBuffer"),
+    ],
+)
+def test_v2_is_found_under_each_of_its_names(image, installed, module, due):
+    for distribution in installed:
+        image(*distribution)
+    deep_ep, buffer = install.load_v2(module)
+    assert f"{deep_ep.__name__}.{buffer.__name__}" == due
+    (recorded,) = install.versions(deep_ep.__name__)
+    assert (recorded == "sgl-deep-ep-v25") == due.startswith("deep_ep_v25")
+
+
+def test_v1_is_refused_for_v2_and_so_is_a_module_that_is_not_there(image):
+    image(*V1)
+    assert install.load_v1().Buffer
+    with pytest.raises(CannotStart, match="no ElasticBuffer or EPBuffer: install DeepEP 2"):
+        install.load_v2(None)
+    with pytest.raises(CannotStart, match="deep_ep_v25 cannot be imported"):
+        install.load_v2("deep_ep_v25")
+
+
+def test_2_5_is_refused_for_v1(image):
+    image(*V25)
+    with pytest.raises(CannotStart, match="has no Buffer"):
+        install.load_v1()
+
+
+@pytest.mark.parametrize("build", [("sgl-deep-ep", "deep_ep", "ElasticBuffer"), SGLANG_V25])
+def test_sglangs_builds_are_refused_under_another_torch(image, build):
+    image(*build, requires="Requires-Dist: torch==1.0")
+    with pytest.raises(CannotStart, match=rf"{build[0]} 0\.1 is built for torch 1\.0"):
+        install.load_v2(None)
+
+
+@pytest.mark.parametrize(
+    ("installed", "due_s"),
+    [("deep_ep", 100), ("sgl-deep-ep", 1000), ("deep_ep sglang", 1000), ("", 1000)],
+)
+def test_v1s_timeout_goes_by_the_distribution_unless_it_is_given(image, installed, due_s):
+    for distribution in installed.split():
+        image(distribution)
+    for made, patched in V1_SCENARIOS:
+        assert (made.library_timeout_s, patched.library_timeout_s) == (due_s, 20)
+
+
+def test_v2s_timeout_outlasts_a_rank_that_is_still_compiling():
+    assert scenario(backend="deepep-v2").library_timeout_s == 305
+    deadlines = {"warmup": "10s", "step": "40s"}
+    assert scenario(backend="deepep-v2", deadlines=deadlines).library_timeout_s == 45
 
 
 def test_nvshmem_starts_take_turns_and_leave_only_what_was_there(tmp_path):

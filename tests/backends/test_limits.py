@@ -6,6 +6,7 @@ from stress.scenario.loading import parse_scenario
 
 BASE = "model: {preset: deepseek-v3}\ntopology: {nodes: 2, ranks_per_node: 8}"
 COMBINE = "backend_options.deepep_config.normal_combine"
+FOUR_RANKS_OF_512 = "topology.ranks_per_node=2 model.num_experts=2048"
 
 
 def scenario(backend, changes=""):
@@ -44,9 +45,11 @@ def scenario(backend, changes=""):
         ("deepep", "backend_options.num_nvl_bytes=1000000001", "buffer_alignment"),
         ("deepep", "backend_options.num_rdma_bytes=1MiB", "buffer_too_small"),
         ("deepep", "topology.nodes=1 backend_options.num_rdma_bytes=1GiB", "buffer_unused"),
-        ("deepep", f"{COMBINE}.num_max_nvl_chunked_recv_tokens=255", "chunk_config"),
-        ("deepep", f"{COMBINE}.num_max_rdma_chunked_send_tokens=129", "chunk_config"),
-        ("deepep", f"{COMBINE}.num_sms=24", "num_sms"),
+        (
+            "deepep",
+            f"{COMBINE}.num_sms=24 {COMBINE}.num_max_rdma_chunked_send_tokens=12",
+            "num_sms",
+        ),
         ("deepep", "env.NVSHMEM_IBGDA_NUM_RC_PER_PE=4", "overwritten_setting"),
         ("deepep", "topology.nodes=1 env.NVSHMEM_IBGDA_NUM_RC_PER_PE=4", ""),
         ("deepep-ll", "topology.nodes=9", "experts_per_rank"),
@@ -65,6 +68,8 @@ def scenario(backend, changes=""):
         ("deepep-ll", "env.NVSHMEM_DISABLE_MNNVL=0 backend_options.allow_mnnvl=true", ""),
         ("deepep-v2", "model.hidden=2880", "hidden"),
         ("deepep-v2", "model.num_experts=2064", "num_experts"),
+        ("deepep-v2", FOUR_RANKS_OF_512, "num_experts"),
+        ("deepep-v2", f"{FOUR_RANKS_OF_512} backend_options.module=deep_ep_v25", ""),
         ("deepep-v2", "topology.nodes=64 model.num_experts=512", "rank_count"),
         ("deepep-v2", "workload.cuda_graph=true backend_options.do_cpu_sync=true", "capture"),
         ("deepep-v2", "workload.tokens_per_rank=131072", "gpu_memory"),
@@ -72,6 +77,41 @@ def scenario(backend, changes=""):
 )
 def test_each_limit_is_predicted_on_its_wrong_side_only(backend, changes, limits):
     assert [violation.limit for violation in predict(scenario(backend, changes))] == limits.split()
+
+
+@pytest.mark.parametrize(
+    ("call", "nodes", "chunks", "fix"),
+    [
+        # DeepEP's own recommendations.
+        ("combine", 2, (4, 288, 12, 128), None),
+        ("combine", 3, (1, 288, 8, 128), None),
+        ("combine", 16, (1, 560, 8, 128), None),
+        # The defaults of its `Config`.
+        ("combine", 1, (6, 256, 6, 256), None),
+        ("combine", 2, (6, 256, 6, 256), "rdma_chunked_send_tokens to 12"),
+        ("combine", 3, (6, 288, 7, 256), "rdma_chunked_send_tokens to 8"),
+        ("combine", 4, (6, 256, 6, 256), None),
+        ("dispatch", 2, (6, 256, 6, 256), None),
+        ("combine", 2, (4, 255, 12, 128), "use 256"),
+        ("combine", 2, (4, 64, 31, 128), None),
+        ("combine", 2, (4, 64, 32, 128), "nvl_chunked_recv_tokens to 66"),
+        ("combine", 2, (20, 64, 12, 128), None),
+        ("combine", 2, (21, 64, 12, 128), "nvl_chunked_recv_tokens to 66"),
+        # The RDMA receive chunk is first rounded up, here to 254.
+        ("dispatch", 2, (6, 256, 127, 128), None),
+        ("dispatch", 2, (6, 256, 128, 128), "send fewer"),
+        ("dispatch", 1, (256, 256, 6, 128), "send fewer"),
+    ],
+)
+def test_chunks_are_held_to_deepeps_assertions(call, nodes, chunks, fix):
+    keys = [f"{path}_chunked_{way}" for path in ("nvl", "rdma") for way in ("send", "recv")]
+    changes = [
+        f"backend_options.deepep_config.normal_{call}.num_max_{key}_tokens={tokens}"
+        for key, tokens in zip(keys, chunks, strict=True)
+    ]
+    made = scenario("deepep", f"topology.nodes={nodes} model.num_experts=384 {' '.join(changes)}")
+    fixes = [one.fix for one in predict(made) if one.limit == "chunk_config"]
+    assert [fix in said for said in fixes] == [True] if fix else not fixes
 
 
 def test_the_fix_makes_256_experts_fit_72_ranks():

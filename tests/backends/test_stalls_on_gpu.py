@@ -56,7 +56,7 @@ def test_lingering_records_the_librarys_timeout_and_the_launch_failure(run, back
     changes = on_gpu(
         backend, backend_options=options, faults=faults, topology={"ranks_per_node": 2}
     )
-    result = run(**changes, deadlines={"step": DEADLINE_S, "linger": "150s"})
+    result = run(**changes, deadlines={"step": DEADLINE_S, "linger": "21m"})
     assert_named_in_time(result, 1, (3, 0, "dispatch"))
     messages = [row["message"] for row in result.rows("failures", rank=0, first=False)]
     timeout = next(

@@ -16,7 +16,7 @@ class Normal(Exchange):
     def __init__(self, setup: Setup, connect: bool = True) -> None:
         """Without `connect`, the caller makes `buffer` from `buffer_arguments`."""
         super().__init__(setup)
-        self._deep_ep = install.load("Buffer")
+        self._deep_ep = install.load_v1()
         buffer, options = self._deep_ep.Buffer, setup.options
         self._internode = setup.num_ranks > NVLINK_RANKS
         self._async = options["async_finish"]

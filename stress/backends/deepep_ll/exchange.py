@@ -26,7 +26,7 @@ class LowLatency(Exchange):
         if (setup.share_gpus or setup.num_ranks == 1) and not setup.soft_nic:
             # All peers are on this GPU, and the host may have no NIC to initialise.
             install.default_environment({"NVSHMEM_REMOTE_TRANSPORT": "none"})
-        self._deep_ep = install.load("Buffer")
+        self._deep_ep = install.load_v1()
         buffer, options = self._deep_ep.Buffer, setup.options
         given = install.given(buffer.__init__, options, *_CONSTRUCTOR_OPTIONS)
         hooked = options["return_recv_hook"]

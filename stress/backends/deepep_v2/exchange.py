@@ -1,4 +1,4 @@
-"""`deepep-v2`: `ElasticBuffer`, which runs over NCCL's device API."""
+"""`deepep-v2`: `ElasticBuffer`, or from 2.5 `EPBuffer`, which runs over NCCL's device API."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,6 +8,7 @@ import torch
 
 from stress.backends.collective.direct import nccl_versions
 from stress.backends.deepep_common import install
+from stress.backends.deepep_v2.sm_count import agreed_num_sms
 from stress.backends.protocol import Batch, Exchange, Received, Setup
 
 _CONSTRUCTOR_OPTIONS = (
@@ -22,7 +23,7 @@ _CONSTRUCTOR_OPTIONS = (
 # All peers are on this GPU: there is no NIC to use and no NVLink speed to size the SM count by.
 _ONE_GPU_ENV = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "EP_DISABLE_GIN": "1", "NCCL_NVLS_ENABLE": "0"}
 _ONE_GPU_OPTIONS = {"allow_hybrid_mode": False, "num_sms": 16}
-# DeepEP would size the SM count by the speed of a NIC that `ibstat` does not list.
+# The soft NIC has no rate to size the SM count by.
 _SOFT_NIC_OPTIONS = {"num_sms": 16}
 
 
@@ -37,8 +38,7 @@ class Elastic(Exchange):
             install.default_environment(_ONE_GPU_ENV)
             defaults = _ONE_GPU_OPTIONS
         options |= {name: value for name, value in defaults.items() if options[name] is None}
-        self._deep_ep = install.load("ElasticBuffer")
-        buffer = self._deep_ep.ElasticBuffer
+        self._deep_ep, buffer = install.load_v2(options["module"])
         given = install.given(buffer.__init__, options, *_CONSTRUCTOR_OPTIONS)
         self._sizes = install.given(buffer.dispatch, options, "num_sms", "num_qps")
         self._async, self._cpu_sync = options["async_with_compute_stream"], options["do_cpu_sync"]
@@ -59,6 +59,9 @@ class Elastic(Exchange):
         if setup.soft_nic:
             # On Gloo, DeepEP does not wait for its last barrier.
             torch.distributed.barrier(group)
+        if options["num_sms"] is None:
+            nvlink_gbs = self._deep_ep.utils.envs.get_nvlink_gbs()
+            self._sizes["num_sms"] = agreed_num_sms(self._buffer, nvlink_gbs, setup, group)
 
     def dispatch(self, batch: Batch) -> Callable[[], Received]:
         x, indices, weights, handle, event = self._buffer.dispatch(
@@ -87,7 +90,7 @@ class Elastic(Exchange):
         return lambda: self._after(event, combined)
 
     def versions(self) -> Mapping[str, str]:
-        return {**install.versions(), **nccl_versions()}
+        return {**install.versions(self._deep_ep.__name__), **nccl_versions()}
 
     def _arguments(self) -> dict[str, Any]:
         return {**self._sizes, "async_with_compute_stream": self._async}

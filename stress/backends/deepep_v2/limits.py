@@ -29,7 +29,8 @@ def violations(scenario: Scenario) -> Iterator[Violation]:
     yield from common.hidden_multiple_of(scenario, 256)
     yield from common.experts_divide(scenario)
     yield from common.experts_at_most(scenario.model.physical_experts, 2048, "in all")
-    yield from common.experts_at_most(scenario.experts_per_rank, 256, "on a rank")
+    most_on_a_rank = 512 if options.module == "deep_ep_v25" else 256
+    yield from common.experts_at_most(scenario.experts_per_rank, most_on_a_rank, "on a rank")
     yield from common.topk_at_most(scenario, 32)
     yield from common.tokens_fit(scenario)
     if (

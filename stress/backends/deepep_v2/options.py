@@ -1,6 +1,6 @@
 """The `backend_options` of V2's `ElasticBuffer`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -8,6 +8,8 @@ from stress.fields.units import Bytes, Count, Index, Seconds, Section
 
 
 class ElasticOptions(Section):
+    # For an image that has both. SGLang's build of DeepEP 2.5 imports as `deep_ep_v25`.
+    module: Literal["deep_ep", "deep_ep_v25"] | None = None
     num_sms: Count | None = None
     num_qps: Count | None = None
     num_allocated_qps: Count | None = None

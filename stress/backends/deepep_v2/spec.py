@@ -8,21 +8,19 @@ from typing import TYPE_CHECKING
 
 from stress.backends.deepep_v2 import limits
 from stress.backends.deepep_v2.options import ElasticOptions
-from stress.backends.spec import BackendSpec, rail_peers
+from stress.backends.spec import BackendSpec, engine_capacity, rail_peers
 from stress.backends.violation import Violation
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario
 
-# The same timeout holds in warm-up, where ranks take different times to compile their kernels.
-_MIN_TIMEOUT_S = 30.0
+_MARGIN_S = 5.0
 
 
 class ElasticSpec(BackendSpec):
-    summary = "DeepEP V2 ElasticBuffer"
+    summary = "DeepEP V2 ElasticBuffer, or EPBuffer from 2.5"
     exchange = "stress.backends.deepep_v2.exchange:Elastic"
     options = ElasticOptions
-    packages = ("deep_ep",)
     needs_gpu = True
     uses_rdma = True
     soft_nic_library = "nccl"
@@ -31,8 +29,13 @@ class ElasticSpec(BackendSpec):
         return limits.violations(scenario)
 
     def timeout_s(self, scenario: Scenario) -> float:
+        """It is compiled in, and so holds in warm-up, where one rank may wait for another's JIT."""
         given: float | None = scenario.options.num_gpu_timeout_secs
-        return math.ceil(given or max(scenario.deadlines.step + 5, _MIN_TIMEOUT_S))
+        deadlines = scenario.deadlines
+        return math.ceil(given or max(deadlines.step, deadlines.warmup) + _MARGIN_S)
+
+    def default_capacity(self, scenario: Scenario) -> int | None:
+        return engine_capacity(scenario)
 
     def enforces_capacity(self, prefill: bool) -> bool:
         return True
