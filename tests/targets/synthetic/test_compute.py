@@ -28,7 +28,8 @@ def one_thread():
 
 
 def needs(package):
-    missing = not importlib.util.find_spec(package)
+    # Looking for vLLM's copy of DeepGEMM itself would import all of vLLM.
+    missing = not importlib.util.find_spec(libraries.module_of(package).partition(".")[0])
     return pytest.mark.skipif(missing, reason=f"needs the {package} package")
 
 

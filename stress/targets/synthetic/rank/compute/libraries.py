@@ -1,8 +1,9 @@
 """The optional providers: FlashInfer's attention, and DeepGEMM's FP8 GEMM and paged logits."""
 
-import importlib
+import importlib.util
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,15 +16,25 @@ from stress.targets.synthetic.rank.compute.metadata import Metadata
 PAGE_TOKENS = 64
 _BLOCK = 128
 _FP8_MAX = 448.0
+_MANTISSA_BITS = 2**23 - 1
 _WORKSPACE_BYTES = 2**28
 # DeepGEMM compiles a kernel for each shape, so every GEMM has one of these numbers of rows.
 GEMM_ROWS = (128, 1024)
 _INDEX_HEADS = 32
+# Four UE8M0 bytes, each a scale of 1.
+_UNIT_MX_SCALES = 0x7F7F7F7F
+_VLLM_DEEP_GEMM = "vllm.third_party.deep_gemm"
+
+
+def module_of(name: str) -> str:
+    """vLLM carries a copy of DeepGEMM, which it uses if none is installed."""
+    find = importlib.util.find_spec
+    return _VLLM_DEEP_GEMM if name == "deep_gemm" and not find(name) and find("vllm") else name
 
 
 def load(name: str) -> Any:
     try:
-        return importlib.import_module(name)
+        return importlib.import_module(module_of(name))
     except Exception as error:
         raise CannotStart(
             f"workload.compute needs {name}, which fails to load: {error!r}"
@@ -32,7 +43,7 @@ def load(name: str) -> Any:
 
 def versions(scenario: Scenario) -> dict[str, str]:
     names = scenario.compute.libraries
-    return {name: str(getattr(load(name), "__version__", "unknown")) for name in names}
+    return {module_of(name): str(getattr(load(name), "__version__", "unknown")) for name in names}
 
 
 class FlashInferCore:
@@ -119,9 +130,15 @@ class Indexer:
         self._metadata = metadata
         pages, device = cache_tokens // PAGE_TOKENS, metadata.device
         self.keys = torch.randn(pages, PAGE_TOKENS * _BLOCK, device=device).to(torch.float8_e4m3fn)
+        # Later releases have one call for FP8 and FP4. On SM100 it takes only MX scales.
+        self._is_unified = not hasattr(self._library, "fp8_paged_mqa_logits")
+        self._takes_mx = self._is_unified and torch.cuda.get_device_capability(device)[0] == 10
+        one, dtype = (_UNIT_MX_SCALES, torch.int32) if self._takes_mx else (1, torch.float32)
+        ones = partial(torch.full, fill_value=one, dtype=dtype, device=device)
         # A page holds its tokens' keys, and then a scale for each.
-        parts = self.keys, torch.ones(pages, PAGE_TOKENS, device=device)
+        parts = self.keys, ones((pages, PAGE_TOKENS))
         self._cache = torch.cat([part.view(torch.uint8) for part in parts], dim=1)
+        self._query_scales = ones((most_requests, 1, _INDEX_HEADS))
         queries = torch.randn(most_requests, 1, _INDEX_HEADS, _BLOCK, device=device)
         self.queries = queries.to(torch.float8_e4m3fn)
         self.weights = torch.rand(most_requests, _INDEX_HEADS, device=device)
@@ -131,21 +148,28 @@ class Indexer:
         library, count, lengths = self._library, len(contexts), lengths.view(-1, 1)
         pages = torch.arange(-(-contexts[0] // PAGE_TOKENS), dtype=torch.int32)
         table = self._metadata.place("index_pages", pages.to(lengths.device).repeat(count, 1))
+        # SM100 asks which request each row of queries belongs to.
+        owners = {"indices": self._metadata.ints("owners", range(count))} if self._takes_mx else {}
         schedule = library.get_paged_mqa_logits_metadata(
-            lengths, PAGE_TOKENS, library.get_num_sms()
+            lengths, PAGE_TOKENS, library.get_num_sms(), **owners
         )
-        logits: torch.Tensor = library.fp8_paged_mqa_logits(
-            self.queries[:count],
+        arguments = (
             self._cache.view(len(self._cache), PAGE_TOKENS, 1, -1),
             self.weights[:count],
             lengths,
             table,
             schedule,
             len(pages) * PAGE_TOKENS,
-            False,
         )
-        return logits
+        if self._is_unified:
+            queries = self.queries[:count], self._query_scales[:count] if self._takes_mx else None
+            logits = library.fp8_fp4_paged_mqa_logits(queries, *arguments, **owners)
+        else:
+            logits = library.fp8_paged_mqa_logits(self.queries[:count], *arguments, False)
+        return cast(torch.Tensor, logits)
 
 
 def _scales(peaks: torch.Tensor) -> torch.Tensor:
-    return peaks.clamp(min=1e-4) / _FP8_MAX
+    """Powers of two: SM100 keeps only a scale's exponent, and DeepGEMM traps on any other bit."""
+    exact = peaks.clamp(min=1e-4) / _FP8_MAX
+    return ((exact.view(torch.int32) + _MANTISSA_BITS) & ~_MANTISSA_BITS).view(torch.float32)
