@@ -1,6 +1,5 @@
 """A freshly forked rank: its output, its events, and what it does when its loop is over."""
 
-import contextlib
 import ctypes
 import faulthandler
 import json
@@ -8,12 +7,14 @@ import os
 import re
 import signal
 import sys
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
 from stress.errors import CannotStart
 from stress.markers.board import Board, Slot
+from stress.targets.synthetic.rank.bounded_wait import error_within
 from stress.targets.synthetic.rank.events import as_text, exception_event, storable_facts
 from stress.targets.synthetic.rank.job import DUMP_STACKS, Job
 from stress.targets.synthetic.rank.loop import Loop
@@ -23,6 +24,8 @@ _LINE_BUFFERED = 1
 _MAX_REASON_CHARACTERS = 2000
 _NO_REASON = "the back end cannot start, and gave no reason"
 _HOST_TIMEOUT = re.compile(r"DeepEP error: .*timeout|CPU wait exception")
+# V1's kernels count cycles, so on a slow clock they give up this much of a timeout after the host.
+_KERNEL_LAG, _LEAST_WAIT_S = 0.2, 2.0
 
 
 def main(job: Job, recipe: Recipe, rank: int, fds: list[int]) -> NoReturn:
@@ -44,7 +47,10 @@ def main(job: Job, recipe: Recipe, rank: int, fds: list[int]) -> NoReturn:
         if isinstance(error, CannotStart) and not board.slots[Slot.STARTED_STEPS]:
             send("cannot_start", {"message": as_text(error, _MAX_REASON_CHARACTERS) or _NO_REASON})
             _park()
-        last = _hear_the_gpu_out(error, board) if torch.cuda.is_initialized() else error
+        last = error
+        if torch.cuda.is_initialized():
+            board.slots[Slot.GPU_BYTES] = torch.cuda.memory_reserved()
+            last = hear_the_gpu_out(error, job.scenario.library_timeout_s)
         libc.fflush(None)
         send("exception", exception_event(error, last))
         _park()
@@ -70,23 +76,22 @@ def _capture_output(fd: int) -> ctypes.CDLL:
     return libc
 
 
-def _hear_the_gpu_out(error: BaseException, board: Board) -> BaseException:
-    """A kernel's `printf` comes out only at a sync. Returns the error to report."""
-    board.slots[Slot.GPU_BYTES] = torch.cuda.memory_reserved()
+def hear_the_gpu_out(error: BaseException, library_timeout_s: float | None) -> BaseException:
+    """A kernel's `printf` comes out only at a sync. Returns the error to report.
+
+    Some of V1's waits have no timeout, so a sync may never return.
+    """
+    sync = partial(torch.cuda.synchronize, torch.cuda.current_device())
     if _HOST_TIMEOUT.search(said := as_text(error)):
         # The kernel that the host gave up on is about to time out too, and says for whom.
         print(said.strip())
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError as later:
-            later.__suppress_context__ = True
+        if later := error_within(_KERNEL_LAG * (library_timeout_s or 0) + _LEAST_WAIT_S, sync):
             return later
     try:
         # A healthy stream may be blocked on a peer, and a sync would then hold the error back.
         torch.cuda.current_stream().query()
     except RuntimeError:
-        with contextlib.suppress(RuntimeError):
-            torch.cuda.synchronize()
+        error_within(_LEAST_WAIT_S, sync)
     return error
 
 
