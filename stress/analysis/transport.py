@@ -20,6 +20,8 @@ from stress.softnic.counters import Counters
 MIN_BYTES = 4 * 2**20
 # Shares of the bytes that were due: enough to have carried them, and too little to matter.
 _ENOUGH, _TRACE = 0.9, 0.1
+# A port also counts InfiniBand's headers: up to 76 bytes on each IPoIB packet of 2,044.
+_IPOIB_HEADERS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +113,11 @@ def _carrier(meters: Sequence[Meter], due: int, sockets: Sequence[str], nvlink: 
         return sum(meter.received_bytes.get(kind, 0) for meter in meters for kind in kinds)
 
     # An InfiniBand port counts the sockets that run over it, too.
-    seen = {"rdma": max(0, received("rdma") - received("ipoib")), "tcp": received(*sockets)}
+    most_by_rdma = max(0, received("rdma") - received("ipoib"))
+    least_by_rdma = max(0, most_by_rdma - int(_IPOIB_HEADERS * received("ipoib")))
+    # What may be headers is left out, unless it is so much that the rows could hide in it.
+    by_rdma = least_by_rdma if most_by_rdma < _ENOUGH * due else most_by_rdma
+    seen = {"rdma": by_rdma, "tcp": received(*sockets)}
     if nvlink:
         seen["nvlink"] = received("nvlink")
     amounts = ", ".join(f"{size(size_bytes)} by {name}" for name, size_bytes in seen.items())
@@ -120,7 +126,9 @@ def _carrier(meters: Sequence[Meter], due: int, sockets: Sequence[str], nvlink: 
     if due < MIN_BYTES:
         return Carrier(name="unknown", evidence=f"{evidence}, too little to tell")
     if any(meter.has_rdma and "rdma" not in meter.received_bytes for meter in meters):
-        return Carrier(name="unknown", evidence=f"{evidence}, and RDMA is not counted there")
+        advice = "in a pod, Linux shows RDMA counters only with hostNetwork or a device of its own"
+        evidence += f", and RDMA is not counted there ({advice})"
+        return Carrier(name="unknown", evidence=evidence)
     carriers = [name for name in seen if seen[name] > _TRACE * due]
     if len(carriers) == 1 and seen[carriers[0]] >= _ENOUGH * due:
         return Carrier(name=carriers[0], proved=True, evidence=evidence)

@@ -34,6 +34,11 @@ RDMA = {"rdma": 2, "socket": 0.001, "nvlink": 9}
         ({"has_rdma": False, "socket": 4}, "tcp"),
         # Sockets over InfiniBand move the port's counters too.
         ({"rdma": 4.1, "ipoib": 4}, "tcp"),
+        # It counts their headers as well, which at ten times the due bytes are more than a trace.
+        ({"rdma": 20.4, "ipoib": 20}, "tcp"),
+        ({"rdma": 20.74, "ipoib": 20}, "tcp"),
+        # Our rows, which might as well be the headers of another job's sockets.
+        ({"rdma": 102, "ipoib": 100}, "unknown"),
         # Another job's RDMA beside our sockets, or one rail of several that fell back.
         ({"rdma": 50, "socket": 4}, "unknown"),
         ({"rdma": 3.5, "socket": 0.5}, "unknown"),
@@ -44,6 +49,12 @@ RDMA = {"rdma": 2, "socket": 0.001, "nvlink": 9}
 )
 def test_each_host_must_have_seen_the_rows_arrive(other, expected):
     assert carrier(host(**RDMA), host(**other)) == expected
+
+
+def test_a_pod_with_no_counters_is_told_how_to_get_them():
+    observed = Observed([host(socket=0.001), host(socket=0.001)], np.full((4, 4), GB))
+    found = transport_of(DEEPEP, GPUS, observed)
+    assert not found.proved and "hostNetwork" in found.evidence
 
 
 def test_a_fallback_outranks_a_doubt():
