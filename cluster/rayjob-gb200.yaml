@@ -33,6 +33,8 @@ spec:
         - name: submitter
           image: registry.example/serving-epstress:candidate # CHANGE
   rayClusterSpec:
+    # The image's Ray. KubeRay goes by this to choose its health probes.
+    rayVersion: "2.61.0" # CHANGE
     headGroupSpec:
       # The head runs the driver and no ranks.
       rayStartParams: {num-cpus: "0", num-gpus: "0", disable-usage-stats: "true"}
@@ -48,6 +50,7 @@ spec:
                 - secretRef: {name: epstress-store} # CHANGE
               env:
                 - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+                - {name: RAY_USAGE_STATS_REPORT_URL, value: disabled}
               resources:
                 requests: {cpu: "4", memory: 16Gi}
                 limits: {memory: 16Gi}
@@ -60,10 +63,12 @@ spec:
         template:
           metadata:
             labels: {app.kubernetes.io/name: epstress-worker}
-            annotations:
-              # The same attachments as the serving pods: with SR-IOV, one for each NIC.
-              k8s.v1.cni.cncf.io/networks: rdma-network # CHANGE
           spec:
+            # Linux shows an RDMA device's counters only in that device's own network namespace,
+            # and with no counters the transport cannot be proved. With SR-IOV and rdma-cni in
+            # exclusive mode, use the serving pods' network attachments in place of these two lines.
+            hostNetwork: true
+            dnsPolicy: ClusterFirstWithHostNet
             resourceClaims:
               - {name: imex, resourceClaimTemplateName: epstress-imex}
             affinity:
