@@ -60,6 +60,7 @@ class Tree:
         self.port(name, "state", "4: ACTIVE" if up else "1: DOWN")
         self.port(name, "phys_state", "5: LinkUp" if up else "2: Polling")
         self.port(name, "rate", rate)
+        self.port(name, "counters/VL15_dropped", 0)
         self.port(name, "link_layer", "Ethernet" if roce else "InfiniBand")
         local = "fe80:0000:0000:0000:a288:c2ff:fe5b:03ec"
         mapped = "0000:0000:0000:0000:0000:ffff:c000:0201"

@@ -3,7 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from stress.analysis.known_versions import known_problems
 from stress.analysis.node_facts import Difference, differences, facts, size
+from stress.analysis.rdma_findings import FabricReport, report_on
+from stress.analysis.rdma_paths import RdmaSurvey
+from stress.analysis.wording import counted
 from stress.kinds import Verdict
 from stress.machine.gpus import Gpu
 from stress.machine.inventory import Inventory
@@ -13,6 +17,7 @@ ERROR, WARNING = "error", "warning"
 _SMALL_MEMLOCK_BYTES = 2**30
 _SMALL_SHM_BYTES = 2**30
 _BUSY_GPU_BYTES = 2 * 2**30
+_MAX_FABRIC_FINDINGS = 32
 _Remark = tuple[str, str]
 
 
@@ -32,6 +37,9 @@ class Checkup:
     """The hosts that gave no inventory, and why."""
     findings: list[HealthFinding]
     differences: list[Difference]
+    survey: RdmaSurvey | None = None
+    """What the RDMA probe measured, with the nodes numbered in the order of `nodes`."""
+    fabric: FabricReport | None = None
 
     @property
     def odd_hosts(self) -> list[str]:
@@ -46,16 +54,38 @@ class Checkup:
         return [host for host in self.nodes if host in odd]
 
 
-def check_up(nodes: Mapping[str, Inventory], silent: Mapping[str, str]) -> Checkup:
+def check_up(
+    nodes: Mapping[str, Inventory],
+    silent: Mapping[str, str],
+    survey: RdmaSurvey | None = None,
+    must_probe: bool = False,
+) -> Checkup:
+    """With `must_probe`, it is inconclusive unless every RDMA path in use was probed."""
     findings = [
         HealthFinding(host, *remark)
         for host, node in nodes.items()
-        for remark in (*_gpus(node), *_xids(node), *_rdma(node), *_prerequisites(node, nodes))
+        for remarks in (
+            *(_gpus(node), _xids(node), _rdma(node)),
+            *(_prerequisites(node, nodes), _versions(node, len(nodes))),
+        )
+        for remark in remarks
     ]
+    hosts = list(nodes)
+    fabric = report_on(survey, hosts) if survey else None
+    for found in fabric.findings[:_MAX_FABRIC_FINDINGS] if fabric else ():
+        findings += [HealthFinding(hosts[node], ERROR, found.reason) for node in found.nodes]
     findings.sort(key=lambda finding: finding.severity != ERROR)
     differing = differences({host: facts(node) for host, node in nodes.items()})
     verdict, reason = _judge(nodes, silent, findings, differing)
-    return Checkup(verdict, reason, dict(nodes), dict(silent), findings, differing)
+    if fabric and fabric.findings:
+        reason += f"; the RDMA probe found {counted(len(fabric.findings), 'fault')}"
+    elif verdict is Verdict.PASS and (fabric is None or fabric.gaps):
+        if must_probe or (len(nodes) > 1 and any(node.rdma_ports for node in nodes.values())):
+            reason += (
+                f"; {'some' if fabric and fabric.cleared else 'the'} RDMA paths are not cleared"
+            )
+        verdict = Verdict.INCONCLUSIVE if must_probe else verdict
+    return Checkup(verdict, reason, dict(nodes), dict(silent), findings, differing, survey, fabric)
 
 
 def _judge(
@@ -134,9 +164,22 @@ def _rdma(node: Inventory) -> Iterator[_Remark]:
             state = f"{port.state} ({port.physical_state})"
             yield severity, f"{port.name}, the port nearest to GPU {gpu.index}, is {state}"
     for port in active:
-        routable = [gid for gid in port.gids if gid.type == "RoCE v2" and gid.scope != "link-local"]
+        routable = any(gid.routable for gid in port.gids)
         if port.usable and port.link_layer == "Ethernet" and not routable:
             yield WARNING, f"{port.name} has no RoCE v2 GID with a routable address"
+    if uncounted := [port.name for port in active if port.usable and not port.has_counters]:
+        yield (
+            WARNING,
+            f"there are no counters for {', '.join(uncounted)}, so no run can prove that it used "
+            "RDMA. A pod has them with hostNetwork, the host's sysfs or a device of its own.",
+        )
+
+
+def _versions(node: Inventory, nodes: int) -> Iterator[_Remark]:
+    """Only warnings: a version does not show whether a build was patched."""
+    for finding in known_problems(node.libraries):
+        if nodes > 1 or not finding.problem.needs_several_nodes:
+            yield WARNING, f"{finding.message} {finding.advice}"
 
 
 def _prerequisites(node: Inventory, nodes: Mapping[str, Inventory]) -> Iterator[_Remark]:

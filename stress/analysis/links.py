@@ -99,7 +99,7 @@ def blame_links(
     if not findings:
         return None
     links = {finding.link for finding in probed}
-    missing = _some([finding.reason for finding in lost if finding.link in links], 1)
+    missing = some([finding.reason for finding in lost if finding.link in links], 1)
     culprit = name_links(evidence, findings, bool(probed), *missing)
     return _unless_wider(evidence, culprit, {finding.link for finding in findings})
 
@@ -118,12 +118,12 @@ def _unless_wider(evidence: Evidence, culprit: Blame, bad: set[Pair]) -> Blame:
     may_be_wider = (
         not cleared.issuperset(culprit.nodes) if culprit.kind is CulpritKind.LINK else not cleared
     )
-    (gap,) = _some([f"no probe got a rate between {numbered('node', n)}" for n in unmeasured], 1)
+    (gap,) = some([f"no probe got a rate between {numbered('node', n)}" for n in unmeasured], 1)
     # The last sentence says that no other link is bad, which is not known.
     reasons = (*culprit.evidence[:-1], gap)
     if not may_be_wider:
         return replace(culprit, evidence=reasons)
-    suspects = _ranks_on(evidence, [node for link in bad for node in link])
+    suspects = ranks_on(evidence, [node for link in bad for node in link])
     wider = "so the fault may be wider than the links that were measured"
     return Blame(kind=CulpritKind.UNKNOWN, suspects=tuple(suspects), evidence=(*reasons, wider))
 
@@ -133,16 +133,16 @@ def name_links(
 ) -> Blame:
     """Findings are `measured` on each link itself, or else follow from who waits for whom."""
     links = {finding.link for finding in findings}
-    reasons = [*_some([finding.reason for finding in findings], 3), *more_reasons]
+    reasons = [*some([finding.reason for finding in findings], 3), *more_reasons]
     nodes = sorted({node for link in links for node in link})
-    ranks = sorted({rank for f in findings for rank in f.ranks}) or _ranks_on(evidence, nodes)
+    ranks = sorted({rank for f in findings for rank in f.ranks}) or ranks_on(evidence, nodes)
     if len(links) == 1 and len(nodes) == 2:
         rest = "no other link shows a fault" if evidence.nodes > 2 else "it may be either end's NIC"
         return _culprit(CulpritKind.LINK, ranks, nodes, *reasons, rest)
     node = _common_node(evidence, findings, measured)
     if node is not None:
         rest = f"every link of node {node} is bad, and no other link is"
-        return _culprit(CulpritKind.NODE, _ranks_on(evidence, [node]), [node], *reasons, rest)
+        return _culprit(CulpritKind.NODE, ranks_on(evidence, [node]), [node], *reasons, rest)
     inside = any(a == b for a, b in links)
     rest = "that is inside a node" if inside else "no one link or node explains all of this"
     return Blame(kind=CulpritKind.UNKNOWN, suspects=tuple(ranks), evidence=(*reasons, rest))
@@ -192,11 +192,11 @@ def _edge(evidence: Evidence, sender: int, receiver: int, said: str) -> LinkFind
     )
 
 
-def _ranks_on(evidence: Evidence, nodes: Sequence[int]) -> list[int]:
+def ranks_on(evidence: Evidence, nodes: Sequence[int]) -> list[int]:
     return [s.rank for s in evidence.statuses if evidence.node_of(s.rank) in nodes]
 
 
-def _some(reasons: list[str], most: int) -> list[str]:
+def some(reasons: list[str], most: int) -> list[str]:
     more = len(reasons) - most
     return reasons if more <= 0 else [*reasons[: most - 1], f"{reasons[most - 1]} ({more} more)"]
 

@@ -47,7 +47,8 @@ def command(
 ) -> ExitCode:
     """Find the hosts and links to drain: try each host alone, and then in pairs.
 
-    It runs a workload of its own, or SCENARIO cut down to one and two hosts.
+    It runs a workload of its own, on the image's DeepEP if there is one, or SCENARIO cut down to
+    one and two hosts. Before that it probes the RDMA links.
     """
     if math.isnan(slow_factor):
         raise click.BadParameter("is not a number", param_hint="--slow-factor")

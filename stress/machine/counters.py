@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stress.machine import ethtool
-from stress.machine.nics import interface_statistics, port_folders, rdma_ports
+from stress.machine.nics import (
+    COUNTER_FOLDERS,
+    interface_statistics,
+    port_folder,
+    port_folders,
+    rdma_ports,
+)
 from stress.machine.sysfs import ROOT, read_int, read_text
 
 # Our name, and the files under a port's `counters` or `hw_counters` that are summed into it.
@@ -16,12 +22,15 @@ _RDMA_TROUBLE = {
         "roce_adp_retrans",
         "rnr_nak_retry_err",
         "retrans_pkts",
+        "completer_retry_err",
     ),
     "sequence_errors": (
         "out_of_sequence",
         "packet_seq_err",
         "implied_nak_seq_err",
         "duplicate_request",
+        "out_of_seq_request",
+        "rcvd_seq_err",
     ),
     "congestion_notices": ("np_cnp_sent", "rp_cnp_handled"),
     "pauses": ("port_xmit_wait",),
@@ -33,6 +42,9 @@ _RDMA_BYTES = {
     "sent_bytes": ("port_xmit_data", "tx_bytes"),
     "received_bytes": ("port_rcv_data", "rx_bytes"),
 }
+# A receiver saw a gap in this port's packets: mlx5's names, and then soft-RoCE's. Timeouts are left
+# out, since a link that is only slow has those too.
+_GAPS_REPORTED = ("packet_seq_err", "implied_nak_seq_err", "rcvd_seq_err")
 TROUBLE = tuple(_RDMA_TROUBLE)
 COUNTERS = (*_RDMA_BYTES, *TROUBLE)
 _FILES = [name for names in (*_RDMA_BYTES.values(), *_RDMA_TROUBLE.values()) for name in names]
@@ -77,16 +89,8 @@ class NicReader:
         return [*ports, *(self._interface(*row) for row in rows), *self._tcp()]
 
     def _port(self, name: str, folder: Path) -> NicSample:
-        raw = {}
-        for file in _FILES:
-            for place in (folder / "counters", folder / "hw_counters"):
-                if (value := read_int(place / file)) is not None:
-                    raw[file] = value
-                    break
-        counters = {}
-        for ours, (words, octets) in _RDMA_BYTES.items():
-            if words in raw or octets in raw:
-                counters[ours] = raw[words] * 4 if words in raw else raw[octets]
+        raw = _read_counters(folder, _FILES)
+        counters = _bytes(raw)
         for ours, theirs in _RDMA_TROUBLE.items():
             if values := [raw[file] for file in theirs if file in raw]:
                 counters[ours] = sum(values)
@@ -116,6 +120,36 @@ class NicReader:
         if not segments.isdecimal():
             return []
         return [NicSample("tcp", "tcp", {"retransmits": int(segments)}, {})]
+
+
+def requests_resent(port: str, root: Path = ROOT) -> int | None:
+    """How often a peer has asked the port to resend lost packets. None if that is not counted."""
+    raw = _read_counters(port_folder(port, root), _GAPS_REPORTED)
+    return sum(raw.values()) if raw else None
+
+
+def sent_bytes(port: str, root: Path = ROOT) -> int:
+    """0 if the port does not count them."""
+    raw = _read_counters(port_folder(port, root), _RDMA_BYTES["sent_bytes"])
+    return _bytes(raw).get("sent_bytes", 0)
+
+
+def _read_counters(port: Path, files: Iterable[str]) -> dict[str, int]:
+    raw = {}
+    for file in files:
+        for place in COUNTER_FOLDERS:
+            if (value := read_int(port / place / file)) is not None:
+                raw[file] = value
+                break
+    return raw
+
+
+def _bytes(raw: Mapping[str, int]) -> dict[str, int]:
+    return {
+        ours: raw[words] * 4 if words in raw else raw[octets]
+        for ours, (words, octets) in _RDMA_BYTES.items()
+        if words in raw or octets in raw
+    }
 
 
 def _pauses(statistics: Mapping[str, int]) -> dict[str, int]:

@@ -19,7 +19,7 @@ from stress.machine.sysfs import ROOT, children, exists, read_text
 from stress.machine.xids import Xid, XidWatcher
 
 _LIBRARIES = re.compile(
-    r"torch|ray|triton|sglang|sgl-kernel|vllm|flashinfer-python|(sgl-)?deep-(ep|gemm)"
+    r"torch|ray|triton|sglang|sgl-kernel|vllm|flashinfer-python|(sgl-)?deep-(ep(-v25)?|gemm)"
     r"|nvidia-(nccl|nvshmem|cuda-runtime)(-cu\d+)?"
 )
 # Where NVSHMEM looks for the module that lets a NIC reach GPU memory.

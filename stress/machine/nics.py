@@ -10,6 +10,7 @@ from pathlib import Path
 
 from stress.machine.sysfs import ROOT, children, exists, natural, read_int, read_text
 
+COUNTER_FOLDERS = ("counters", "hw_counters")
 _SIOCGIFADDR = 0x8915
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
@@ -22,12 +23,20 @@ class Gid:
     interface: str | None
 
     @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+        address = ipaddress.IPv6Address(self.address)
+        return address.ipv4_mapped or address
+
+    @property
     def scope(self) -> str:
         """What must agree between nodes for one GID index to work on all of them."""
-        address = ipaddress.IPv6Address(self.address)
-        if address.ipv4_mapped is not None:
+        if self.ip.version == 4:
             return "IPv4"
-        return "link-local" if address.is_link_local else "IPv6"
+        return "link-local" if self.ip.is_link_local else "IPv6"
+
+    @property
+    def routable(self) -> bool:
+        return self.type == "RoCE v2" and self.scope != "link-local"
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,8 @@ class RdmaPort:
     gids: tuple[Gid, ...]
     usable: bool
     """Whether the port's device file is here. A container often sees ports that it cannot open."""
+    has_counters: bool
+    """Linux shows a port's counters only in its device's own network namespace."""
 
     @property
     def active(self) -> bool:
@@ -59,6 +70,11 @@ class Interface:
     state: str | None
     mtu: int | None
     speed_mbps: int | None
+
+
+def port_folder(name: str, root: Path = ROOT) -> Path:
+    device, _, number = name.rpartition(":")
+    return root / "sys/class/infiniband" / device / "ports" / number
 
 
 def port_folders(root: Path = ROOT) -> dict[str, Path]:
@@ -96,6 +112,7 @@ def _port(name: str, folder: Path, usable: set[str | None], root: Path) -> RdmaP
         mtu=read_int(root / "sys/class/net" / interface / "mtu") if interface else None,
         gids=gids,
         usable=device.name in usable,
+        has_counters=any(children(folder / place) for place in COUNTER_FOLDERS),
     )
 
 

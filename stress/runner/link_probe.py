@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from stress.analysis.evidence import NetworkPath
 from stress.analysis.links import Pair, bad_paths, telling_probes
+from stress.analysis.rdma_paths import RdmaSurvey
 from stress.errors import CannotStart
 from stress.machine.probe import BUDGET_S, Connections, probe_all
 from stress.markers.status import RankCounters
+from stress.runner.rdma_probe import ProbePlan, library_of, probe_rdma
 from stress.runner.recorder import Recorder
 from stress.scenario.schema import Scenario
 
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 # All the calls together stay within the lease of the agents, which are not polled meanwhile.
 _CALL_S = 3.0
 _MORE_PROBES = 2
+# Enough for the rails of about 32 nodes, and less than DeepEP V1 takes to time out.
+RDMA_BUDGET_S = 60.0
 
 
 class LinkProbe:
@@ -55,6 +59,42 @@ class LinkProbe:
             again = self._probe([path for path in paths if path in doubted])
             paths = [path for path in paths if path not in doubted] + again
         return tuple(sorted(paths, key=lambda path: (path.source, path.target, path.addresses)))
+
+    def rdma(self, renew_leases: Callable[[], object]) -> RdmaSurvey | None:
+        """None if the rows do not cross a network over RDMA. No one call outlasts a lease."""
+        from stress.launch.addresses import data_network
+
+        scenario, backend, fleet = self._scenario, self._scenario.backend_info, self._fleet
+        on_rdma = backend.uses_rdma or (backend.uses_nccl_collectives and not self._is_on_tcp())
+        apart = len({info.address for info in fleet.infos}) == len(fleet.infos)
+        if not (on_rdma and apart and len(set(self._record.domains)) > 1):
+            return None
+
+        def call(
+            function: Callable[..., Any], arguments: Mapping[int, Sequence[Any]], timeout_s: float
+        ) -> dict[int, Any]:
+            renew_leases()
+            asked = {node: (function, *values) for node, values in arguments.items()}
+            return self._call("execute", asked, timeout_s - _CALL_S)
+
+        # Ray's own network is known to work, which the ranks' is not.
+        rays = call(data_network, dict.fromkeys(fleet.nodes, ()), _CALL_S)
+        gpus, topology = self._record.gpus, scenario.topology
+        size = topology.ranks_per_node
+        plan = ProbePlan(
+            addresses=[rays[n][0] if n in rays else fleet.infos[n].address for n in fleet.nodes],
+            budget_s=RDMA_BUDGET_S,
+            library=library_of(backend),
+            env=dict(scenario.env),
+            gpu_uuids={
+                n: [gpus[r] for r in topology.ranks_of(n) if r in gpus] for n in fleet.nodes
+            },
+            # NCCL's collectives can forward over NVLink, so they need not leave their rails.
+            across_rails=backend.uses_rdma
+            and any(p % size for p in backend.rdma_peers(scenario, 0)),
+            domains=self._record.domains,
+        )
+        return probe_rdma(plan, call)
 
     def _is_on_tcp(self) -> bool:
         if not self._scenario.backend_info.uses_nccl_collectives:

@@ -1,6 +1,7 @@
 import io
 import json
-from dataclasses import replace
+import shutil
+from dataclasses import astuple, replace
 
 import pytest
 from rich.console import Console
@@ -8,7 +9,9 @@ from rich.console import Console
 from stress.analysis.health import check_up
 from stress.machine import inventory
 from stress.machine.gpus import Gpus
+from stress.machine.rdma_endpoints import Rails
 from stress.report.terminal import doctor
+from tests.made_up_fabric import rails, survey_of
 
 
 @pytest.fixture
@@ -120,3 +123,32 @@ def test_a_driver_that_does_not_answer_is_not_a_cpu_node(tree, examine):
 def test_a_silent_node_is_inconclusive(trees, examine):
     checkup = examine(trees, {"gpu9": "no answer in 60 s"})
     assert (checkup.verdict, checkup.reason) == ("inconclusive", "no answer from gpu9")
+
+
+def test_an_active_port_with_no_counters_is_a_warning(trees, examine):
+    shutil.rmtree(trees["gpu1"].root / "sys/class/infiniband/mlx5_2/ports/1/counters")
+    checkup = examine(trees)
+    ((host, severity, message),) = map(astuple, checkup.findings)
+    assert (checkup.verdict, host, severity) == ("pass", "gpu1", "warning")
+    assert message.startswith("there are no counters for mlx5_2:1,")
+
+
+@pytest.mark.parametrize(
+    ("deep_ep", "hosts", "warnings"),
+    [("1.2.1+309785a", "ab", 2), ("1.2.1+309785a", "a", 0), ("1.2.1+567632d", "ab", 0)],
+)
+def test_a_known_bad_pair_of_versions_is_a_warning(trees, examine, deep_ep, hosts, warnings):
+    libraries = {"deep-ep": deep_ep, "nvidia-nvshmem-cu12": "3.5.19"}
+    node = replace(examine(trees).nodes["gpu0"], libraries=libraries)
+    checkup = check_up(dict.fromkeys(hosts, node), {})
+    assert checkup.verdict == "pass"
+    assert ["Use NVSHMEM 3.4.5" in one.message for one in checkup.findings] == [True] * warnings
+
+
+@pytest.mark.parametrize(("must_probe", "verdict"), [(False, "pass"), (True, "inconclusive")])
+def test_links_that_were_not_probed_are_said_not_to_be_cleared(trees, examine, must_probe, verdict):
+    survey = survey_of([rails()] * 3 + [Rails(gap="ib_read_lat is not installed")])
+    checkup = check_up(examine(trees).nodes, {}, survey, must_probe)
+    assert checkup.verdict == verdict
+    assert checkup.reason == "no error on 4 nodes; some RDMA paths are not cleared"
+    assert "RDMA was not probed on gpu3: ib_read_lat is not installed" in printed(checkup)

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass, replace
 
+from stress.analysis.rdma_findings import FabricReport, report_on
 from stress.campaign.folder import CampaignFolder
+from stress.campaign.isolate.backend import choose_workload
 from stress.campaign.isolate.conclusion import HostFinding, conclude
 from stress.campaign.isolate.search import Group, GroupTrial, search
 from stress.campaign.isolate.workload import WARM_GLOO_STARTUP_S, on_hosts, own_workload
@@ -21,8 +23,12 @@ from stress.launch.cluster import Cluster
 from stress.launch.hosts import Host, dead_hosts, live_hosts, named, workers
 from stress.launch.pool import BorrowedCluster, Pool
 from stress.runner.interrupt import Interrupt, Interrupted
+from stress.runner.rdma_hosts import probe_hosts
 from stress.runner.run import Options, run_scenario
 from stress.scenario.schema import Scenario
+
+# On how many hosts a back end is tried, so that one broken host does not rule it out.
+_SAMPLE_HOSTS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,13 +62,16 @@ def isolate(
     hosts = _hosts(chosen, scenario)
     dead = {} if chosen else dead_hosts(scenario.topology.labels)
     if plan.scenario is None:
-        # A host with fewer GPUs than most cannot start, and is reported as untested.
-        counts = sorted(host.gpus for host in hosts)
-        scenario = own_workload(counts[len(counts) // 2], plan.overrides)
+        scenario = own_workload(_usual_gpus(hosts), plan.overrides)
     names = [host.name for host in hosts]
     for size in (1, 2):
         on_hosts(scenario, names[:size])
-    return _Isolation(plan, scenario, options, cluster, interrupt, say).run(names, dead)
+    return _Isolation(plan, scenario, options, cluster, interrupt, say).run(hosts, dead)
+
+
+def _usual_gpus(hosts: Sequence[Host]) -> int:
+    """A host with fewer GPUs than most cannot start, and is reported as untested."""
+    return sorted(host.gpus for host in hosts)[len(hosts) // 2]
 
 
 def _hosts(names: Sequence[str] | None, scenario: Scenario) -> list[Host]:
@@ -87,6 +96,8 @@ class _Isolation:
     ) -> None:
         self._plan = plan
         self._scenario = scenario
+        self._backend_reason = "it is the scenario's" if plan.scenario else None
+        self._fabric: FabricReport | None = None
         self._address = cluster.address
         self._interrupt = interrupt
         self._say = say
@@ -101,8 +112,9 @@ class _Isolation:
         left_out = "the scenario's faults are left out" if scenario.faults else None
         self._warnings = list(filter(None, (self._folder.warning, left_out)))
 
-    def run(self, live: list[str], dead: dict[str, str]) -> IsolateResult:
+    def run(self, alive: list[Host], dead: dict[str, str]) -> IsolateResult:
         plan, finished = self._plan, False
+        live = [host.name for host in alive]
         hosts = [*live, *dead]
         trials = [GroupTrial((host,), None, reason=why) for host, why in dead.items()]
         self._folder.save(self._result(hosts, trials, finished))
@@ -110,6 +122,9 @@ class _Isolation:
             self._say(f"warning: {warning}")
         try:
             with contextlib.suppress(Interrupted):
+                if plan.scenario is None:
+                    self._choose_backend(alive)
+                self._probe(alive)
                 for trial in search(live, self._round, plan.slow_factor, plan.max_rounds):
                     trials.append(trial)
                     self._say(_line(trial))
@@ -120,6 +135,28 @@ class _Isolation:
         result = self._result(hosts, trials, finished)
         self._folder.try_to_save(result)
         return result
+
+    def _choose_backend(self, hosts: Sequence[Host]) -> None:
+        gpus = _usual_gpus(hosts)
+        sample = [(host.name,) for host in hosts if host.gpus >= gpus][:_SAMPLE_HOSTS]
+
+        def try_alone(scenario: Scenario) -> list[GroupTrial]:
+            self._scenario = scenario
+            return self._round(sample)
+
+        self._scenario, self._backend_reason = choose_workload(
+            gpus, self._plan.overrides, try_alone
+        )
+        self._say(f"back end {self._scenario.backend}: {self._backend_reason}")
+
+    def _probe(self, hosts: Sequence[Host]) -> None:
+        """Before the trials, while the links are idle."""
+        survey = probe_hosts(hosts, self._interrupt.check, self._scenario, self._plan.max_rounds)
+        if survey is not None:
+            self._fabric = report_on(survey, [host.name for host in hosts])
+            self._warnings += self._fabric.gaps
+            for line in (self._fabric.summary, *(f"warning: {gap}" for gap in self._fabric.gaps)):
+                self._say(line)
 
     def _round(self, groups: Sequence[Group]) -> list[GroupTrial]:
         self._interrupt.check()
@@ -157,7 +194,8 @@ class _Isolation:
         return WARM_GLOO_STARTUP_S if own and warm and not chosen else None
 
     def _result(self, hosts: list[str], trials: list[GroupTrial], finished: bool) -> IsolateResult:
-        conclusion = conclude(hosts, trials, self._plan.slow_factor, finished)
+        probed = self._fabric.findings if self._fabric else ()
+        conclusion = conclude(hosts, trials, self._plan.slow_factor, finished, probed)
 
         def located(finding: HostFinding) -> IsolateFinding:
             return IsolateFinding(
@@ -178,6 +216,8 @@ class _Isolation:
             # Its trials have no faults.
             injected=False,
             backend=self._scenario.backend,
+            backend_reason=self._backend_reason,
+            rdma_probe=self._fabric.summary if self._fabric else None,
             hosts=hosts,
             drain=[located(finding) for finding in conclusion.drain],
             suspects=[located(finding) for finding in conclusion.suspects],

@@ -1,10 +1,11 @@
-"""From `isolate`'s trials to the nodes and links to drain."""
+"""From `isolate`'s trials and RDMA probes to the nodes and links to drain."""
 
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from stress.analysis.rdma_findings import RdmaFinding
 from stress.campaign.isolate.search import (
     BAD,
     MIN_PARTNERS,
@@ -16,7 +17,7 @@ from stress.campaign.isolate.search import (
     health,
     slowdowns,
 )
-from stress.kinds import Verdict
+from stress.kinds import CulpritKind, Verdict
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,11 @@ class IsolationConclusion:
 
 
 def conclude(
-    hosts: Sequence[str], trials: Sequence[GroupTrial], slow_factor: float, finished: bool = True
+    hosts: Sequence[str],
+    trials: Sequence[GroupTrial],
+    slow_factor: float,
+    finished: bool = True,
+    probed: Sequence[RdmaFinding] = (),
 ) -> IsolationConclusion:
     states = health(trials, slow_factor)
     ratios = slowdowns(trials)
@@ -63,8 +68,10 @@ def conclude(
             suspects.append(finding)
     tested = sum(len(g) == 2 and state is not Health.UNTESTED for g, state in states.items())
     possible = math.comb(len(hosts), 2)
-    drain = [*nodes, *links]
-    if drain or suspects:
+    drain, suspects = _with_probes(hosts, [*nodes, *links], suspects, probed)
+    if not drain and any(finding.state.is_a_setting for finding in probed):
+        verdict, reason = Verdict.FAIL, "a GID or an MTU is wrong: correct it, and drain nothing"
+    elif drain or suspects:
         verdict, reason = Verdict.FAIL, _explain(drain, states)
     elif untested or not finished:
         verdict = Verdict.INCONCLUSIVE
@@ -83,6 +90,40 @@ def conclude(
         if len(hosts) < 3:
             reason += "; it takes three nodes to tell whether a link is slow"
     return IsolationConclusion(verdict, reason, drain, suspects, untested, tested, possible)
+
+
+def _with_probes(
+    hosts: Sequence[str],
+    drain: list[HostFinding],
+    suspects: list[HostFinding],
+    probed: Sequence[RdmaFinding],
+) -> tuple[list[HostFinding], list[HostFinding]]:
+    """A probe can add a culprit, or show that a setting is to blame. It clears no failed trial."""
+    found = {finding.hosts: finding for finding in (*drain, *suspects)}
+    to_drain = {finding.hosts for finding in drain}
+    misconfigured, broken = set(), set()
+    for finding in probed:
+        group = tuple(hosts[node] for node in finding.nodes)
+        if earlier := found.get(group):
+            found[group] = replace(earlier, reason=f"{earlier.reason}; {finding.reason}")
+        else:
+            found[group] = HostFinding("link" if len(group) == 2 else "node", group, finding.reason)
+        if finding.state.is_a_setting:
+            misconfigured.add(group)
+        elif finding.kind is not CulpritKind.UNKNOWN:
+            broken.add(group)
+    to_drain = broken | {
+        group
+        for group in to_drain
+        if not any({*group} <= {*other} or {*other} <= {*group} for other in misconfigured)
+    }
+    # A link of a node that is to be drained needs no line of its own.
+    kept = [
+        finding
+        for group, finding in sorted(found.items(), key=lambda item: len(item[0]))
+        if len(group) == 1 or to_drain.isdisjoint((host,) for host in group)
+    ]
+    return [f for f in kept if f.hosts in to_drain], [f for f in kept if f.hosts not in to_drain]
 
 
 def _far_ahead(ratios: dict[GroupTrial, float], slow_factor: float) -> str | None:

@@ -26,7 +26,8 @@ def own_workload(gpus_per_host: int, overrides: Iterable[str]) -> Scenario:
             # Enough that the time goes into moving rows.
             "tokens_per_rank": 4096 if on_gpus else 64,
         },
-        "deadlines": {"step": "10s", "warmup": "300s" if on_gpus else "30s"},
+        # A trial that has stalled has failed, and need not wait 100 s for DeepEP to say so.
+        "deadlines": {"step": "10s", "warmup": "300s" if on_gpus else "30s", "linger": "0s"},
     }
     return parse_scenario(yaml.safe_dump(scenario), "isolate's workload", overrides)
 

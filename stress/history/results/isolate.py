@@ -32,6 +32,10 @@ class IsolateResult(FolderResult):
     finished: bool
     injected: bool = False
     backend: str
+    # Why it took that back end.
+    backend_reason: str | None = None
+    # What the RDMA probe cleared. None if there is no RDMA port, or only one host.
+    rdma_probe: str | None = None
     hosts: list[str]
     drain: list[IsolateFinding]
     # Seen to be bad, but not every time, or with no good host to hold it against.

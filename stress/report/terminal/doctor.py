@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stress.analysis.health import ERROR, Checkup
+from stress.analysis.health import ERROR, WARNING, Checkup
 from stress.analysis.node_facts import Difference, facts
+from stress.analysis.rdma_paths import assess
 from stress.kinds import Verdict
 from stress.machine.inventory import Inventory
 
@@ -32,6 +33,34 @@ def document(checkup: Checkup) -> dict[str, Any]:
         "differences": [{**asdict(one), "vital": one.vital} for one in checkup.differences],
         "silent": checkup.silent,
         "nodes": [{**asdict(node), "host": host} for host, node in checkup.nodes.items()],
+        "rdma": _rdma_document(checkup),
+    }
+
+
+def _rdma_document(checkup: Checkup) -> dict[str, Any] | None:
+    survey, fabric, hosts = checkup.survey, checkup.fabric, list(checkup.nodes)
+    if survey is None or fabric is None:
+        return None
+    return {
+        "summary": fabric.summary,
+        "gaps": fabric.gaps,
+        "settings": {hosts[node]: settings for node, settings in survey.settings.items()},
+        "findings": [
+            {**asdict(finding), "hosts": [hosts[node] for node in finding.nodes]}
+            for finding in fabric.findings
+        ],
+        "paths": [
+            {
+                "hosts": [hosts[path.source], hosts[path.target]],
+                "ports": [end.port for end in path.ends],
+                "gid_indices": [end.gid_index for end in path.ends],
+                "state": assessment.state,
+                "reason": assessment.reason,
+                "round_trip_s": path.round_trip_s,
+                "bytes_per_s": path.bytes_per_s,
+            }
+            for path, assessment in zip(survey.paths, assess(survey.paths), strict=True)
+        ],
     }
 
 
@@ -49,6 +78,10 @@ def show(checkup: Checkup, console: Console, devices: bool) -> None:
     for (severity, message), hosts in hosts_by_finding.items():
         label = (severity, "red" if severity == ERROR else "yellow")
         console.print(Text.assemble(label, f"  {_hosts(hosts)}: {message}"))
+    if checkup.fabric is not None:
+        for gap in checkup.fabric.gaps:
+            console.print(Text.assemble((WARNING, "yellow"), f"  {gap}"))
+        console.print(Text.assemble(("links", "dim"), f"  {checkup.fabric.summary}"))
     for host, why in checkup.silent.items():
         console.print(Text.assemble(("silent", "yellow"), f"  {host}: {why}"))
     if checkup.odd_hosts:

@@ -16,6 +16,10 @@ def print_isolate(result: IsolateResult, console: Console) -> None:
     for label, finding in labelled_findings(result):
         style = "bold red" if label == "drain" else "yellow"
         line(label, style, f"{finding.kind} {hosts_in_words(finding)}: {finding.reason}")
+    why = f": {result.backend_reason}" if result.backend_reason else ""
+    line("back end", "dim", result.backend + why)
+    if result.rdma_probe:
+        line("links", "dim", result.rdma_probe)
     for warning in result.warnings:
         line("warning", "yellow", warning)
     line("results", "dim", result.path)
