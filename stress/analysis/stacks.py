@@ -8,6 +8,7 @@ from stress.analysis.stacks_findings import Motion, Position, Reason, StackFindi
 from stress.analysis.stacks_places import (
     BATCH_SYNC,
     REQUEST_LOOP,
+    RUNS_A_BATCH,
     STEP_END_SYNC,
     TENSOR_PARALLEL,
     Activity,
@@ -19,6 +20,7 @@ from stress.analysis.stacks_wording import caveats, describe, summary
 from stress.kinds import Phase
 from stress.machine.rank_processes import has_replicas
 
+_QUIET_BYTES = 2**20
 _DOWN = {Activity.ENDED: Reason.ENDED, Activity.STOPPED: Reason.STOPPED}
 
 
@@ -42,7 +44,7 @@ def diagnose_stacks(samples: Iterable[ProcessSample], known_stalled: bool = Fals
     motion, odd = _judge(records, known_stalled) if is_one_job else (Motion.UNKNOWN, None)
     awaited = odd.records if odd else []
     apart = set(map(id, awaited))
-    waiters = [r for r in records if r.place.is_wait and id(r) not in apart]
+    waiters = [record for record in _waiters(records) if id(record) not in apart]
     waiters = waiters if motion is Motion.STALLED else []
     phases = Counter(record.place.phase for record in waiters).most_common(1)
     places: dict[Place, list[RankRecord]] = {}
@@ -102,8 +104,15 @@ def _motion(records: list[RankRecord]) -> Motion:
         return Motion.IDLE
     if any(record.has_passed_a_wait for record in records):
         # Ranks that share no collective, such as two replicas, can go different ways.
-        return Motion.UNKNOWN if asleep else Motion.MOVING
-    if standing and (asleep or not woken):
+        if asleep:
+            return Motion.UNKNOWN
+        has_no_batch = not any(place.is_inside(RUNS_A_BATCH) for place in places)
+        is_polling = has_no_batch and any(place.is_inside(REQUEST_LOOP) for place in places)
+        return Motion.IDLE if is_polling else Motion.MOVING
+    # A busy job can be waiting for its GPUs in every sample. Then only its traffic shows it.
+    on_devices = all(record.place.activity is Activity.DEVICE for record in standing)
+    sent_bytes = max(record.samples[-1].seen.fabric_bytes or 0 for record in records)
+    if standing and (asleep or not woken) and not (on_devices and sent_bytes > _QUIET_BYTES):
         return Motion.STALLED
     return Motion.MOVING if any(r.changes_function for r in records) else Motion.UNKNOWN
 
@@ -123,7 +132,7 @@ def _judge_one_sample(records: list[RankRecord]) -> tuple[Motion, _Odd | None]:
 
 
 def _odd_ones(records: list[RankRecord]) -> _Odd | None:
-    waiters = [record for record in records if record.place.is_wait]
+    waiters = _waiters(records)
     if not waiters:
         return None
     # A replica's own collectives do not wait for the ranks of another.
@@ -133,7 +142,8 @@ def _odd_ones(records: list[RankRecord]) -> _Odd | None:
         groups = {record.name.dp for record in waiters}
         records = [record for record in records if record.name.dp in groups]
     unseen = [record for record in records if record.place.activity is Activity.UNSEEN]
-    absent = [r for r in records if not r.place.is_wait and r.place.activity is not Activity.UNSEEN]
+    others = set(map(id, [*waiters, *unseen]))
+    absent = [record for record in records if id(record) not in others]
     if absent:
         return _absent(absent, waiters)
     # A rank that was not seen could be the one that all of them wait for.
@@ -141,6 +151,14 @@ def _odd_ones(records: list[RankRecord]) -> _Odd | None:
     if unseen or numbers != list(range(len(numbers))):
         return None
     return _in_another_wait(records)
+
+
+def _waiters(records: list[RankRecord]) -> list[RankRecord]:
+    """Most ranks on one line wait there too: for their GPUs, or in a library that is not known."""
+    own = [record for record in records if record.place.activity is Activity.OWN_CODE]
+    lines = Counter(record.place.frames[0] for record in own)
+    crowded = {id(r) for r in own if 2 * lines[r.place.frames[0]] > len(records) > 2}
+    return [record for record in records if record.place.is_wait or id(record) in crowded]
 
 
 def _absent(absent: list[RankRecord], waiters: list[RankRecord]) -> _Odd | None:

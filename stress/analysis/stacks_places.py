@@ -51,6 +51,7 @@ BATCH_SYNC = re.compile(
 )
 # An idle SGLang scheduler does not sleep: it goes round these, with a broadcast each time.
 REQUEST_LOOP = re.compile(r"recv_requests|on_idle|self_check_during_idle|maybe_sleep\w*")
+RUNS_A_BATCH = re.compile(r"run_batch|process_batch_result|process_input_requests")
 TENSOR_PARALLEL = re.compile(r"tensor_model_parallel_\w+")
 
 _FORWARD = re.compile(r"execute_model|execute_dummy_batch|forward_batch_generation")
@@ -106,6 +107,8 @@ def _activity(frames: Sequence[Frame], native: Sequence[Frame]) -> Activity:
         return Activity.COMPILING
     if _COLLECTIVE.search(inner.name) or _LIBRARY.search(inner.file):
         return Activity.COLLECTIVE
+    if _EXCHANGE.fullmatch(inner.name) and _MOE.search(inner.file):
+        return Activity.COLLECTIVE
     if any(_NATIVE_COLLECTIVE.search(frame.function) for frame in native):
         return Activity.COLLECTIVE
     if _DEVICE.fullmatch(inner.name) or any("libcuda" in frame.file for frame in native):
@@ -126,7 +129,8 @@ def _runs_compiled(frames: Sequence[Frame]) -> bool:
 
 def _is_communication(frame: Frame) -> bool:
     in_layer = _LIBRARY.search(frame.file) or _LAYERS.search(frame.file)
-    return bool(in_layer or _COLLECTIVE.search(frame.name) or frame.name.startswith("<"))
+    is_nested = "<locals>" in frame.function or frame.name in ("wrapper", "<listcomp>")
+    return bool(in_layer or is_nested or _COLLECTIVE.search(frame.name))
 
 
 def _phase(frames: Sequence[Frame]) -> Phase:

@@ -58,9 +58,10 @@ class RankRecord:
 
 def rank_records(samples: Iterable[ProcessSample], last_only: bool) -> list[RankRecord]:
     """Processes that are no rank are left out, unless none is known to be one."""
-    by_process: dict[tuple[str | None, int, str], list[ProcessSample]] = {}
+    by_process: dict[tuple[object, ...], list[ProcessSample]] = {}
     for sample in samples:
-        group = by_process.setdefault((sample.seen.host, sample.pid, sample.title), [])
+        key = (sample.seen.host, sample.pid, sample.title, sample.seen.rank)
+        group = by_process.setdefault(key, [])
         # Dumps in a log may be hours apart, so only the last tells of the stall that ended it.
         if last_only and sample.seen.at_s is None:
             group.clear()
@@ -78,18 +79,27 @@ def rank_records(samples: Iterable[ProcessSample], last_only: bool) -> list[Rank
     if len(by_group) < len(cores):
         return workers
     busy = {worker.name.dp for worker in workers if worker.place.activity is not Activity.IDLE}
-    return [_with_core(w, by_group.get(w.name.dp), w.name.dp in busy) for w in workers]
+    return [_with_core(worker, by_group.get(worker.name.dp), busy) for worker in workers]
 
 
-def _with_core(worker: RankRecord, core: RankRecord | None, group_is_busy: bool) -> RankRecord:
-    """Workers with nothing to do wait for their engine core, so its place is theirs."""
+def _with_core(worker: RankRecord, core: RankRecord | None, busy: set[int | None]) -> RankRecord:
+    """Workers with nothing to do wait for their engine core, so its place is theirs.
+
+    `busy` holds the DP groups in which some worker is not idle.
+    """
     if core is None or worker.place.activity in (Activity.STOPPED, Activity.ENDED):
         return worker
-    is_down = core.place.activity in (Activity.STOPPED, Activity.ENDED)
-    is_idle = not group_is_busy and not worker.has_passed_a_wait
-    if is_down or (is_idle and core.place.activity not in (Activity.UNSEEN, Activity.WORKERS)):
-        return replace(worker, samples=core.samples, places=core.places)
-    return worker
+    match core.place.activity:
+        case Activity.STOPPED | Activity.ENDED:
+            speaks = True
+        case Activity.UNSEEN:
+            speaks = False
+        case Activity.WORKERS:
+            # If it waits for workers that all wait for it, the job is not idle but deadlocked.
+            speaks = not busy and not worker.has_passed_a_wait
+        case _:
+            speaks = worker.name.dp not in busy and not worker.has_passed_a_wait
+    return replace(worker, samples=core.samples, places=core.places) if speaks else worker
 
 
 def _places(samples: list[ProcessSample]) -> tuple[Place, ...]:

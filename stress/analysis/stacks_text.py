@@ -33,7 +33,7 @@ class Frame:
         return self.function.rpartition(".")[2]
 
     def __str__(self) -> str:
-        return f"{self.function} ({self.file}{f':{self.line}' if self.line else ''})"
+        return f"{self.name} ({self.file}{f':{self.line}' if self.line else ''})"
 
 
 @dataclass
@@ -54,6 +54,7 @@ class Seen(BaseModel, frozen=True):
     wakeups: int | None = None
     problem: StackProblem | None = None
     gpu_busy: bool | None = None
+    fabric_bytes: int | None = None
     resending: bool = False
 
 

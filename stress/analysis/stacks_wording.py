@@ -7,10 +7,11 @@ from stress.analysis.stacks_findings import Motion, Reason
 from stress.analysis.stacks_places import Activity, Place
 from stress.analysis.stacks_ranks import RankRecord
 from stress.analysis.wording import numbered
+from stress.kinds import Phase
 from stress.machine.stacks import StackProblem
 
 _PLACES = {
-    Activity.COLLECTIVE: "in the collective {call}",
+    Activity.COLLECTIVE: "waiting in {call}",
     Activity.DEVICE: "waiting for the GPU in {frame}",
     Activity.WORKERS: "waiting for its workers",
     Activity.IDLE: "waiting for work",
@@ -35,6 +36,15 @@ def describe(place: Place) -> str:
     return f"{text}, called by {caller}" if caller else text
 
 
+def _briefly(place: Place) -> str:
+    if place.activity is not Activity.COLLECTIVE:
+        return describe(place)
+    purpose = place.phase if place.phase in (Phase.DISPATCH, Phase.COMBINE) else place.caller
+    return f"waiting in {place.call}" + (
+        f" for {purpose}" if purpose not in ("", place.call) else ""
+    )
+
+
 def summary(
     motion: Motion,
     reason: Reason | None,
@@ -44,13 +54,15 @@ def summary(
     if not awaited:
         return _MOTIONS[motion]
     who = _subject(awaited)
-    text = f"{who[0].upper()}{who[1:]} {describe(awaited[0].place)}"
+    if reason is Reason.SKIPPED_FORWARD:
+        return (
+            f"A forward pass, such as a dummy batch, was left out on {_names(awaited)}: {who} "
+            f"ending a step that {_subject(waiters)} still waiting to begin."
+        )
+    text = f"{who[0].upper()}{who[1:]} {_briefly(awaited[0].place)}"
     if waiters:
         place = Counter(record.place for record in waiters).most_common(1)[0][0]
-        text += f", while {_subject([r for r in waiters if r.place == place])} {describe(place)}"
-    if reason is Reason.SKIPPED_FORWARD:
-        text += ". The first ends a step and the second begins one, so a forward pass, such as a "
-        text += f"dummy batch, is missing on {_names(awaited)}"
+        text += f", while {_subject([r for r in waiters if r.place == place])} {_briefly(place)}"
     return f"{text}."
 
 
@@ -64,7 +76,10 @@ def caveats(
 ) -> list[str]:
     found = []
     if not is_one_job:
-        found.append("Two processes have the same rank, so these are several jobs or restarts.")
+        found.append(
+            "Two processes have the same rank, so these are several jobs or restarts. "
+            "Give `epstress snapshot` the --pid of one job's launcher."
+        )
     unseen = [record for record in records if record.place.activity is Activity.UNSEEN]
     for problem in StackProblem:
         if group := [record for record in unseen if record.samples[-1].seen.problem is problem]:

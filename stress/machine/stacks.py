@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from stress.kinds import Word
+from stress.machine.probe import connections_of
 from stress.machine.rank_processes import RankProcess, Status, read_state
 
 NOTES_PREFIX = "Seen by epstress: "
@@ -52,6 +53,12 @@ class StackDump:
     """What py-spy printed: the dump, or with a `problem` the first line of its error."""
     problem: StackProblem | None = None
 
+    @property
+    def threads(self) -> str:
+        """The text without the process's command line, which can hold secrets."""
+        _, marker, rest = self.text.rpartition("\nPython v")
+        return f"{marker}{rest}".strip() + "\n"
+
 
 class Notes(TypedDict, total=False):
     """What `sample_ranks` knows beside a stack. It is one line of JSON under the title."""
@@ -65,6 +72,8 @@ class Notes(TypedDict, total=False):
     wakeups: int | None
     problem: StackProblem | None
     gpu_busy: bool | None
+    fabric_bytes: int | None
+    """What its host has sent over RDMA and NVLink since the first sample."""
     resending: bool
     """One of its TCP connections is sending data again that was not acknowledged."""
 
@@ -105,13 +114,12 @@ def sample_ranks(
             notes = Notes(host=host, rank=process.name.rank, at_s=round(at_s, 2))
             notes |= Notes(status=state.status, cpu_s=state.cpu_s, wakeups=state.wakeups)
             notes |= Notes(problem=dump.problem) | more.get(process.pid, Notes())
+            if at_s >= duration_s and any(connections_of([process.pid]).values()):
+                notes["resending"] = True
             known = {key: value for key, value in notes.items() if value is not None}
-            # A command line can hold secrets, and only an engine's title says anything.
             title = process.title if process.name.engine else "python"
-            _, marker, threads = dump.text.rpartition("\nPython v")
-            body = dump.text if dump.problem else marker.lstrip() + threads
             parts.append(f"Process {process.pid}: {title}\n{NOTES_PREFIX}{json.dumps(known)}")
-            parts.append(body.rstrip() + "\n")
+            parts.append(dump.threads)
         if at_s >= duration_s:
             return "\n".join(parts) + "\n"
         time.sleep(max(0.0, start_s + min(at_s + interval_s, duration_s) - time.monotonic()))

@@ -149,3 +149,18 @@ def test_a_dump_reads_the_same_however_it_was_saved(saved):
 def test_native_frames_show_a_wait_that_python_does_not():
     native = ["0x7f01 (libc.so.6)", "c10d::ProcessGroupGloo::RecvWork::wait (libtorch_cpu.so)"]
     assert judged(twice([*native, *OWN], [*native, *OWN], OWN)) == ("stalled", [2], [2])
+
+
+def test_ranks_that_always_wait_for_their_gpus_are_not_hung_while_they_send():
+    assert judged(twice(GPU, GPU, fabric_bytes=10**9)) == ("unknown", [], [])
+    assert judged(twice(GPU, GPU, fabric_bytes=0)) == ("stalled", [], [])
+
+
+def test_an_engine_core_and_workers_that_wait_for_each_other_are_not_idle():
+    titles = ["VLLM::EngineCore", "VLLM::Worker_TP0", "VLLM::Worker_TP1"]
+    assert judged("".join(map(dump, titles, [CORE_WAITS, IDLE, IDLE])) * 2) == ("stalled", [], [])
+
+
+def test_most_ranks_on_one_unknown_line_are_taken_to_wait():
+    assert judged(job(OWN, OWN, COMPILE)) == ("stalled", [2], [2])
+    assert judged(job(OWN, OWN_TOO, OWN)) == ("stalled", [1], [])

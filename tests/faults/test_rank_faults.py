@@ -70,6 +70,9 @@ def test_a_stall_before_the_steps_has_its_own_deadline(run, kind, rank, phase, d
 def test_two_frozen_ranks_are_both_named(run):
     result = run(faults=fault("freeze", 0) + fault("hang", 3), deadlines=QUICK)
     assert result.finding == ("stall", [0, 3])
+    # Each log ends with its rank's stack, also that of the rank that can take no signal.
+    assert all("injector.py" in result.log(rank) for rank in (0, 3))
+    assert all("loop.py" in result.log(rank) for rank in range(4))
 
 
 def test_a_hang_is_placed_while_two_batches_overlap(run):

@@ -97,6 +97,10 @@ class RankMonitor:
         self.look()
         self._dismissed = True
 
+    def add_to_log(self, text: str) -> None:
+        """For words about the rank. Unlike its own output, they are not searched for errors."""
+        self._log.add(text)
+
     def exited(self, code: int) -> None:
         self.gone = True
         self.look(final=True)

@@ -6,7 +6,10 @@ import socket
 import threading
 import time
 
+from stress.machine import stacks
 from stress.machine.processes import Process, is_running, look_up
+from stress.machine.rank_processes import Status as ProcessStatus
+from stress.machine.rank_processes import read_state
 from stress.machine.usage import NodeUsage, node_usage
 from stress.markers.board import FaultEvent, Slot
 from stress.markers.status import RankCounters
@@ -19,7 +22,7 @@ from stress.targets.synthetic.rank_monitor import RankMonitor
 from stress.targets.target import Target
 
 _LOOK_S = 0.5
-_DUMP_S = 0.15
+_DUMP_S, _PY_SPY_S = 0.15, 3.0
 
 
 class SyntheticRanks(Target):
@@ -80,7 +83,7 @@ class SyntheticRanks(Target):
         """Waits until the ranks have let go of their memory."""
         self._unforked = []
         if dump_stacks:
-            self._dump_stacks()
+            self._dump_stacks(min(_PY_SPY_S, timeout_s / 2))
         self._kill_ranks()
         self._changed.wait_for(self._all_gone, timeout_s)
         self._end_nic()
@@ -211,12 +214,20 @@ class SyntheticRanks(Target):
                 # A rank asks the kernel for SIGKILL when its server dies.
                 monitor.exited(-signal.SIGKILL)
 
-    def _dump_stacks(self) -> None:
+    def _dump_stacks(self, py_spy_s: float) -> None:
         """Into each rank's log. A rank that is still being forked would die of the signal."""
         running = [one for one in self._monitors.values() if one.has_marked and not one.done]
         for monitor in running:
             self._signal(monitor, DUMP_STACKS)
         self._changed.wait_for(lambda: not running, _DUMP_S)
+        # These take no signal, and are likely to be the cause, so they are read from outside.
+        deaf = (ProcessStatus.STOPPED, ProcessStatus.UNINTERRUPTIBLE)
+        frozen = {one.pid: one for one in running if one.pid and read_state(one.pid).status in deaf}
+        for pid, dump in stacks.dump_stacks(frozen, py_spy_s).items():
+            why = f"No stack of the frozen rank: {dump.problem.advice}" if dump.problem else None
+            frozen[pid].add_to_log(
+                f"[epstress] {why or 'The frozen rank, as py-spy sees it:'}\n{dump.threads}"
+            )
 
     def _kill_ranks(self) -> None:
         self._unforked = []
