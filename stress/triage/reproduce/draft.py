@@ -1,20 +1,16 @@
-"""A scenario while it is put together, and its text with a comment on each value."""
+"""A scenario while it is put together."""
 
-import json
-import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from stress.backends.registry import backend_spec
 from stress.backends.spec import BackendSpec
+from stress.deployment.draft import commented_yaml
 from stress.deployment.scenario_values import ScenarioValue
 from stress.scenario.model import Model
-from stress.triage.read.lines import printable
 
-HEADER = "# Written by `epstress triage`."
-
-_wrap = textwrap.TextWrapper(98, break_on_hyphens=False).wrap
+HEADER = "Written by `epstress triage`."
 
 
 def plain(values: Mapping[str, ScenarioValue[Any]]) -> dict[str, Any]:
@@ -49,35 +45,8 @@ class Draft:
         self.values.update({f"{section}.{key}": value for key, value in values.items()})
 
     def text(self) -> str:
-        lines = [HEADER]
-        for remark in self.remarks:
-            lines += (f"# {line}" for line in _wrap(printable(remark)))
-        for section in dict.fromkeys(path.partition(".")[0] for path in self.values):
-            lines += self._section(section)
-        return "\n".join(lines) + "\n"
+        return commented_yaml(self.values, [HEADER, *self.remarks])
 
     def _section_values(self, section: str) -> dict[str, Any]:
         parts = ((*path.partition("."), value) for path, value in plain(self.values).items())
         return {key: value for name, _, key, value in parts if name == section}
-
-    def _section(self, section: str) -> Iterator[str]:
-        if section in self.values:
-            yield _entry("", section, self.values[section])
-            return
-        yield f"{section}:"
-        keys = [path for path in self.values if path.startswith(f"{section}.")]
-        opened = ""
-        for at, path in enumerate(keys):
-            inner, _, key = path.partition(".")[2].rpartition(".")
-            if inner not in ("", opened):
-                yield f"  {inner}:"
-            opened = inner
-            indent = "  - " if section == "faults" and not at else "  "
-            indent = "    " if inner or (section == "faults" and at) else indent
-            yield _entry(indent, key, self.values[path])
-
-
-def _entry(indent: str, key: str, value: ScenarioValue[Any]) -> str:
-    # No value is text from the log, so none needs quoting.
-    text = json.dumps(value.value).replace('"', "")
-    return f"{indent}{key}: {text}" + (f"  # {printable(value.comment)}" if value.comment else "")

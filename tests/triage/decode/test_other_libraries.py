@@ -38,7 +38,7 @@ ERRORS = [
     ("ep_assertion", "a: /src/contrib/nccl_ep/nccl_ep.cc:90: ncclResult_t f(): Assertion `x->ndim == 2' failed."),
     ("ep_assertion", "/src/csrc/hybrid_ep/backend/a.cuh:9: f: block: [1,0,0], thread: [0,0,0] Assertion `n > 0` failed."),
     ("ep_assertion", "RuntimeError: Check failed: (a <= b) is false at /src/csrc/trtllm_moe_alltoall.cu:120"),
-    ("ep_assertion", "AssertionError: runtime_max_tokens_per_rank must not exceed max_num_tokens"),
+    ("ep_assertion", "MoEEpConfigError: token count exceeds max_tokens_per_rank"),
     ("ep_assertion", "[Error] Invalid BufferConfig: hidden_dim=100, num_of_experts_per_rank=3"),
     ("ep_assertion", "[nccl_ep] invalid dispatch config: stages=3, pipelines=2"),
     ("ep_assertion", "[RDMA ERROR] num_tokens=5000 exceeds 12-bit limit (max 4095)"),
