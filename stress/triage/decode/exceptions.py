@@ -60,7 +60,8 @@ _ABOUT_SIZES = r"(?i)AssertionError|size|shape|length"
 # Names that only DeepEP's own `assert` statements have, for a traceback whose path does not tell.
 _ASSERTED_BY_DEEPEP = (
     r"\bassert .{0,80}(?:nvshmem_qp_depth|num_qps_per_rank > 0|is_token_in_rank is not None"
-    r"|self\.runtime\.is_available\(\)|self\.explicitly_destroy|self\.num_allocated_qps)"
+    r"|self\.runtime\.is_available\(\)|self\.explicitly_destroy|self\.num_allocated_qps"
+    r"|num_max_dispatch_tokens_per_rank <= \d)"
 )
 _EP_PACKAGE = (
     r"/(?:deep_ep(?:_v25)?|nccl/ep|uccl|nixl_ep|flashinfer/moe_ep)/|/mooncake_ep_buffer\.py"

@@ -6,6 +6,7 @@ from stress.triage.decode.matching import SIGNATURES
 from stress.triage.reproduce.scenario import scenario_text
 
 ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered"
+ONE_OF_EACH_KIND = {s.kind: s for s in SIGNATURES if not s.needs and s.role.name != "HINT"}.values()
 
 
 @pytest.fixture
@@ -34,9 +35,15 @@ def test_every_failure_gives_a_scenario_of_its_kind(case_of, aim, signature, con
     assert scenario.expect.failure in (None, signature.kind)
     modelled = scenario.scheduler.dummy_requests == "padded"
     assert bool(scenario.faults or modelled) == scenario.expect.a_failure
-    hunt, _ = aim(context, line, drill=False)
-    assert not hunt.faults
-    assert hunt.reproduction == "modelled" if modelled else hunt.hunt[0] == signature.kind
+
+
+@pytest.mark.parametrize("signature", ONE_OF_EACH_KIND, ids=lambda s: s.name)
+@pytest.mark.parametrize("flags", ["", "--moe-a2a-backend deepep", "--moe-a2a-backend deepep_v2"])
+@pytest.mark.parametrize("context", ["", "Capture cuda graph begin."])
+def test_a_hunt_injects_nothing(aim, signature, flags, context):
+    lines = (f"sglang serve a/b --tp 4 {flags}", context, f"[rank3]: {signature.cues[0]}")
+    hunt, _ = aim(*lines, drill=False)
+    assert (hunt.faults, hunt.expect.a_failure, hunt.hunt[0]) == ([], False, signature.kind)
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,8 @@ CUDA_CALLS = (
            rf"{_NCCL_START} | {_NVSHMEM_START}", _TEARDOWN, Role.RELAY),
     _start("start_cuda_call", ("CUDA runtime exception (", "CUDA driver exception ("),
            r"csrc/(?:kernels/backend/ | utils/shared_memory)", role=Role.RELAY),
+    _start("start_cuda_call", ("error encountered at: file=",), r"hybrid_ep/allocator/",
+           role=Role.RELAY),
 )
 
 ROWS = (

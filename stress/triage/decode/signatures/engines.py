@@ -51,6 +51,7 @@ CHECKS = (
     Signature("engine_starting", Kind.STALL, Role.HINT, ("core engine proc(s) to",)),
     Signature("engine_watchdog", Kind.STALL, Role.WAIT, ("Watchdog timeout (",),
               unless=r"timeout \( (?:in)? (?:s|ms|secs?|seconds) \)"),
+    Signature("engine_watchdog", Kind.STALL, Role.WAIT, ("Hang detected after",), r"after \d"),
     Signature("engine_timeout", Kind.STALL, Role.WAIT,
               ("Engine iteration timed out", "TimeoutError: RPC call to", "RayChannelTimeoutError",
                "Hang detected on rank", "GetTimeoutError", "shm exchange timed out",

@@ -180,7 +180,8 @@ UNEXPLAINED = (
                "Failed: CUDA error", "CUDA runtime exception (", "CUDA driver exception (",
                "CUDA driver error", "CUDA runtime error", "Triton Error [CUDA]",
                "Error: HIP error", "Triton Error [HIP]",
-               "NCCL WARN Cuda failure", "] cuda failed with", "Test CUDA failure")),
+               "NCCL WARN Cuda failure", "] cuda failed with", "Test CUDA failure",
+               "error encountered at: file=")),
     # As the check macros of kernel libraries print it, with no exception around it.
     Signature("cuda_error", Kind.UNKNOWN, Role.RELAY, ("CUDA error", "Cuda failure"),
               needs=r"^ cuda (?:error | failure) (?: [:(] | at )", unless=r"no error"),
