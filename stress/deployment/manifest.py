@@ -55,6 +55,7 @@ def containers(text: Word, environment: dict[str, Word], context: Context) -> li
         line = source.line + (mark.line if mark else 0)
         hint = ". If it is a template, render it first" if "{{" in text.text else ""
         problem = getattr(error, "problem", None) or getattr(error, "reason", "")
+        hint = hint or ". Indent with spaces, not tabs" * ("'\\t'" in str(problem))
         raise BadInput(f"{source.file}:{line}: not valid YAML: {problem}{hint}") from None
 
 

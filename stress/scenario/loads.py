@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stress.errors import BadInput
-from stress.fields.strict_json import parse_json
 from stress.scenario import tables
 from stress.scenario.model import MAX_LAYERS
 from stress.scenario.numerals import decimal_mark, is_number, number_of, unsure_mark
@@ -23,6 +22,9 @@ _COLUMNS = {
 _LAYER = re.compile(r"(moe)?layers?(id|idx|index|no|num|number|name)?")
 # Rows that differ only in such a column are added up.
 _PART = re.compile(r"(step|iter(ation)?|pass|batch|time(stamp)?|(ep|dp)?rank|gpu)(id|idx|index)?")
+_EXPERT = re.compile(r"(e|exp|expert)\d{1,9}")
+# A spreadsheet's last row, which is no layer.
+_TOTAL = re.compile(r"(grand )?total|sum|mean|average")
 _INDEX = re.compile(r"|index|unnamed0")
 
 
@@ -39,6 +41,8 @@ def read_loads(path: Path, mark: str | None = None) -> list[float] | list[list[f
     Steps are added up. A layer that counts nothing is a dense one, and is left out.
     """
     cells = _dump_cells(path) if is_torch_dump(path) else _text_cells(path)
+    totals = {name for name in {cell.layer for cell in cells} if _TOTAL.fullmatch(name.lower())}
+    cells = [cell for cell in cells if cell.layer not in totals]
     if not cells:
         raise BadInput(f"{path}: holds no load")
     mark = mark or _mark_of(cells)
@@ -49,7 +53,7 @@ def read_loads(path: Path, mark: str | None = None) -> list[float] | list[list[f
             f"{path}: has {len(names):,} layers, and a model at most {MAX_LAYERS:,}. "
             "If the rows are steps, put a column called step first"
         )
-    layers = {name: [0.0] * experts for name in sorted(names, key=_layer_number)}
+    layers = {name: [0.0] * experts for name in sorted(names, key=_number_in)}
     for place, layer, expert, value in cells:
         layers[layer][expert] += amount(place, value, mark)
     if not (counted := [loads for loads in layers.values() if any(loads)]):
@@ -80,7 +84,7 @@ def _mark_of(cells: list[_Cell]) -> str | None:
     return "." if never_groups or all_alike else None
 
 
-def _layer_number(name: str) -> int:
+def _number_in(name: str) -> int:
     """Of `7`, `layer_7` and `model.layers.7.mlp` alike."""
     return int(number[0]) if (number := re.search(r"\d{1,9}", name)) else 0
 
@@ -88,9 +92,13 @@ def _layer_number(name: str) -> int:
 def _text_cells(path: Path) -> list[_Cell]:
     lines = list(tables.lines_of(path, MAX_TABLE_BYTES))
     if lines and lines[0][1].lstrip().startswith(("[", "{")):
-        return _json_cells(path, "\n".join(line for _, line in lines))
+        return _json_cells(path)
     if found := tables.header_of(lines, _COLUMNS):
         return _named_cells(path, found[2])
+    for _, line in lines[: tables.HEAD_LINES]:
+        header = [tables.name_of(cell) for cell in _cells_of(line)]
+        if len(experts := [name for name in header if _EXPERT.fullmatch(name)]) > 1:
+            return _wide_cells(path, header, sorted(experts, key=_number_in))
     return _grid_cells(path, lines)
 
 
@@ -110,7 +118,7 @@ def _named_cells(path: Path, header: list[str]) -> list[_Cell]:
     has_parts = any(map(_PART.fullmatch, header))
     cells, seen = [], set()
     for line, found in tables.records(path, columns):
-        place, layer = f"{path}:{line}", found["layer"][1] if layer_names else ""
+        place, layer = f"{path}:{line}", str(found["layer"][1]) if layer_names else ""
         expert = amount(place, found["expert"][1], ".")
         if expert % 1 or expert >= _MAX_EXPERTS:
             raise BadInput(f"{place}: {expert:g} is not an expert's index")
@@ -122,6 +130,20 @@ def _named_cells(path: Path, header: list[str]) -> list[_Cell]:
         seen.add((layer, expert))
         cells.append(_Cell(place, layer, int(expert), found["load"][1]))
     return cells
+
+
+def _wide_cells(path: Path, header: list[str], experts: list[str]) -> list[_Cell]:
+    """A row for each layer, and columns such as `e0` and `e1` in any order, among others."""
+    first = _number_in(experts[0])
+    if first > 1 or list(map(_number_in, experts)) != list(range(first, first + len(experts))):
+        raise BadInput(f"{path}: expected one column for each expert, with none left out")
+    columns = {f"load in {name}": (name,) for name in experts[:_MAX_EXPERTS]}
+    labels = tuple(filter(_is_label, header))
+    rows = []
+    for index, (line, found) in enumerate(tables.records(path, columns, optional=labels)):
+        layer = _layer_of({name: found[name][1] for name in labels if name in found}, index)
+        rows.append((f"{path}:{line}", layer, [found[key][1] for key in columns]))
+    return _by_column(rows)
 
 
 def _grid_cells(path: Path, lines: list[tuple[int, str]]) -> list[_Cell]:
@@ -184,11 +206,8 @@ def _are_indices(cells: list[str]) -> bool:
     return False
 
 
-def _json_cells(path: Path, text: str) -> list[_Cell]:
-    try:
-        data = parse_json(text)
-    except ValueError as error:
-        raise BadInput(f"{path}: is not JSON: {error}") from None
+def _json_cells(path: Path) -> list[_Cell]:
+    data = tables.json_of(path, MAX_TABLE_BYTES)
     steps: Any = data.get("logical_count") if isinstance(data, dict) else data
     if isinstance(steps, list):
         for _ in range(3 - _depth(steps)):

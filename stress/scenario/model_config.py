@@ -7,6 +7,7 @@ from typing import Any
 
 from stress.errors import BadInput
 from stress.fields.strict_json import parse_json
+from stress.fields.units import parse_count
 from stress.scenario.document import read_text
 
 # For each key of `model`, its names in the families of models. The first that is there counts.
@@ -71,7 +72,9 @@ def model_config(data: Any) -> ModelConfig:
         if name := next((name for name in names.split() if config.get(name)), None):
             found[key] = _count(config, name), name
         elif key in _REQUIRED:
-            raise ValueError(f"is not an MoE model's: it has none of {', '.join(names.split())}")
+            raise ValueError(
+                f"expected an MoE model's, but it has none of {', '.join(names.split())}"
+            )
     found["layers"] = _moe_layers(config, *found["layers"])
     found["attention"] = ("mla", "kv_lora_rank") if is_mla else ("gqa", "no kv_lora_rank")
     for key, default in _defaults(config, is_mla):
@@ -86,9 +89,10 @@ def model_config(data: Any) -> ModelConfig:
 
 def _count(config: dict[str, Any], name: str, default: int = 0) -> int:
     value = config.get(name) or default
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{name}: expected a whole number, got {value!r:.60}")
-    return value
+    try:
+        return parse_count(value)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
 
 
 def _defaults(config: dict[str, Any], is_mla: bool) -> Iterator[tuple[str, tuple[int, str]]]:

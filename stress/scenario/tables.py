@@ -16,15 +16,18 @@ from stress.errors import BadInput
 from stress.fields.strict_json import parse_json
 
 _DELIMITERS = ",;\t|"
+_BLANK = f' "\x1a{_DELIMITERS}'
 # A spreadsheet's `#DIV/0!` is a bad cell, and no comment.
 _COMMENT = re.compile(r"\s*(#(?![A-Z/0]{3,}[!?]|N/A)|//|```)")
 MAX_LINE_BYTES = 64 * 2**20
 # A header is looked for in this many lines.
-_HEAD_LINES = 20
+HEAD_LINES = 20
 
 
-def lines_of(path: Path, max_bytes: float = math.inf) -> Iterator[tuple[int, str]]:
-    """The lines that hold something, each with its number."""
+def lines_of(
+    path: Path, max_bytes: float = math.inf, blank: str = _BLANK
+) -> Iterator[tuple[int, str]]:
+    """The lines that hold more than the characters of `blank`, each with its number."""
     try:
         with path.open("rb") as file:
             raw: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
@@ -38,10 +41,17 @@ def lines_of(path: Path, max_bytes: float = math.inf) -> Iterator[tuple[int, str
                 if len(line) > MAX_LINE_BYTES:
                     raise BadInput(f"{path}:{number}: is over the limit of {MAX_LINE_BYTES} bytes")
                 line = line.lstrip("\ufeff").rstrip("\n")
-                if line.strip(f' "\x1a{_DELIMITERS}') and not _COMMENT.match(line):
+                if line.strip(blank) and not _COMMENT.match(line):
                     yield number, line
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise BadInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def json_of(path: Path, max_bytes: int) -> Any:
+    try:
+        return parse_json("\n".join(line for _, line in lines_of(path, max_bytes, blank="\x1a")))
+    except ValueError as error:
+        raise BadInput(f"{path}: is not JSON: {error}") from None
 
 
 def cells_of(line: str, delimiter: str) -> list[str]:
@@ -70,7 +80,7 @@ def records(
     The `optional` columns are given in the same way, under their own names, where a row has them.
     """
     lines = lines_of(path)
-    head = list(itertools.islice(lines, _HEAD_LINES))
+    head = list(itertools.islice(lines, HEAD_LINES))
     first = head[0][1].strip() if head else ""
     if re.match(r"\[\s*(\{|$)|\{$", first) or (first.startswith("{") and len(head) == 1):
         rows = _document_rows(path, columns)
@@ -90,7 +100,7 @@ def header_of(
     lines: list[tuple[int, str]], columns: dict[str, tuple[str, ...]]
 ) -> tuple[int, str, list[str]] | None:
     """The index, delimiter and names of the first line with every column, below any title."""
-    head = enumerate(lines[:_HEAD_LINES])
+    head = enumerate(lines[:HEAD_LINES])
     for (index, (_, line)), delimiter in itertools.product(head, _DELIMITERS + " "):
         header = [name_of(cell) for cell in cells_of(line, delimiter)]
         if all(set(names) & set(header) for names in columns.values()):
@@ -115,10 +125,7 @@ def _json_rows(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[i
 
 def _document_rows(path: Path, columns: dict[str, tuple[str, ...]]) -> Iterator[tuple[int, Any]]:
     """A list of objects, or an object with a list for each column. Rows are counted from 1."""
-    try:
-        data = parse_json("\n".join(line for _, line in lines_of(path, MAX_LINE_BYTES)))
-    except ValueError as error:
-        raise BadInput(f"{path}: is not JSON: {error}") from None
+    data = json_of(path, MAX_LINE_BYTES)
     if isinstance(data, dict):
         wanted = set(itertools.chain(*columns.values()))
         lists = {k: v for k, v in data.items() if name_of(k) in wanted and isinstance(v, list)}

@@ -70,7 +70,7 @@ def test_each_family_is_read_by_its_own_fields(config, expected):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps(BASE), "is not an MoE model's: it has none of n_routed_experts"),
+        (json.dumps(BASE), "expected an MoE model's, but it has none of n_routed_experts"),
         (json.dumps({**TOP_4, "num_experts": "many"}), "num_experts: expected a whole number"),
         (json.dumps({**TOP_4, "num_experts": 8, "first_k_dense_replace": 12}), "no layer has"),
         ("version https://git-lfs", "is not JSON"),

@@ -64,6 +64,7 @@ def test_a_stored_run_with_one_list_of_loads_draws_what_it_drew():
         "MoE layer,expert,tokens\nlayers.10.mlp,1,4\nlayers.9.mlp,0,3",
         "Unnamed: 0,0,1\n0,3,0\n1,0,4",
         "[[0, 0], [3, 0], [0, 4]]",
+        "note,expert_1,layer,expert_0\nhot,4,7,0\nok,0,6,3\n,4,Total,3",
     ],
 )
 def test_steps_and_ranks_are_added_up_and_layers_are_not(tmp_path, text):
@@ -74,6 +75,9 @@ def test_steps_and_ranks_are_added_up_and_layers_are_not(tmp_path, text):
     ("text", "message"),
     [
         ("block,expert,load\n0,0,1\n1,0,1", "f:3: expert 0 is given again, and no column says why"),
+        ("layer,e0,e1\n-,tokens,tokens\n0,1,2", "f:2: expected a number"),
+        ("layer,e0,e1\n0,1,\n1,1,", "f:2: has no load in e1"),
+        ("e0,e2\n1,1", "one column for each expert"),
         ("0,0\n0,0", "every load is 0"),
         ("1,2\n" * 1025, "has 1,025 layers.*a column called step"),
         (json.dumps([[1] * 100] * 1000), "too much for a stored scenario"),
@@ -154,6 +158,12 @@ def test_a_trace_in_seconds_spans_what_it_did_and_says_its_unit(name):
     times, _, outputs = zip(*trace.requests(), strict=True)
     assert times == (0, 410, 1930, 2200, 5750, 9020, 14600, 21380, 29900, 42500)
     assert outputs[6] == (1 if name.endswith(".json") else 88)
+
+
+def test_a_result_of_vllm_bench_that_was_indented(tmp_path):
+    result = FILES / "trace-vllm-bench-result.json"
+    indented = written(tmp_path, json.dumps(json.loads(result.read_text()), indent=2))
+    assert read_trace(indented)["rows"] == read_trace(result)["rows"]
 
 
 def lines(times, block=None):

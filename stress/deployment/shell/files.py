@@ -18,7 +18,7 @@ def read_source(path: Path) -> str:
 
 def as_source(text: str) -> str:
     """A script or a manifest without what an editor or a web page may have put in it."""
-    plain = re.sub(r"\r\n?", "\n", without_marks(text)).replace("\xa0", " ")
+    plain = re.sub(r"\r\n?", "\n", without_marks(text)).replace("\xa0", " ").replace("\0", "")
     return re.sub(r"(?m)^(```\w*[ \t]*$|\$ )", "", plain)
 
 
