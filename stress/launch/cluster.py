@@ -107,8 +107,8 @@ def _endpoint(address: str) -> tuple[str, int]:
         raise BadInput(expected) from None
     if parts.scheme in ("http", "https"):
         raise BadInput(
-            f"{address} is the address of Ray's Jobs API. Use `ray job submit --address {address} "
-            "--working-dir . -- python -m stress ...`, or give the head's HOST:6379."
+            f"{address} is the address of Ray's Jobs API. Use `epstress submit --address {address} "
+            "-- COMMAND...`, or give the head's HOST:6379."
         )
     if not host or not port or parts.scheme not in ("", "ray"):
         raise BadInput(expected)

@@ -131,7 +131,7 @@ def why_lost(error: BaseException) -> str:
     if missing := re.search(r"No module named '(\w+)", str(error)):
         return (
             f"Python there cannot import {missing[1]}. Install epstress in every node's image, "
-            "or use `ray job submit --working-dir .` from a checkout."
+            "or use `epstress submit --working-dir .` from a checkout."
         )
     return str(error).strip().splitlines()[-1].strip()[:300]
 

@@ -1,4 +1,4 @@
-"""Scenarios through the real `ray job submit`, in labs of two and of four nodes.
+"""Scenarios through `epstress submit` and `ray job submit`, in labs of two and of four nodes.
 
 A job spends half a minute on its start, so the faults of one lab share a job: this file.
 """
@@ -12,6 +12,8 @@ import pytest
 from stress.launch.cluster import Cluster
 from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options, run_scenario
+from tests.lab.harness import EPSTRESS
+from tests.lab.submitting import Submitter, rules_of_the_switch
 from tests.lab.test_switch import eventually
 from tests.running import Result, heaps_of_agents, scenario, scenario_file
 
@@ -45,19 +47,28 @@ def submit(lab, options, *words):
     return lab.run("ray", "job", "submit", "--working-dir", ".", *options, "--", "python", *words)
 
 
-def submit_run(lab, folder, *options, **changes):
-    path = scenario_file(folder, **changes)
-    return submit(lab, options, "-m", "stress", "run", path, "--out", folder, "--run-id", "job")
-
-
 def verdict(folder, run_id="job"):
     return Result(json.loads((folder / run_id / "verdict.json").read_text()))
 
 
-def test_the_command_passes_as_a_job(lab2, tmp_path):
-    done = submit_run(lab2, tmp_path)
-    assert done.returncode == 0, done.stdout
-    verdict(tmp_path).assert_clean()
+def test_submit_gives_0_for_a_pass_and_keeps_its_results(lab2, tmp_path):
+    """The scenario is a local file, and `--out` is left at its relative default."""
+    words = ["run", scenario_file(tmp_path).name, "--run-id", "job"]
+    done = lab2.run(*EPSTRESS, "submit", "--", *words, cwd=tmp_path)
+    assert (done.returncode, done.stdout[:4]) == (0, "PASS"), done.stderr
+    result = verdict(tmp_path / "results")
+    result.assert_clean()
+    assert result["warnings"] == []
+
+
+def test_submit_gives_1_for_a_failure_and_prints_its_verdict(lab2, tmp_path):
+    fault = {"kind": "kill", "rank": 1, "step": 1}
+    path = scenario_file(tmp_path, topology={"nodes": 1}, faults=[fault])
+    words = ["run", path, "--out", tmp_path, "--run-id", "job"]
+    done = lab2.run(*EPSTRESS, "submit", "--json", "--", *words)
+    assert done.returncode == 1, done.stderr
+    assert json.loads(done.stdout) == verdict(tmp_path)
+    assert verdict(tmp_path).finding == ("process_died", [1])
 
 
 def in_processes_of_runs():
@@ -65,25 +76,38 @@ def in_processes_of_runs():
     marks = (
         "stress.targets.synthetic.rank.fork_server",
         "ray::Agent",
-        "stress run",
+        "stress.cli.submitted",
         "stress.faults.actions.process",
     )
     commands = (" ".join(p.info["cmdline"] or []) for p in psutil.process_iter(["cmdline"]))
     return [command for command in commands if any(mark in command for mark in marks)]
 
 
-def test_a_stopped_job_leaves_no_process_and_no_rule(lab2, tmp_path):
-    options = ["--no-wait", "--submission-id", "to-be-stopped"]
+def on_head_drop_the_connection_and_then_stop(path, out):
+    submitter = Submitter("run", path, "--out", out, "--run-id", "job")
+    submitter.wait_for("the job is")
+    submitter.relay.cut()
+    submitter.wait_for("connection lost")
+    submitter.relay.is_up = True
+    submitter.wait_for("connected again")
+    assert eventually(rules_of_the_switch, deadline_s=150)
+    return in_processes_of_runs(), *submitter.press_ctrl_c()
+
+
+def test_a_stopped_job_gives_3_and_leaves_no_process_and_no_rule(lab2, tmp_path):
     faults = [{"kind": "partition", "node": 1, "step": 3}]
-    submit_run(lab2, tmp_path, *options, faults=faults, deadlines={"step": "10m"})
-    assert eventually(lab2.rules, deadline_s=150)
+    path = scenario_file(tmp_path, faults=faults, deadlines={"step": "10m"})
+    processes, code, stdout, log = lab2.call(
+        HERE, "on_head_drop_the_connection_and_then_stop", str(path), str(tmp_path)
+    )
     # On each node: an agent, a fork server and two ranks.
-    assert len(lab2.call(HERE, "in_processes_of_runs")) > 4 * lab2.nodes
-    lab2.output("ray", "job", "stop", "to-be-stopped")
+    assert len(processes) > 4 * lab2.nodes
     assert eventually(lambda: not lab2.call(HERE, "in_processes_of_runs"), deadline_s=30)
     assert eventually(lambda: not lab2.rules())
     result = verdict(tmp_path)
-    assert (result["verdict"], result["outcome"]) == ("inconclusive", "interrupted")
+    assert (code, result["verdict"], result["outcome"]) == (3, "inconclusive", "interrupted"), log
+    assert json.loads(stdout) == result
+    assert log.count("Running entrypoint") == 1
 
 
 @pytest.fixture(scope="module", params=[2, 4])
