@@ -53,7 +53,7 @@ def add_workload(
 def _scheduler(
     job: JobSettings, group: int, chunk: ScenarioValue[int], running: ScenarioValue[int]
 ) -> Values:
-    preset = "vllm" if job.text("engine") == "vllm" else "sglang"
+    preset = "vllm-0.36" if job.text("engine") == "vllm" else "sglang"
     limits: Values = {"preset": stated(preset, job, "engine")}
     if group > 1:
         limits["attention_tp"] = stated(group, job, "attention_dp", "tp")

@@ -72,8 +72,7 @@ class Plan(Iterator[Step]):
         bucket = None
         if buckets and 0 < most <= buckets[-1] and (spec.mixed_batches or not prefill):
             bucket = buckets[bisect.bisect_left(buckets, most)]
-        mostly_full = not prefill and 2 * sum(tokens) > most * len(tokens)
-        if bucket or spec.padding == "max" or (spec.padding == "auto" and mostly_full):
+        if bucket or spec.pads_to_largest(tokens, prefill, self._scenario.workload.microbatches):
             tokens = [bucket or most] * len(tokens)
         return Step(index, tuple(batches), tuple(tokens), bucket)
 
