@@ -41,7 +41,7 @@ class Phase(Word):
     DISPATCH = "dispatch"
     EXPERTS = "experts"
     COMBINE = "combine"
-    # Only logs have these.
+    # Only logs and servers have these.
     PREFILL = "prefill"
     DECODE = "decode"
     DUMMY_BATCH = "dummy_batch"
@@ -55,6 +55,38 @@ class Outcome(Word):
     FAILED = "failed"
     INTERRUPTED = "interrupted"
     NOT_STARTED = "not_started"
+
+
+class Ending(Word):
+    """How a request to a server really ended."""
+
+    COMPLETED = "completed"
+    # The client closed the stream, as the scenario asked.
+    CANCELLED = "cancelled"
+    # HTTP 4xx, and HTTP 5xx.
+    REJECTED = "rejected"
+    ERROR = "error"
+    # These three come under HTTP 200: an error in the stream, too few tokens, or something else.
+    ERROR_EVENT = "error_event"
+    TRUNCATED = "truncated"
+    MALFORMED = "malformed"
+    # The connection was refused or broke.
+    DISCONNECTED = "disconnected"
+    # It was still open when epstress gave up on a server that sent nothing.
+    HUNG = "hung"
+    # It was still open, or not yet due, when the run ended for another reason.
+    STOPPED = "stopped"
+    WITHDRAWN = "withdrawn"
+    # The client's own host could not send it.
+    UNSENT = "unsent"
+
+    @property
+    def is_silent_failure(self) -> bool:
+        return self in (Ending.ERROR_EVENT, Ending.TRUNCATED, Ending.MALFORMED)
+
+    @property
+    def is_failure(self) -> bool:
+        return self.is_silent_failure or self in (Ending.ERROR, Ending.DISCONNECTED)
 
 
 class CulpritKind(Word):

@@ -40,14 +40,14 @@ def blame(evidence: Evidence, first: FailureRow) -> Blame:
     ):
         # What a rank does with a request that was lost or altered is no fault of its own.
         link = name_links(evidence, damage, measured=True)
-        return _unknown((*culprit.ranks, *link.ranks), *culprit.evidence, *link.evidence[:1])
+        return blame_nobody((*culprit.ranks, *link.ranks), *culprit.evidence, *link.evidence[:1])
     return culprit
 
 
 def _by_the_ranks(evidence: Evidence, first: FailureRow) -> Blame:
     if first.source == "markers":
         gaps = [row for row in evidence.observations if row.source == "markers"]
-        return _ranks(evidence, [row.rank for row in gaps], *(row.message for row in gaps))
+        return blame_ranks(evidence, [row.rank for row in gaps], *(row.message for row in gaps))
     if first.kind == FailureKind.WRONG_RESULT:
         return _wrong_data(evidence, first)
     if first.kind == FailureKind.DP_BATCH_MISMATCH:
@@ -59,14 +59,16 @@ def _by_the_ranks(evidence: Evidence, first: FailureRow) -> Blame:
         return _own_error(evidence, first)
     absence = _absence(evidence, first, lost)
     if lost and not (absence and absence.kind is CulpritKind.RANK):
-        return _silence(evidence, lost)
+        return blame_silent_nodes(evidence, lost)
     return absence or _nobody_is_absent(evidence, first)
 
 
-def _ranks(evidence: Evidence, ranks: Iterable[int | None], *reasons: str) -> Blame:
+def blame_ranks(evidence: Evidence, ranks: Iterable[int | None], *reasons: str) -> Blame:
     named = sorted({rank for rank in ranks if rank is not None})
     if len(named) == len(evidence.statuses) > 1:
-        return _unknown(named, *reasons, "the same is true of every rank, so it sets none apart")
+        return blame_nobody(
+            named, *reasons, "the same is true of every rank, so it sets none apart"
+        )
     nodes = tuple(sorted({evidence.node_of(rank) for rank in named}))
     return Blame(kind=CulpritKind.RANK, ranks=tuple(named), nodes=nodes, evidence=reasons)
 
@@ -77,7 +79,7 @@ def _nodes(evidence: Evidence, nodes: Iterable[int], *reasons: str) -> Blame:
     return Blame(kind=CulpritKind.NODE, ranks=ranks, nodes=named, evidence=reasons)
 
 
-def _unknown(suspects: Iterable[int | None], *reasons: str) -> Blame:
+def blame_nobody(suspects: Iterable[int | None], *reasons: str) -> Blame:
     named = tuple(sorted({rank for rank in suspects if rank is not None}))
     return Blame(kind=CulpritKind.UNKNOWN, suspects=named, evidence=reasons)
 
@@ -85,17 +87,19 @@ def _unknown(suspects: Iterable[int | None], *reasons: str) -> Blame:
 def _scheduling(evidence: Evidence) -> Blame:
     rows = [row for row in evidence.observations if row.kind == FailureKind.DP_BATCH_MISMATCH]
     refusing = numbered("rank", sorted({row.rank for row in rows if row.rank is not None}))
-    return _unknown(
+    return blame_nobody(
         (),
         f"the batch was refused by {refusing} before any token was exchanged",
         "the cause is in how batches are made: not a rank, and not the fabric",
     )
 
 
-def _silence(evidence: Evidence, silent: frozenset[int]) -> Blame:
+def blame_silent_nodes(evidence: Evidence, silent: frozenset[int]) -> Blame:
     reason = f"no heartbeat comes from the agent of {numbered('node', silent)}"
     if len(silent) == evidence.nodes:
-        return _unknown((), reason, "none answers, so the driver may be the one that is cut off")
+        return blame_nobody(
+            (), reason, "none answers, so the driver may be the one that is cut off"
+        )
     return _nodes(evidence, silent, reason, "the other agents answer")
 
 
@@ -104,10 +108,10 @@ def _deaths(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Blam
     deaths = causes.unexplained_deaths(evidence)
     dead_nodes = frozenset(row.node for row in deaths if row.rank is None and row.node is not None)
     if first.node in dead_nodes:
-        return _silence(evidence, dead_nodes | lost)
+        return blame_silent_nodes(evidence, dead_nodes | lost)
     deaths = [row for row in deaths if row.node not in dead_nodes]
     reasons = [f"{row.message}, having reported nothing wrong" for row in deaths]
-    return _ranks(evidence, [row.rank for row in deaths], *reasons)
+    return blame_ranks(evidence, [row.rank for row in deaths], *reasons)
 
 
 def _own_error(evidence: Evidence, first: FailureRow) -> Blame:
@@ -117,16 +121,18 @@ def _own_error(evidence: Evidence, first: FailureRow) -> Blame:
         return hog
     if failed_in_the_library(evidence):
         said = f"a kernel of the library failed on {numbered('rank', ranks)}: {first.message}"
-        return _unknown(ranks, said, "that kernel works on what other ranks send it")
+        return blame_nobody(ranks, said, "that kernel works on what other ranks send it")
     if len(ranks) > 1:
-        return _unknown(ranks, f"{numbered('rank', ranks)} each failed by themselves, together")
+        return blame_nobody(ranks, f"{numbered('rank', ranks)} each failed by themselves, together")
     position = evidence.statuses[first.rank].position
     behind = [s.rank for s in evidence.statuses if s.position < position and not s.ended]
     if behind and at.stage_of(position) is not Stage.STEPS:
-        return _unknown(
+        return blame_nobody(
             ranks, f"{numbered('rank', behind)} had not come as far, and may fail alike"
         )
-    return _ranks(evidence, ranks, f"rank {first.rank} alone failed by itself: {first.message}")
+    return blame_ranks(
+        evidence, ranks, f"rank {first.rank} alone failed by itself: {first.message}"
+    )
 
 
 def _memory_hog(evidence: Evidence, victim: int) -> Blame | None:
@@ -137,10 +143,12 @@ def _memory_hog(evidence: Evidence, victim: int) -> Blame | None:
         return None
     hog = max(sharers, key=lambda status: status.gpu_bytes)
     if hog.gpu_bytes <= 2 * sum(s.gpu_bytes for s in sharers if s is not hog):
-        return _unknown((s.rank for s in sharers), "these ranks share a GPU, and none holds most")
+        return blame_nobody(
+            (s.rank for s in sharers), "these ranks share a GPU, and none holds most"
+        )
     held = f"{hog.gpu_bytes / 2**30:.1f} GiB"
     reason = f"rank {hog.rank} holds {held}, far more than the others on its GPU"
-    return _ranks(evidence, [hog.rank], reason)
+    return blame_ranks(evidence, [hog.rank], reason)
 
 
 def _wrong_data(evidence: Evidence, first: FailureRow) -> Blame:
@@ -153,20 +161,20 @@ def _wrong_data(evidence: Evidence, first: FailureRow) -> Blame:
     own = [row for row in alike if row.buffer == ("expert_output" if on_return else "sent")]
     if own:
         reasons = [f"rank {row.rank} rechecked what it had sent: {row.message}" for row in own]
-        return _ranks(evidence, [row.rank for row in own], *reasons)
+        return blame_ranks(evidence, [row.rank for row in own], *reasons)
     seen = [row for row in alike if row.buffer == first.buffer]
     observers = {row.rank for row in seen}
     senders = {sender for row in seen for sender in row.senders}
     said = f"rank {first.rank} saw that {first.message}"
     if first.mismatch == MASKED:
-        return _unknown(observers, said, "no agent had seen that peer die or stall")
+        return blame_nobody(observers, said, "no agent had seen that peer die or stall")
     if first.buffer is None or not _have_rechecked(evidence, senders, first):
-        return _unknown(observers | senders, said, "not every sender has rechecked its buffer")
+        return blame_nobody(observers | senders, said, "not every sender has rechecked its buffer")
     # With no sender, the sum itself has one wrong bit that no addend could have caused.
     # Anything more than a bit may as well be the library's doing.
     if len(observers) == 1 and senders <= observers and first.bit is not None:
-        return _ranks(evidence, observers, said, "that data had passed through no other rank")
-    return _unknown(
+        return blame_ranks(evidence, observers, said, "that data had passed through no other rank")
+    return blame_nobody(
         observers | senders,
         said,
         "the sender's buffer was intact, so it changed in the library, on the way or on arrival",
@@ -196,14 +204,16 @@ def _absence(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Bla
     busy += [s for s in absent if s not in (*busy, *loaded) and _may_be_making_rows(evidence, s)]
     guilty = [s for s in (*stopped, *absent) if s not in busy and s not in loaded]
     if guilty:
-        return _ranks(evidence, [s.rank for s in guilty], *reasons, *_waiters(evidence, guilty))
+        return blame_ranks(
+            evidence, [s.rank for s in guilty], *reasons, *_waiters(evidence, guilty)
+        )
     if loaded:
         loads = [f"rank {s.rank} is under load: it is in the attention of {s.load}" for s in loaded]
         advice = "that is no fault of a rank or of the fabric: raise deadlines.step or send less"
-        return _unknown((s.rank for s in busy), *loads[:3], advice, *_waiters(evidence, loaded))
+        return blame_nobody((s.rank for s in busy), *loads[:3], advice, *_waiters(evidence, loaded))
     if busy:
         load = f"{numbered('rank', [s.rank for s in busy])} may only be busy, with far more rows"
-        return _unknown((s.rank for s in busy), *reasons, load)
+        return blame_nobody((s.rank for s in busy), *reasons, load)
     return None
 
 
@@ -247,7 +257,7 @@ def _nobody_is_absent(evidence: Evidence, first: FailureRow) -> Blame:
     # A peer that was masked gets no more data, and waits for it.
     maskers = [status for status in evidence.statuses if status.masked]
     masks = [f"the library of rank {s.rank} masked {numbered('rank', s.masked)}" for s in maskers]
-    return _unknown(suspects | {status.rank for status in maskers}, reason, *masks[:3])
+    return blame_nobody(suspects | {status.rank for status in maskers}, reason, *masks[:3])
 
 
 def _in_experts(status: RankStatus) -> bool:

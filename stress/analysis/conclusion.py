@@ -8,6 +8,7 @@ from stress.analysis.evidence import Blame, Evidence
 from stress.analysis.first_cause import first_cause
 from stress.analysis.links import blame_links
 from stress.analysis.pauses import lost_nodes
+from stress.analysis.server.blame import conclude_server
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind
 from stress.softnic.counters import Counters
@@ -24,6 +25,9 @@ class Conclusion:
 
 
 def conclude(evidence: Evidence) -> Conclusion:
+    if evidence.server is not None:
+        index, first, culprit = conclude_server(evidence, evidence.server)
+        return Conclusion(first=first, index=index, culprit=culprit)
     first = first_cause(evidence)
     index, culprit = evidence.observations.index(first), blame(evidence, first)
     if links_may_tell(evidence, culprit):

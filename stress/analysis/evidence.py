@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from stress.analysis.server_evidence import ServerEvidence
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind
 from stress.machine.probe import Probe
@@ -68,6 +69,8 @@ class Evidence:
     later_observations: tuple[FailureRow, ...] = ()
     # With a soft NIC, its counters. They are empty if it did not answer.
     nic: Counters | None = None
+    # Of a real server, whose ranks have no schedule and no statuses of the kind above.
+    server: ServerEvidence | None = None
 
     @property
     def on_one_gpu(self) -> bool:

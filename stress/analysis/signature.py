@@ -43,7 +43,7 @@ class Signature:
     def __str__(self) -> str:
         detail = self.mismatch or " at ".join(filter(None, (self.exception, self.place)))
         kind = f"{self.kind} ({detail})" if detail else self.kind
-        return f"{kind} in {self.phase}" if self.phase else kind
+        return f"{kind} in {self.phase}" if self.phase not in (None, Phase.UNKNOWN) else kind
 
     @classmethod
     def of(cls, failure: RunFailure) -> "Signature":

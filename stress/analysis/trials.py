@@ -15,9 +15,11 @@ from stress.kinds import Outcome, Phase, Verdict
 from stress.scenario.schema import Scenario
 
 # Each is in microseconds: a run's mean over ranks of the median call, and its mean step.
-TIMES = ("dispatch_us", "combine_us", "step_us")
+# The last two are a server's, and are medians over its requests.
+TIMES = ("dispatch_us", "combine_us", "step_us", "first_token_us", "token_gap_us")
 # A run's 99th percentile call. Only a comparison reads these, from the `phases` table.
-TAILS = ("dispatch_p99_us", "combine_p99_us")
+CALL_TAILS = ("dispatch_p99_us", "combine_p99_us")
+TAILS = (*CALL_TAILS, "first_token_p99_us", "token_gap_p99_us")
 # The same of the experts, which are epstress's own code, so it shows how busy the hosts were.
 HOST_TAIL = "experts_p99_us"
 RATES = ("dispatch_gb_per_s", "combine_gb_per_s")
@@ -38,6 +40,7 @@ class Trial:
     message: str = ""
     step: int | None = None
     in_warm_up: bool = False
+    on_server: bool = False
     # The ranks that were blamed, that sent a wrong row or that saw the failure.
     involved: tuple[int, ...] = ()
     # The dispatches made in steps, up to and including the one that failed.
@@ -60,7 +63,7 @@ class Trial:
     def of(cls, result: RunResult, scenario: Scenario) -> "Trial":
         failure, layers = result.failure, scenario.model.layers
         rounds = result.steps_completed * layers
-        if failure is not None:
+        if failure is not None and result.server is None:
             rounds = (failure.step or 0) * layers + (failure.layer or 0) + 1
         return cls(
             path=result.path,
@@ -72,6 +75,7 @@ class Trial:
             message=failure.message if failure else "",
             step=failure.step if failure else None,
             in_warm_up=failure is not None and failure.phase == Phase.WARMUP,
+            on_server=result.server is not None,
             involved=_involved(result),
             dispatches=rounds * scenario.workload.microbatches,
             speed=_speed(result),
@@ -103,8 +107,8 @@ class Trial:
 
     def __str__(self) -> str:
         if self.signature is not None:
-            when = "before step 0" if self.step is None else f"step {self.step}"
-            return f"{self.signature}, {when}{', injected' * self.injected}"
+            when = ", before step 0" if self.step is None else f", step {self.step}"
+            return f"{self.signature}{when * (not self.on_server)}{', injected' * self.injected}"
         return "clean" if self.verdict == Verdict.PASS else f"{self.verdict}, {self.reason}"
 
     def stored(self) -> SeriesRun:
@@ -131,10 +135,12 @@ def _involved(result: RunResult) -> tuple[int, ...]:
 def _speed(result: RunResult) -> dict[str, float]:
     speed = result.speed
     is_sound = result.verdict is Verdict.PASS and result.outcome == Outcome.CLEAN
+    if is_sound and result.server is not None and result.server.latency is not None:
+        return {key: value for key, value in result.server.latency if value}
     if not is_sound or speed is None or speed.shared_gpu or not speed.steps_per_s:
         return {}
     figures = {**dict(speed), "step_us": _MILLION / speed.steps_per_s}
-    return {key: figures[key] for key in TIMES + RATES if 0 < (figures[key] or 0) < math.inf}
+    return {key: figures[key] for key in TIMES + RATES if 0 < (figures.get(key) or 0) < math.inf}
 
 
 def what_ran(trials: Sequence[Trial]) -> WhatRan:

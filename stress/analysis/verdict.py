@@ -8,6 +8,7 @@ from stress.analysis.coverage import load_left_out
 from stress.analysis.evidence import Blame
 from stress.analysis.wording import counted, numbered
 from stress.history.records import FailureRow
+from stress.history.results.server import ServerResult
 from stress.kinds import CulpritKind, Outcome, Verdict
 from stress.markers.status import RankStatus
 from stress.scenario.schema import ExpectedCulprit, Scenario
@@ -18,6 +19,15 @@ class Transport:
     name: str
     # False if it is only what the set-up implies.
     proved: bool = False
+
+
+@dataclass(frozen=True)
+class ServerFacts:
+    result: ServerResult
+    # Why a run in which nothing failed still cannot pass.
+    doubts: tuple[str, ...] = ()
+    # The keys of `expect.server` that its failure went beyond.
+    unmet: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +53,7 @@ class RunFacts:
     hosts: int | None = None
     gpus: int | None = None
     transport: Transport | None = None
+    server: ServerFacts | None = None
 
 
 def judge(scenario: Scenario, happened: RunFacts) -> tuple[Verdict, str]:
@@ -60,6 +71,8 @@ def judge(scenario: Scenario, happened: RunFacts) -> tuple[Verdict, str]:
         return Verdict.FAIL, f"beside the expected {_named(happened)}, wrong data: {said}"
     if happened.survival_problem:
         return Verdict.FAIL, happened.survival_problem
+    if happened.server is not None and happened.server.unmet:
+        return Verdict.FAIL, f"after {_named(happened)}: expect.server.{happened.server.unmet[0]}"
     for key, required, seen in _requirements(scenario, happened):
         if seen is not None and not (seen == required if key == "transport" else seen >= required):
             return Verdict.FAIL, f"require.{key} is {required}, and the run had {seen}"
@@ -69,6 +82,10 @@ def judge(scenario: Scenario, happened: RunFacts) -> tuple[Verdict, str]:
         return Verdict.FAIL, f"the run was clean, and expected {'; '.join(differences)}"
     if failure is not None:
         return Verdict.PASS, f"as expected: {_named(happened)}"
+    if happened.server is not None:
+        canaries = happened.server.result.canaries
+        checks = f"{canaries.checked if canaries else 0:,} canary answers were right"
+        return Verdict.PASS, f"{_dispatches(scenario, happened)} ended well, and {checks}"
     if any(fault.flips_a_checked_bit for fault in scenario.faults):
         return Verdict.FAIL, "a bit was flipped, and no check noticed"
     every = scenario.workload.check_every
@@ -87,7 +104,9 @@ def batches_due(scenario: Scenario, steps: int) -> int:
 
 
 def _dispatches(scenario: Scenario, happened: RunFacts) -> str:
-    """Those of the steps that every rank completed."""
+    """Those of the steps that every rank completed, or a server's requests."""
+    if happened.server is not None:
+        return counted(sum(happened.server.result.requests.values()), "request")
     steps = min(status.steps for status in happened.statuses)
     count = steps * scenario.model.layers * scenario.workload.microbatches
     return f"{count:,} dispatch{'' if count == 1 else 'es'}"
@@ -125,8 +144,11 @@ def _doubts(scenario: Scenario, happened: RunFacts) -> Iterator[str]:
         yield happened.cut_short
     for index, fault in enumerate(scenario.faults):
         if index not in happened.fired:
-            yield f"faults[{index}] ({fault.kind} at step {fault.step}) never fired"
-    if happened.failure is None:
+            when = f"step {fault.step}" if fault.at is None else f"{fault.at:g} s"
+            yield f"faults[{index}] ({fault.kind} at {when}) never fired"
+    if happened.server is not None:
+        yield from happened.server.doubts if happened.failure is None else ()
+    elif happened.failure is None:
         steps = scenario.workload.steps or max((s.steps for s in happened.statuses), default=0)
         for status in happened.statuses:
             due = batches_due(scenario, steps)

@@ -53,7 +53,8 @@ class RunSeries:
         self._kind, self._session, self._name = kind, session, scenarios[0].name
         self._folder = folder = CampaignFolder(options, f"{kind}-{self._name}")
         labels = {**options.labels, kind: folder.run_id}
-        self._options = replace(options, out=_inside(folder.as_out, TRIALS), labels=labels)
+        out = _inside(folder.as_out, TRIALS)
+        self._options = replace(options, out=out, labels=labels, keeps_server=True)
         self._started_at, self._started_s = datetime.now(timezone.utc), time.monotonic()
         self.trials: list[Trial] = []
         self.warnings: list[str] = []

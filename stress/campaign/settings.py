@@ -12,16 +12,9 @@ Data = dict[str, Any]
 HIDDEN = "(secret)"
 
 
-def data_of(scenario: Scenario) -> Data:
-    """The scenario as a new dict, with every default spelled out."""
-    data = scenario.model_dump(mode="json", exclude_none=True)
-    data["backend_options"] = scenario.options.model_dump(mode="json", exclude_none=True)
-    return data
-
-
 def settings_of(scenario: Scenario) -> Data:
     """The settings by dotted key, as `--set` takes them. A list is one value."""
-    return dict(_flat(data_of(scenario), ""))
+    return dict(_flat(scenario.as_data(), ""))
 
 
 def is_under(key: str, sections: Iterable[str]) -> bool:
@@ -34,7 +27,7 @@ def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
 
 def changes(before: Scenario, after: Scenario) -> list[SettingChange]:
     """The settings that differ. A section that was added or removed is one change."""
-    return list(_changes(data_of(before), data_of(after), ""))
+    return list(_changes(before.as_data(), after.as_data(), ""))
 
 
 def _changes(before: Data, after: Data, prefix: str) -> Iterator[SettingChange]:

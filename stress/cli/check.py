@@ -18,6 +18,7 @@ from stress.limits.requests import walk
 from stress.scenario.document import printable
 from stress.scenario.loading import IsACampaign, load_scenario
 from stress.scenario.schema import Scenario
+from stress.traffic.server_load import planned_requests
 
 
 @click.command("check")
@@ -35,6 +36,8 @@ def command(source: str, overrides: tuple[str, ...], gpu_memory: str, as_json: b
         scenario = load_scenario(source, overrides)
     except IsACampaign:
         return _check_campaign(source, overrides, gpu_bytes, as_json)
+    if scenario.server is not None:
+        return _check_server(scenario, as_json)
     violations = [*predict(scenario, gpu_bytes), *out_of_reach(scenario)]
     shape = shape_of(scenario.topology.nodes, scenario.topology.ranks)
     found = counted(len(violations), "limit") if violations else "no limit"
@@ -49,6 +52,16 @@ def command(source: str, overrides: tuple[str, ...], gpu_memory: str, as_json: b
         click.echo(f"walked {walked}{trace}", err=as_json)
         plan = {key: value for key, value in vars(walked).items() if key != "violations"}
     return _conclude(scenario, violations, as_json, plan=plan)
+
+
+def _check_server(scenario: Scenario, as_json: bool) -> ExitCode:
+    """A server's limits are its own to enforce, so this only says what it will be sent."""
+    prompts = [request.prompt for request in planned_requests(scenario)]
+    load = f"{counted(len(prompts), 'request')} in {scenario.workload.duration:g} s"
+    longest = f"the longest prompt has {counted(max(prompts, default=0), 'token')}"
+    said = f"{scenario.name}: {scenario.backend_info.name}: valid; {load}; {longest}"
+    click.echo(printable(said), err=as_json)
+    return _conclude(scenario, [], as_json, plan=None, requests=len(prompts))
 
 
 def _check_campaign(
@@ -80,6 +93,6 @@ def _conclude(
         click.echo(f"- {printable(str(violation))}", err=as_json)
     if as_json:
         listed = [dataclasses.asdict(violation) for violation in violations]
-        names = {"name": scenario.name, "backend": scenario.backend}
+        names = {"name": scenario.name, "backend": scenario.backend_info.name}
         print_json({**names, "violations": listed, **about})
     return ExitCode.FAIL if violations else ExitCode.PASS

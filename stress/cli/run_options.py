@@ -57,7 +57,7 @@ _OPTIONS = (
         is_flag=True,
         expose_value=False,
         callback=lambda context, _, value: context.meta.update({_ALLOW_COMMANDS: value}),
-        help="Let the scenario's `command` faults run the programs that they name.",
+        help="Let the scenario run its server's command, and those of its `command` faults.",
     ),
 )
 

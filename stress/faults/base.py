@@ -13,12 +13,13 @@ from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from stress.fields.problems import FieldError, require_below
-from stress.fields.steps import ROUND_PHASES, START_PHASES
-from stress.fields.units import Section
+from stress.fields.steps import PLUGIN_PHASES, ROUND_PHASES, START_PHASES
+from stress.fields.units import SecondsOrZero, Section
 from stress.kinds import FailureKind, Phase
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario
+    from stress.scenario.server import Server
 
 # The keys of a fault, or of `expect`, as a scenario's file has them.
 Keys = dict[str, Any]
@@ -41,6 +42,17 @@ class Effect(Enum):
     LOAD = auto()
     # Anything may follow, so the campaign gives `expect`.
     UNPREDICTABLE = auto()
+
+
+class ServerAccess(Enum):
+    """How far into a real server a fault must reach."""
+
+    # Its API, so a `url` will do.
+    API = auto()
+    # Its processes or nodes, so epstress must start it.
+    PROCESSES = auto()
+    # The calls inside a rank, which takes `server.plugin`.
+    PLUGIN = auto()
 
 
 @dataclass(frozen=True)
@@ -92,8 +104,14 @@ class Fault(Section):
     # Whether it makes a kernel fail, which also disturbs the ranks that share the GPU.
     fails_a_kernel: ClassVar[bool] = False
     fills_gpu_memory: ClassVar[bool] = False
+    # What it needs to act on a real server. None if it cannot.
+    server_access: ClassVar[ServerAccess | None] = None
+    # The keys that it takes only on the synthetic ranks.
+    synthetic_keys: ClassVar[tuple[str, ...]] = ()
 
     kind: str
+    # On a server, in place of `step` and `layer`: the time from the start of the load.
+    at: SecondsOrZero | None = None
 
     if TYPE_CHECKING:
         # Subclasses declare these themselves, since the order of fields is the order in a file.
@@ -126,6 +144,11 @@ class Fault(Section):
         return None
 
     @property
+    def undo_timeout_s(self) -> float:
+        """How much longer than usual it may take the driver to undo."""
+        return 0.0
+
+    @property
     def killed_node(self) -> int | None:
         return None
 
@@ -155,13 +178,35 @@ class Fault(Section):
 
     def check_against(self, scenario: Scenario) -> None:
         """Raise `FieldError`, with a path inside this fault, if it does not fit the scenario."""
+        if self.at is not None:
+            raise FieldError(("at",), "is for a server. The synthetic ranks count steps: give step")
         require_below(("layer",), self.layer, scenario.model.layers, "layer")
         if self.needs_gpu and scenario.backend_info.needs_gpu is False:
             raise FieldError(("kind",), f"{self.kind} needs a GPU back end, not {scenario.backend}")
         if self.phase is Phase.GRAPH_CAPTURE and not scenario.workload.cuda_graph:
             raise FieldError(("phase",), "nothing is captured without workload.cuda_graph: true")
 
+    def check_on_server(self, scenario: Scenario, server: Server) -> None:
+        """The same as `check_against`, for a scenario with a server."""
+        access, duration_s = self.server_access, scenario.workload.duration or 0.0
+        if access is None:
+            raise FieldError(("kind",), f"{self.kind} acts only on the synthetic ranks")
+        if access is not ServerAccess.API and server.command is None:
+            raise FieldError(("kind",), f"{self.kind} needs a server that epstress starts")
+        if access is ServerAccess.PLUGIN and not server.plugin:
+            raise FieldError(("kind",), f"{self.kind} acts inside a rank: set server.plugin: true")
+        if self.at is None or self.at >= duration_s:
+            raise FieldError(("at",), f"give a time within the load's {duration_s:g} s")
+        unused = ("step", "layer", *self.synthetic_keys)
+        for key in unused if access is ServerAccess.PLUGIN else (*unused, "phase"):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise FieldError((key,), f"{self.kind} takes no {key} on a server: leave it out")
+        if access is ServerAccess.PLUGIN and self.phase not in PLUGIN_PHASES:
+            raise FieldError(("phase",), f"on a server, it is one of {', '.join(PLUGIN_PHASES)}")
+
     def check_phase(self) -> None:
+        if self.at is not None:
+            return
         if self.phase not in self.phases:
             valid = ", ".join(self.phases)
             raise FieldError(
@@ -188,6 +233,11 @@ class Fault(Section):
     def draw_target(cls, draw: TrialDraw, when: Keys) -> Keys:
         """The keys that say where it acts, once its phase, step and layer have been drawn."""
         return {}
+
+    @classmethod
+    def draw_on_server(cls, draw: TrialDraw) -> Keys:
+        """The keys that say where it acts on a server, once its time has been drawn."""
+        return cls.draw_target(draw, {})
 
     @classmethod
     def expectation(cls, keys: Keys) -> Keys:

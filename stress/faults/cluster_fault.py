@@ -10,7 +10,7 @@ from pydantic import model_validator
 from stress.faults.actions.lab import LabRequest
 from stress.faults.actions.process import ProcessOrder
 from stress.faults.actions.soft_nic import SoftNicOrder
-from stress.faults.base import Fault, TrialDraw
+from stress.faults.base import Fault, ServerAccess, TrialDraw
 from stress.fields.problems import FieldError, Path, require_below
 from stress.fields.steps import ROUND_PHASES, START_PHASES
 from stress.fields.units import AnyCase, Index
@@ -18,6 +18,7 @@ from stress.kinds import Phase
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario
+    from stress.scenario.server import Server
     from stress.scenario.topology import Topology
 
 
@@ -33,15 +34,11 @@ class ClusterFault(Fault):
     runs_commands: ClassVar[bool] = False
     # Whether it changes the links between nodes, which needs a lab or the soft NIC.
     acts_on_links: ClassVar[bool] = False
+    server_access: ClassVar[ServerAccess | None] = ServerAccess.PROCESSES
 
     step: Index = 0
     layer: Index = 0
     phase: Annotated[Phase, AnyCase] = Phase.DISPATCH
-
-    @property
-    def undo_timeout_s(self) -> float:
-        """How much longer than usual it may take to undo."""
-        return 0.0
 
     def nodes(self, topology: Topology) -> list[int]:
         """The nodes that it acts on."""
@@ -60,6 +57,17 @@ class ClusterFault(Fault):
 
     def check_against(self, scenario: Scenario) -> None:
         super().check_against(scenario)
+        self._check_nodes(scenario)
+
+    def check_on_server(self, scenario: Scenario, server: Server) -> None:
+        super().check_on_server(scenario, server)
+        if server.url is not None and self._named_nodes():
+            raise FieldError(("node",), "a server that is given by its url has no nodes")
+        self._check_nodes(scenario)
+
+    def _check_nodes(self, scenario: Scenario) -> None:
+        if self.acts_on_links and scenario.topology.nodes < 2:
+            raise FieldError(("kind",), f"{self.kind} acts between nodes, and there is only one")
         for path, node in self._named_nodes().items():
             require_below(path, node, scenario.topology.nodes, "node")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from stress.faults.actions.process import ProcessOrder
-from stress.faults.base import Effect
+from stress.faults.base import Effect, ServerAccess
 from stress.faults.cluster_fault import ClusterFault
 from stress.fields.units import Index, Seconds
 from stress.kinds import FailureKind
@@ -28,6 +28,7 @@ class Command(ClusterFault):
     effect = Effect.LETHAL
     expected_failure = FailureKind.STALL
     runs_commands = True
+    server_access = ServerAccess.API
 
     kind: Literal["command"]
     inject: Arguments

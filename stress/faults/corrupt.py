@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import model_validator
 
-from stress.faults.base import Effect, Keys, Symptom, TrialDraw
+from stress.faults.base import Effect, Keys, ServerAccess, Symptom, TrialDraw
 from stress.faults.rank_fault import RankFault, Trigger
 from stress.fields.problems import FieldError, require_below
-from stress.fields.units import AnyCase, Index
+from stress.fields.units import AnyCase, Index, Seconds
 from stress.kinds import FailureKind, Phase
 
 if TYPE_CHECKING:
@@ -22,7 +22,11 @@ _SENDER_ELEMENTS = slice(5, 8)
 
 
 class Corrupt(RankFault):
-    """Flips a sign bit in the send buffer or, with `side: received`, any `bit` of what arrived."""
+    """Flips a sign bit in the send buffer or, with `side: received`, any `bit` of what arrived.
+
+    On a server it flips every sign that the rank sends in its phase, for `duration` or else until
+    the run ends, since only canaries are checked there.
+    """
 
     phases = (Phase.DISPATCH, Phase.COMBINE)
     effect = Effect.LETHAL
@@ -31,11 +35,15 @@ class Corrupt(RankFault):
     flips_a_checked_bit = True
     trigger = Trigger.ROWS
     can_capture = True
+    server_access = ServerAccess.PLUGIN
+    server_action = "corrupt"
+    synthetic_keys = ("side", "bit", "from_rank")
 
     kind: Literal["corrupt"]
     side: Annotated[Literal["sent", "received"], AnyCase] = "sent"
     bit: Index | None = None
     from_rank: Index | None = None
+    duration: Seconds | None = None
 
     @property
     def tampered_side(self) -> str:
@@ -75,6 +83,8 @@ class Corrupt(RankFault):
         if self in scenario.faults[:own_index]:
             raise FieldError((), "is there twice, and would flip the bit back")
         super().check_against(scenario)
+        if self.duration is not None:
+            raise FieldError(("duration",), "is for a server. Here one bit is flipped once")
         if self.from_rank is not None:
             require_below(("from_rank",), self.from_rank, scenario.topology.ranks, "rank")
         row_bits = 8 * scenario.row_bytes[self.phase is Phase.COMBINE]
@@ -84,7 +94,12 @@ class Corrupt(RankFault):
             raise FieldError(("step",), "workload.check_every leaves this step unchecked")
 
     def can_cause(self, symptom: Symptom) -> bool:
-        return symptom.kind == FailureKind.WRONG_RESULT
+        # A wrong token count in a server's vote can end in anything.
+        return symptom.kind == FailureKind.WRONG_RESULT or self.phase is Phase.SYNC
+
+    @classmethod
+    def draw_on_server(cls, draw: TrialDraw) -> Keys:
+        return super().draw_on_server(draw) | {"phase": Phase.COMBINE.value}
 
     @classmethod
     def draw_target(cls, draw: TrialDraw, when: Keys) -> Keys:

@@ -4,7 +4,7 @@ import os
 import signal
 from typing import Literal
 
-from stress.faults.base import GIVING_UP, TIMEOUTS, Effect, Symptom, TrialDraw
+from stress.faults.base import GIVING_UP, TIMEOUTS, Effect, ServerAccess, Symptom, TrialDraw
 from stress.faults.rank_fault import RankFault
 from stress.kinds import FailureKind, Phase
 
@@ -14,6 +14,8 @@ class Kill(RankFault):
 
     effect = Effect.LETHAL
     expected_failure = FailureKind.PROCESS_DIED
+    server_access = ServerAccess.PROCESSES
+    server_action = signal.SIGKILL
 
     kind: Literal["kill"]
 

@@ -66,8 +66,6 @@ class NetworkFault(ClusterFault):
         return out if self.one_way else out + [(to, source) for source, to in out]
 
     def check_against(self, scenario: Scenario) -> None:
-        if scenario.topology.nodes < 2:
-            raise FieldError(("kind",), f"{self.kind} acts between nodes, and there is only one")
         super().check_against(scenario)
         if scenario.topology.has_soft_nic:
             if self.soft_nic_order(scenario.topology) is None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from stress.faults.base import Effect, Symptom
+from stress.faults.base import Effect, ServerAccess, Symptom
 from stress.faults.rank_fault import RankFault, Trigger
 from stress.fields.units import AnyCase, Length
 from stress.kinds import Phase
@@ -14,6 +14,7 @@ class LongContext(RankFault):
     phases = (Phase.ATTENTION,)
     effect = Effect.LOAD
     trigger = Trigger.PLAN
+    server_access = ServerAccess.API
 
     kind: Literal["long_context"]
     phase: Annotated[Phase, AnyCase] = Phase.ATTENTION

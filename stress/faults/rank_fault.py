@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from signal import Signals
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import model_validator
 
-from stress.faults.base import Fault, Keys, Symptom, TrialDraw
+from stress.faults.base import Fault, Keys, ServerAccess, Symptom, TrialDraw
 from stress.fields.problems import FieldError, require_below
-from stress.fields.steps import ROUND_PHASES, START_PHASES, STEP_PHASES, Operation
+from stress.fields.steps import PLUGIN_PHASES, ROUND_PHASES, START_PHASES, STEP_PHASES, Operation
 from stress.fields.units import AnyCase, Index
 from stress.kinds import Phase
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
     from stress.faults.actions.gpu import GpuActions
     from stress.scenario.schema import Scenario
+    from stress.scenario.server import Server
 
 
 class Trigger(Enum):
@@ -43,6 +45,8 @@ class RankFault(Fault):
     can_capture: ClassVar[bool] = False
     # Whether the rank then leaves out the call.
     skips_call: ClassVar[bool] = False
+    # On a server: the signal that the agent sends the rank, or else what the plugin does.
+    server_action: ClassVar[Signals | Literal["wait", "skip", "corrupt"] | None] = None
 
     rank: Index
     step: Index = 0
@@ -98,6 +102,11 @@ class RankFault(Fault):
         require_below(("rank",), self.rank, scenario.topology.ranks, "rank")
         super().check_against(scenario)
 
+    def check_on_server(self, scenario: Scenario, server: Server) -> None:
+        super().check_on_server(scenario, server)
+        if scenario.knows_ranks:
+            require_below(("rank",), self.rank, scenario.topology.ranks, "rank")
+
     def wait_can_cause(self, symptom: Symptom, duration_s: float | None) -> bool:
         """`can_cause`, for a fault that holds its rank up for that long (None: for ever)."""
         # A rank that has come to a later step is no longer held up by its fault.
@@ -115,6 +124,18 @@ class RankFault(Fault):
         return {"rank": draw.below(draw.scenario.topology.ranks)}
 
     @classmethod
+    def draw_on_server(cls, draw: TrialDraw) -> Keys:
+        if not (draw.scenario.knows_ranks or "rank" in draw.given):
+            raise FieldError(
+                ("topology",), f"give ranks_per_node, so that {draw.kind} can be drawn"
+            )
+        where: Keys = {"rank": draw.below(draw.scenario.topology.ranks)}
+        if cls.server_access is ServerAccess.PLUGIN:
+            # A rank that always has requests never comes to a dummy batch.
+            where["phase"] = draw.random.choice(PLUGIN_PHASES[:-1]).value
+        return where
+
+    @classmethod
     def expectation(cls, keys: Keys) -> Keys:
         """It names the step, so that an earlier failure of the same kind does not pass for it."""
         where = {"step": keys.get("step"), "culprit": {"rank": keys["rank"]}}
@@ -130,6 +151,8 @@ class RankFault(Fault):
 
 class RepeatingFault(RankFault):
     """Fires again in every step up to and including `until_step`."""
+
+    synthetic_keys = ("until_step",)
 
     until_step: Index | None = None
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 class RdmaFault(ClusterFault):
     """Acts on the requests that one rank posts to another."""
 
+    server_access = None
+
     from_rank: Index
     to_rank: Index
     # Which of the queue pairs between the two, counted from 0. Default: all.

@@ -7,7 +7,7 @@ import signal
 import time
 from typing import TYPE_CHECKING, Literal
 
-from stress.faults.base import Effect, Symptom
+from stress.faults.base import Effect, ServerAccess, Symptom
 from stress.faults.rank_fault import RankFault, RepeatingFault
 from stress.fields.units import Seconds
 from stress.kinds import FailureKind
@@ -33,6 +33,9 @@ class _RankStall(RankFault):
 class Freeze(_RankStall):
     """Stops the rank with SIGSTOP, and wakes it after `duration` if there is one."""
 
+    server_access = ServerAccess.PROCESSES
+    server_action = signal.SIGSTOP
+
     kind: Literal["freeze"]
 
     @property
@@ -47,6 +50,8 @@ class Hang(_RankStall):
     """Makes the rank spin, with no signal, for `duration` or else for ever."""
 
     can_capture = True
+    server_access = ServerAccess.PLUGIN
+    server_action = "wait"
 
     kind: Literal["hang"]
 
@@ -64,6 +69,8 @@ class Delay(RepeatingFault):
 
     effect = Effect.SLOWING
     can_capture = True
+    server_access = ServerAccess.PLUGIN
+    server_action = "wait"
 
     kind: Literal["delay"]
     duration: Seconds

@@ -146,7 +146,9 @@ class FailureRow(Record):
     phase: str | None = optional("The phase")
     message: str = column("What was seen, in the words of whoever saw it")
     first: bool = column("True for the first cause, false for its echoes", default=False)
-    source: str = column("watchdog, heartbeat, markers, exit, exception, output, check, nic or log")
+    source: str = column(
+        "watchdog, heartbeat, markers, exit, exception, output, check, request, nic or log"
+    )
     time_s: float | None = optional("When, in seconds")
     awaited: list[int] = column("The ranks that the observer waited for", default_factory=list)
     operation: str | None = optional("With requests: the operation in which an error came up")
@@ -220,7 +222,40 @@ class QueueRow(Record):
     altered: bool = column("Whether the checksums of what was sent and what arrived differ")
 
 
+@dataclass(frozen=True, kw_only=True)
+class RequestRow(Record):
+    """One request that was sent to a server."""
+
+    table = "requests"
+    request: int = column("Its number in the run")
+    role: str = column("load, long_context, canary, or calibration for one before the load")
+    dp_rank: int | None = optional("The DP rank that it was pinned to")
+    prompt_tokens: int = column("The length of its prompt", "tokens")
+    wanted_tokens: int = column("The length that it asked for", "tokens")
+    output_tokens: int = column("What came; of a broken stream, its events", "tokens")
+    due_s: float = column("When it was to be sent, in seconds")
+    sent_s: float | None = optional("When it was sent, in seconds")
+    end_s: float = column("When it ended, in seconds")
+    ttft_s: float | None = optional("From its sending to its first token, in seconds")
+    mean_gap_s: float | None = optional("The mean gap between its tokens, in seconds")
+    max_gap_s: float | None = optional("The longest gap between two of them, in seconds")
+    status: int | None = optional("Its HTTP status")
+    ending: str = column("How it really ended, such as completed, error_event or hung")
+    message: str | None = optional("What went wrong")
+    distance: float | None = optional("Of a canary: how far it is from its reference", "nats")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HealthRow(Record):
+    """One check of a server's /health."""
+
+    table = "health"
+    time_s: float = column("When it was asked, in seconds")
+    status: int | None = optional("The HTTP status; null if no answer came")
+    latency_s: float = column("How long that took, in seconds")
+
+
 TABLES: tuple[type[Record], ...] = (
     *(RunRow, RankRow, PhaseRow, TrafficRow, FaultRow, FailureRow),
-    *(NicRow, XidRow, QueueRow),
+    *(NicRow, XidRow, QueueRow, RequestRow, HealthRow),
 )

@@ -77,6 +77,8 @@ class Cluster:
 
     def close(self) -> None:
         if self._own_ray is not None:
+            if self._fleet is not None:
+                self._fleet.end_kept()
             self._fleet = None
             self._own_ray.stop()
             self._own_ray = None

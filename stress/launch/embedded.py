@@ -15,7 +15,7 @@ from typing import Any
 
 import stress
 from stress.launch.heap import one_heap_here
-from stress.launch.janitor import IN_ORDER, OWNER_VARIABLE
+from stress.machine.janitor import IN_ORDER, OWNER_VARIABLE
 from stress.scenario.schema import Scenario
 from stress.targets.reports import Launch, interface_defaults
 from stress.targets.synthetic.forks import ForkServerFactory
@@ -75,7 +75,7 @@ class EmbeddedRay:
         return dataclasses.replace(launch, factory=self._factory.path)
 
     def start(self, first: Scenario | None) -> None:
-        if first is not None:
+        if first is not None and first.server is None:
             self._factory = ForkServerFactory(self.launch_for(first), self._folder / "factory")
         # Ray asks the cloud metadata addresses who it is unless this file is in its HOME.
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}\n")

@@ -19,10 +19,12 @@ from stress.softnic.process import Question
 from stress.targets.reports import Launch, NodeInfo, NodeReport, interface_defaults
 from stress.targets.synthetic.rank.job import Job
 from stress.targets.synthetic.target import SyntheticRanks
+from stress.targets.target import Target
 
 _SLICE_S = 0.1
 _PARTS = 8
 _CLOCK_SAMPLES = 3
+_CLOSE_S = 10.0
 # A longer gap between two looks means that the driver itself was not running.
 _LONGEST_SLICE_S = 0.5
 
@@ -39,6 +41,8 @@ class Fleet:
         self.lost: dict[int, str] = {}
         self.silence_s = dict.fromkeys(self.nodes, 0.0)
         self.reusable = True
+        # What the last run knew of a server that it has left running for the next.
+        self.kept: object = None
         self._polls: dict[Any, int] = {}
         self._polled_s = 0.0
 
@@ -85,9 +89,12 @@ class Fleet:
 
     def ask_nic(self, question: Question) -> dict[Any, int]:
         """What `collect` takes, to give the soft NIC's `Status`."""
-        return (
-            {} if 0 in self.lost else {self._placement.agents[0].ask.remote("ask_nic", question): 0}
-        )
+        return self.ask_target({0: ("ask_nic", question)})
+
+    def ask_target(self, calls: Mapping[int, Sequence[Any]]) -> dict[Any, int]:
+        """What `collect` takes. Each call is the name of a method, and then its arguments."""
+        agents = self._placement.agents
+        return {agents[n].ask.remote(*call): n for n, call in calls.items() if n not in self.lost}
 
     def collect(self, pending: dict[Any, int], wait: bool = False) -> dict[int, Any]:
         """Take the calls that have ended out of `pending`. It can `wait` a moment for one."""
@@ -110,17 +117,25 @@ class Fleet:
             ]
 
     def start(self, scenario: Scenario, origin_ns: int, check: Callable[[], None]) -> None:
-        """Fork every rank. `origin_ns` is when the run began."""
-        everywhere = partial(self._everywhere, scenario, check)
-        everywhere(
-            "prepare", ([SyntheticRanks, self._launch(scenario, node)] for node in self.nodes)
-        )
-        (port,) = everywhere("ask", [["listen", self.infos[0].address]])
-        self._measure_clocks(lambda node: self.call("clock_ns", {node: ()}, 5, check).get(node))
+        """Fork every synthetic rank."""
+        self.prepare(scenario, SyntheticRanks, check)
+        (port,) = self._everywhere(scenario, check, "ask", [["listen", self.infos[0].address]])
         nic = f"epstress-nic-{secrets.token_hex(8)}" if scenario.topology.has_soft_nic else None
-        jobs = (self._job(scenario, node, port, nic) for node in self.nodes)
+        jobs = [self._job(scenario, node, port, nic) for node in self.nodes]
+        self.begin(scenario, jobs, origin_ns, check)
+
+    def prepare(self, scenario: Scenario, kind: type[Target], check: Callable[[], None]) -> None:
+        self.kept = None
+        launches = ([kind, self._launch(scenario, node)] for node in self.nodes)
+        self._everywhere(scenario, check, "prepare", launches)
+
+    def begin(
+        self, scenario: Scenario, jobs: Sequence[Any], origin_ns: int, check: Callable[[], None]
+    ) -> None:
+        """Give each node's target its job. `origin_ns` is when the run began."""
+        self._measure_clocks(lambda node: self.call("clock_ns", {node: ()}, 5, check).get(node))
         origins = (origin_ns + offset for offset, _ in self.offsets_ns)
-        everywhere("start", zip(self.nodes, jobs, origins, strict=True))
+        self._everywhere(scenario, check, "start", zip(self.nodes, jobs, origins, strict=True))
         self.silence_s = dict.fromkeys(self.nodes, 0.0)
         self._polled_s = time.monotonic()
 
@@ -149,7 +164,14 @@ class Fleet:
         self.reusable = len(last) == len(self.nodes)
         return [*earlier.values(), *last.values()]
 
+    def end_kept(self) -> None:
+        """A server's janitor would do this too, but not before the command has returned."""
+        if self.kept is not None:
+            self.kept = None
+            self.call_all("close", timeout_s=_CLOSE_S)
+
     def release(self) -> None:
+        self.end_kept()
         self._placement.release()
 
     def _everywhere(

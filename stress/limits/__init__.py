@@ -15,6 +15,8 @@ def predict(scenario: Scenario, gpu_bytes: int = DEFAULT_GPU_BYTES) -> list[Viol
 
 def violations(scenario: Scenario, gpu_bytes: int = DEFAULT_GPU_BYTES) -> Iterator[Violation]:
     """The walk over the requests is slow, and comes last."""
+    if scenario.server is not None:
+        return
     yield from scenario.backend_info.limits(scenario)
     yield from memory.violations(scenario, gpu_bytes)
     if scenario.workload.requests is not None:

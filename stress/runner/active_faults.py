@@ -85,6 +85,10 @@ class LabFault:
 
 def refuse_faults(scenario: Scenario, allow_commands: bool, embedded: bool) -> None:
     """Raises `BadInput` for what is known not to work before anything has started."""
+    if scenario.server is not None and scenario.server.command and not allow_commands:
+        raise BadInput(
+            "server.command would be run by a shell. Read it, then pass --allow-commands."
+        )
     for index, fault in cluster_faults(scenario.faults).items():
         why = None
         if fault.runs_commands and not allow_commands:

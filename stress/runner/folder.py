@@ -42,4 +42,7 @@ def stored_scenario(scenario: Scenario) -> tuple[str, list[str]]:
     public = without_secrets(scenario.env)
     hidden = sorted(scenario.env.keys() - public.keys())
     note = f"# Left out of env as secrets, to be exported for a replay: {hidden}\n" * bool(hidden)
-    return note + dump_scenario(scenario.model_copy(update={"env": public})), hidden
+    server = scenario.server and scenario.server.without_secrets()
+    return note + dump_scenario(
+        scenario.model_copy(update={"env": public, "server": server})
+    ), hidden

@@ -26,14 +26,9 @@ _RANKS_PER_SECOND = 32
 
 class Recorder:
     def __init__(self, scenario: Scenario, history: HistoryWriter, origin_ns: int) -> None:
-        self._scenario = scenario
         self._history = history
         self.origin_ns = origin_ns
-        ranks = range(scenario.topology.ranks)
-        self.statuses = [RankStatus(rank) for rank in ranks]
-        # When each rank last made progress.
-        self.progress_s = [0.0 for _ in ranks]
-        self.facts: list[dict[str, Any]] = [{} for _ in ranks]
+        self.fit(scenario)
         self.observations: list[FailureRow] = []
         self._detected_after_s: list[float] = []
         self.fired: set[int] = set()
@@ -46,13 +41,22 @@ class Recorder:
         self.speed = Speed(scenario)
         self.cannot_start: str | None = None
         self.abandoned = False
-        self._logs: defaultdict[int, Log] = defaultdict(Log)
-        self._unsaved_logs = set(ranks)
+        self._logs: defaultdict[str, Log] = defaultdict(Log)
+        self._unsaved_logs = {f"rank-{one.rank}" for one in self.statuses if not scenario.server}
         self._recent: dict[int, NDArray[np.int64]] = {}
         self._keeps_recent = True
         self._reported_s: dict[int, float] = {}
         self._ranks_saved_s = -np.inf
         self._failures: tuple[int, FailureRow | None] = (0, None)
+
+    def fit(self, scenario: Scenario) -> None:
+        """Make room for its ranks. A server's are known only once it is up."""
+        self._scenario = scenario
+        ranks = range(scenario.topology.ranks)
+        self.statuses = [RankStatus(rank) for rank in ranks]
+        # When each rank last made progress.
+        self.progress_s = [0.0 for _ in ranks]
+        self.facts: list[dict[str, Any]] = [{} for _ in ranks]
 
     def now_s(self) -> float:
         return (time.monotonic_ns() - self.origin_ns) / 1e9
@@ -95,6 +99,10 @@ class Recorder:
         if events := [row for row in rows if isinstance(row, FaultRow)]:
             self._keep_fault_events([*self._fault_events, *events])
 
+    def log(self, name: str, text: str) -> None:
+        self._logs[name].add(text)
+        self._unsaved_logs.add(name)
+
     def retract_firing(self, fault: int) -> None:
         """A fault that was applied and turns out to have done nothing has not fired."""
         events = self._fault_events
@@ -112,8 +120,8 @@ class Recorder:
 
     def save(self, first: FailureRow | None, final: bool) -> None:
         """Queue the tables that are rewritten, and the logs."""
-        for rank in self._unsaved_logs:
-            self._history.put(f"logs/rank-{rank}.log", str(self._logs[rank]))
+        for name in self._unsaved_logs:
+            self._history.put(f"logs/{name}.log", str(self._logs[name]))
         self._unsaved_logs = set()
         if self._failures != (len(self.observations), first):
             self._failures = (len(self.observations), first)
@@ -142,8 +150,7 @@ class Recorder:
         if part.arrivals is not None:
             self.traffic.add(rank, part.arrivals, self.domains)
         if part.output:
-            self._logs[rank].add(part.output)
-            self._unsaved_logs.add(rank)
+            self.log(f"rank-{rank}", part.output)
         for row in part.observations:
             if not ending or row.source in ("check", "markers"):
                 since_s = min(self.progress_s[rank], row.time_s or 0.0)

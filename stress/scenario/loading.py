@@ -88,9 +88,7 @@ def validated(model: type[_Model], document: Document, source: str) -> _Model:
 
 def dump_scenario(scenario: Scenario) -> str:
     """YAML with every default spelled out, so that it replays the same in a later release."""
-    data = scenario.model_dump(mode="json", exclude_none=True)
-    data["backend_options"] = scenario.options.model_dump(mode="json", exclude_none=True)
-    return yaml.safe_dump(data, sort_keys=False, default_flow_style=None, width=100)
+    return yaml.safe_dump(scenario.as_data(), sort_keys=False, default_flow_style=None, width=100)
 
 
 def _locate(source: str) -> Path:

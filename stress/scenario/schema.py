@@ -11,10 +11,11 @@ from stress.faults.registry import fault_kinds, one_of
 from stress.fields.problems import FieldError, inside
 from stress.fields.units import AnyCase, Index, Seconds, SecondsOrZero, Section
 from stress.kinds import FailureKind
-from stress.scenario import consistency
+from stress.scenario import consistency, server_rules
 from stress.scenario.expect import Expect, ExpectedCulprit
 from stress.scenario.model import Model
 from stress.scenario.rdma_schedule import RdmaSchedule
+from stress.scenario.server import Server, ServerSpec
 from stress.scenario.serving import Compute, Scheduler, Sizes
 from stress.scenario.serving_rules import check_serving
 from stress.scenario.topology import Require, Topology
@@ -50,6 +51,8 @@ class Scenario(Section):
     hunt: list[Annotated[FailureKind, AnyCase]] | None = None
     seed: Index = 0
     topology: Topology = Topology()
+    # In place of `backend` and `model`.
+    server: Server | None = None
     backend: Annotated[str, BeforeValidator(backend_name)] = "gloo"
     backend_options: dict[str, Any] = {}
     route: Annotated[Literal["direct", "rail", "allgather"], AnyCase] = "direct"
@@ -65,7 +68,12 @@ class Scenario(Section):
 
     @property
     def backend_info(self) -> BackendSpec:
-        return backend_spec(self.backend)
+        return backend_spec(self.backend) if self.server is None else ServerSpec(self.server.engine)
+
+    @property
+    def knows_ranks(self) -> bool:
+        """False if their number is left to be read from the server's processes."""
+        return self.server is None or "ranks_per_node" in self.topology.model_fields_set
 
     @property
     def options(self) -> Any:
@@ -138,6 +146,22 @@ class Scenario(Section):
         """The other ranks to which this one's kernels post RDMA requests."""
         return self.backend_info.rdma_peers(self, rank)
 
+    def as_data(self) -> dict[str, Any]:
+        """A new dict with every default spelled out, so that it replays the same later."""
+        data = self.model_dump(mode="json", exclude_none=True)
+        data["backend_options"] = self.options.model_dump(mode="json", exclude_none=True)
+        if self.server is not None:
+            server_rules.drop_synthetic_keys(data)
+        if not self.knows_ranks:
+            del data["topology"]["ranks_per_node"]
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suits_a_server(cls, value: Any) -> Any:
+        has_server = isinstance(value, dict) and value.get("server") is not None
+        return server_rules.with_server_defaults(value) if has_server else value
+
     @field_validator("env")
     @classmethod
     def _can_be_exported(cls, env: dict[str, str]) -> dict[str, str]:
@@ -148,6 +172,20 @@ class Scenario(Section):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Scenario":
+        if self.server is None:
+            self._check_synthetic_ranks()
+        else:
+            server_rules.check_server(self, self.server)
+        if self.hunt and self.expect.a_failure:
+            raise FieldError(
+                ("hunt",), "a hunt may end either way: leave the failure out of expect"
+            )
+        with inside("expect"):
+            self.expect.check_against(self.topology, self.knows_ranks)
+        return self
+
+    def _check_synthetic_ranks(self) -> None:
+        server_rules.check_without_server(self)
         spec, topology, model, workload = (
             self.backend_info,
             self.topology,
@@ -171,10 +209,3 @@ class Scenario(Section):
         for index, fault in enumerate(self.faults):
             with inside("faults", index):
                 fault.check_against(self)
-        if self.hunt and self.expect.a_failure:
-            raise FieldError(
-                ("hunt",), "a hunt may end either way: leave the failure out of expect"
-            )
-        with inside("expect"):
-            self.expect.check_against(topology)
-        return self

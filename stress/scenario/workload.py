@@ -6,8 +6,8 @@ from pydantic import Field, model_validator
 
 from stress.fields.problems import FieldError, one_or_many
 from stress.fields.units import AnyCase, Count, Seconds, Section
-from stress.scenario.requests import Requests
 from stress.scenario.routing import Routing, Uniform, non_negative
+from stress.scenario.server import ServedRequests
 from stress.scenario.serving import Compute, Scheduler
 
 # These follow from how markers and row stamps are packed.
@@ -22,7 +22,7 @@ class Workload(Section):
     steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
     duration: Seconds | None = None
     tokens_per_rank: Annotated[int | list[int], one_or_many(non_negative)] = DEFAULT_TOKENS
-    requests: Requests | None = None
+    requests: ServedRequests | None = None
     scheduler: Scheduler | None = None
     compute: Compute | None = None
     max_tokens_per_rank: Annotated[Count, Field(le=MAX_TOKENS)] | None = None

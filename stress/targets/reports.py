@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from stress.history.records import FailureRow, Record
 from stress.markers.status import RankStatus
+from stress.targets.server_reports import ServerStatus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,7 @@ class NodeReport:
     node: int
     time_s: float
     ranks: list[RankReport]
+    server: ServerStatus | None = None
     # What this node lacks.
     cannot_start: str | None = None
     # The agent had heard nothing from the driver for too long, and has ended its ranks.

@@ -8,6 +8,7 @@ from typing import Any
 from stress.machine.usage import NodeUsage
 from stress.markers.status import RankCounters
 from stress.targets.reports import RankReport
+from stress.targets.server_reports import ServerStatus
 
 
 class Target(ABC):
@@ -31,6 +32,10 @@ class Target(ABC):
     @abstractmethod
     def status(self) -> list[RankReport]:
         """Each rank's state, and what it has done and said since the last call."""
+
+    def server_status(self) -> ServerStatus | None:
+        """The same of a real server, which has other processes than its ranks."""
+        return None
 
     @abstractmethod
     def inject(self, fault: int) -> None:

@@ -68,7 +68,8 @@ def test_a_real_failure_beside_a_harmless_fault_is_reproduced(run):
 
 def test_the_scenario_of_a_triage_does_not_reproduce_its_own_fault(cluster, tmp_path):
     path = tmp_path / "aimed.yaml"
-    assert epstress("triage", ROOT / "examples/timeout.log", "--scenario", path).returncode == 0
+    log = ROOT / "examples/timeout.log"
+    assert epstress("triage", log, "--drill", "--scenario", path).returncode == 0
     on_cpus = """backend=gloo topology.nodes=2 topology.ranks_per_node=1 model.hidden=256
         model.layers=1 workload.tokens_per_rank=8 workload.steps=10 workload.routing.rank=1
         deadlines.step=1.5s faults.0.rank=1 faults.0.step=8 expect.failure=stall

@@ -314,7 +314,7 @@ def _clean(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
 
 def _time(change: TimeChange) -> str:
     name = change.metric.removesuffix("_us").replace("_", " ")
-    return "a step" if name == "step" else name
+    return {"step": "a step", "first token": "the first token"}.get(name, name)
 
 
 def _about(side: Side, paired: int) -> ComparedSide:

@@ -21,7 +21,7 @@ from stress.scenario.loading import RESOLVED_NAME, parse_scenario
 # These say nothing of what ran.
 REMARKS = ("name", "description", "reproduction")
 # How a build is set up and where it runs, which is what a release changes. The rest is the work.
-SETUP = ("backend", "backend_options", "env")
+SETUP = ("backend", "backend_options", "server", "env")
 _PLACE = ("topology.hosts", "topology.labels", "topology.data_interface")
 _JUDGING = ("deadlines", "require", "hunt")
 # An object store answers slowly, and a soak has thousands of trials.

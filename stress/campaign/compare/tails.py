@@ -5,10 +5,10 @@ from dataclasses import replace
 import pyarrow.dataset as ds
 
 from stress.analysis.percentiles import MIN_CALLS, CallTimes
-from stress.analysis.trials import HOST_TAIL, TAILS, Trial
+from stress.analysis.trials import CALL_TAILS, HOST_TAIL, Trial
 from stress.campaign.compare.sides import ComparedRun
 
-_METRICS = (*TAILS, HOST_TAIL)
+_METRICS = (*CALL_TAILS, HOST_TAIL)
 _COLUMNS = ("count", "p50_s", "p99_s", "max_s")
 _PARTS_AT_ONCE = 64
 

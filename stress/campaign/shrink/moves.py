@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from stress.campaign.settings import Data, data_of
+from stress.campaign.settings import Data
 from stress.campaign.shrink.ranks import fewer_ranks
 from stress.scenario.rdma_schedule import MAX_HOLDS
 from stress.scenario.schema import Scenario
@@ -47,7 +47,7 @@ class Witnessed:
 
     @property
     def data(self) -> Data:
-        return data_of(self.scenario)
+        return self.scenario.as_data()
 
 
 Move = Callable[[Witnessed], Iterator[Data]]
@@ -56,7 +56,7 @@ Move = Callable[[Witnessed], Iterator[Data]]
 def moves_for(scenario: Scenario) -> dict[str, Move]:
     """By what they change. Those that make every later run cheaper come first."""
     moves: dict[str, Move] = {
-        "faults": _fewer_faults,
+        "faults": fewer_faults,
         "rdma_schedule": _fewer_holds,
         "steps": _fewer_steps,
         "requests": _no_requests,
@@ -66,32 +66,34 @@ def moves_for(scenario: Scenario) -> dict[str, Move]:
         "model.hidden": _narrower,
     }
     moves |= {key: partial(_plain, key) for key in _PLAIN}
-    data = data_of(scenario)
-    for section in ("backend_options", "env"):
-        moves |= {f"{section}.{key}": partial(_unset, section, key) for key in data[section]}
-    return moves
+    data = scenario.as_data()
+    return moves | unset_moves(data, "backend_options") | unset_moves(data, "env")
+
+
+def unset_moves(data: Data, section: str) -> dict[str, Move]:
+    return {f"{section}.{key}": partial(_unset, section, key) for key in data[section]}
 
 
 def _smaller(count: int) -> list[int]:
     return sorted({n for n in (1, 2, count // 2, count * 3 // 4) if 0 < n < count})
 
 
-def _with(data: Data, changes: Data) -> Data:
+def changed(data: Data, changes: Data) -> Data:
     """By dotted key. None leaves the key out."""
-    changed = copy.deepcopy(data)
+    result = copy.deepcopy(data)
     for key, value in changes.items():
         *sections, leaf = key.split(".")
-        parent = changed
+        parent = result
         for section in sections:
             parent = parent[section]
         parent[leaf] = value
-    return changed
+    return result
 
 
-def _fewer_faults(seen: Witnessed) -> Iterator[Data]:
+def fewer_faults(seen: Witnessed) -> Iterator[Data]:
     data = seen.data
     for faults in _without_a_part(data["faults"]):
-        yield _with(data, {"faults": faults})
+        yield changed(data, {"faults": faults})
 
 
 def _without_a_part(items: list[Data]) -> Iterator[list[Data]]:
@@ -108,7 +110,7 @@ def _fewer_holds(seen: Witnessed) -> Iterator[Data]:
     scenario, data = seen.scenario, seen.data
     if scenario.rdma_schedule == "prompt":
         return
-    yield _with(data, {"rdma_schedule": "prompt"})
+    yield changed(data, {"rdma_schedule": "prompt"})
     begun = itertools.takewhile(lambda hold: hold.step <= (seen.step or 0), holds_of(scenario))
     holds = [hold.model_dump(mode="json", exclude_none=True) for hold in deque(begun, MAX_HOLDS)]
     # What is left over from an earlier call does the harm, so one long hold often suffices.
@@ -117,7 +119,7 @@ def _fewer_holds(seen: Witnessed) -> Iterator[Data]:
     if isinstance(scenario.rdma_schedule, list):
         offers[-1:] = [*_without_a_part(holds), holds]
     for offer in filter(None, offers):
-        yield _with(data, {"rdma_schedule": offer})
+        yield changed(data, {"rdma_schedule": offer})
 
 
 def _fewer_steps(seen: Witnessed) -> Iterator[Data]:
@@ -134,7 +136,7 @@ def _fewer_steps(seen: Witnessed) -> Iterator[Data]:
             # Faults move with the end, so that what they provoke has as long to show.
             shift = max(0, max(needed, last_fault + 1) - count)
             changes = _moved(data, partial(_earlier, shift=shift, steps=count))
-            yield _with(data, {"workload.steps": count, "workload.duration": None, **changes})
+            yield changed(data, {"workload.steps": count, "workload.duration": None, **changes})
 
 
 def _moved(data: Data, move: Callable[[Data], Data]) -> Data:
@@ -160,14 +162,14 @@ def _no_requests(seen: Witnessed) -> Iterator[Data]:
     fixed: Data = {f"workload.{key}": None for key in ("requests", "scheduler", "compute")}
     fixed |= {"guard_pages": False, "workload.max_tokens_per_rank": scenario.capacity}
     for tokens in batches:
-        yield _with(seen.data, {**fixed, "workload.tokens_per_rank": tokens})
+        yield changed(seen.data, {**fixed, "workload.tokens_per_rank": tokens})
 
 
 def _fewer_layers(seen: Witnessed) -> Iterator[Data]:
     data = seen.data
     for layers in _smaller(seen.scenario.model.layers):
         changes = _moved(data, partial(_within_layers, layers=layers))
-        yield _with(data, {"model.layers": layers, **changes})
+        yield changed(data, {"model.layers": layers, **changes})
 
 
 def _within_layers(fault: Data, layers: int) -> Data:
@@ -177,13 +179,15 @@ def _within_layers(fault: Data, layers: int) -> Data:
 def _fewer_tokens(seen: Witnessed) -> Iterator[Data]:
     scenario, data = seen.scenario, seen.data
     if scenario.workload.requests is not None:
-        yield from _shorter_requests(data)
+        yield from shorter_requests(data)
         return
     tokens, capacity = scenario.tokens, scenario.capacity
 
     def offer(batches: list[int], room: int | None) -> Data:
         each = batches[0] if len(set(batches)) == 1 else batches
-        return _with(data, {"workload.tokens_per_rank": each, "workload.max_tokens_per_rank": room})
+        return changed(
+            data, {"workload.tokens_per_rank": each, "workload.max_tokens_per_rank": room}
+        )
 
     for room in _smaller(capacity):
         edges = [_same_edge(count, capacity, room) for count in tokens]
@@ -199,25 +203,25 @@ def _same_edge(count: int, capacity: int, room: int) -> int:
     return min(count, max(1, room - 1))
 
 
-def _shorter_requests(data: Data) -> Iterator[Data]:
+def shorter_requests(data: Data) -> Iterator[Data]:
     requests = data["workload"]["requests"]
     for key in ("prompt", "output"):
         for field in ("tokens", "median", "max"):
             for length in _smaller(requests[key].get(field, 0)):
-                yield _with(data, {f"workload.requests.{key}.{field}": length})
+                yield changed(data, {f"workload.requests.{key}.{field}": length})
     for size in _smaller(requests.get("burst", {}).get("size", 0)):
-        yield _with(data, {"workload.requests.burst.size": size})
+        yield changed(data, {"workload.requests.burst.size": size})
 
 
 def _narrower(seen: Witnessed) -> Iterator[Data]:
     hidden = seen.scenario.model.hidden
     for narrower in (_SMALL_HIDDEN, hidden // 2):
         if _SMALL_HIDDEN <= narrower < hidden:
-            yield _with(seen.data, {"model.hidden": narrower})
+            yield changed(seen.data, {"model.hidden": narrower})
 
 
 def _plain(key: str, seen: Witnessed) -> Iterator[Data]:
-    yield _with(seen.data, {key: _PLAIN[key]})
+    yield changed(seen.data, {key: _PLAIN[key]})
 
 
 def _unset(section: str, key: str, seen: Witnessed) -> Iterator[Data]:

@@ -9,13 +9,15 @@ import yaml
 from stress.analysis.signature import Signature
 from stress.analysis.trials import Trial
 from stress.analysis.wording import counted, shape_of
-from stress.campaign.settings import Data, data_of, frozen
+from stress.campaign.settings import Data, frozen
 from stress.campaign.shrink.moves import Move, Witnessed, moves_for
+from stress.campaign.shrink.server_moves import server_moves
 from stress.errors import BadInput
 from stress.kinds import Outcome
 from stress.limits import predict
 from stress.scenario.loading import parse_scenario
 from stress.scenario.schema import Scenario
+from stress.traffic.server_load import planned_requests
 
 # A failure that comes this many times in a row, in one step, is taken to come every time. Any
 # other must come this many times in each smaller scenario, or luck would lead the search to one
@@ -71,11 +73,12 @@ class Search:
         self.flaky = len(hits) < self.original.runs or len({hit.step for hit in hits}) > 1
         self.path.append(self.original)
         yield
-        length = 0
+        length, scenario = 0, self.original.scenario
+        moves = server_moves(scenario.as_data()) if scenario.server else moves_for(scenario)
         # One cut can open the way for another that was refused before.
         while length < len(self.path):
             length, self.needed = len(self.path), []
-            for name, move in moves_for(self.original.scenario).items():
+            for name, move in moves.items():
                 while self._advance(name, move):
                     yield
         while len(self.path) > 1 and not self._confirmed(self.path[-1]):
@@ -87,9 +90,9 @@ class Search:
         best, is_needed = self.path[-1], False
         for data in move(best.witnessed(self.flaky)):
             scenario = self._valid(data)
-            if scenario is None or data_of(scenario) == data_of(best.scenario):
+            if scenario is None or scenario.as_data() == best.scenario.as_data():
                 continue
-            key = frozen(data_of(scenario))
+            key = frozen(scenario.as_data())
             if key not in self._tried:
                 attempts = self._tried[key] = Attempts(scenario)
                 if self._holds(attempts, f"{name}: {size_in_words(scenario)}"):
@@ -143,6 +146,17 @@ class Search:
 
 def size_of(scenario: Scenario) -> Data:
     topology, workload = scenario.topology, scenario.workload
+    if scenario.server is not None:
+        requests = list(planned_requests(scenario))
+        return {
+            "nodes": topology.nodes,
+            "ranks": topology.ranks if scenario.knows_ranks else None,
+            "steps": None,
+            "layers": None,
+            "tokens": max((request.prompt for request in requests), default=0),
+            "faults": len(scenario.faults),
+            "requests": len(requests),
+        }
     return {
         "nodes": topology.nodes,
         "ranks": topology.ranks,
@@ -155,6 +169,10 @@ def size_of(scenario: Scenario) -> Data:
 
 def size_in_words(scenario: Scenario) -> str:
     size = size_of(scenario)
+    if scenario.server is not None:
+        load = f"{counted(size['requests'], 'request')} in {scenario.workload.duration:g} s"
+        prompts = f"prompts of up to {counted(size['tokens'], 'token')}"
+        return f"{load}, {prompts}, {counted(size['faults'], 'fault')}"
     steps = counted(size["steps"], "step") if size["steps"] else f"{scenario.workload.duration:g} s"
     rest = (counted(size[f"{noun}s"], noun) for noun in ("layer", "token", "fault"))
     return ", ".join([shape_of(size["nodes"], size["ranks"]), steps, *rest])

@@ -52,7 +52,7 @@ class _Soak:
         self._record = record = SoakRecorder(plan, options, address)
         self._tally = record.tally
         self._trials = record.folder.child(TRIALS)
-        self._options = replace(options, out=self._trials.as_out)
+        self._options = replace(options, out=self._trials.as_out, keeps_server=True)
         self._monitor = ResourceMonitor(self._soak, cluster, interrupt, record.ledger.driver)
         # Whether a trial has started under this driver.
         self._has_run = False

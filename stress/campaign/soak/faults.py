@@ -102,6 +102,10 @@ def _longest_s(duration: Any) -> float:
 def _place(fault: type[Fault], trial: TrialDraw) -> dict[str, Any]:
     """Draws when the fault fires. The fault itself then draws where."""
     scenario, given, below = trial.scenario, trial.given, trial.below
+    if scenario.server is not None:
+        # The load is under way by then, and goes on for long enough to show what follows.
+        at_s = trial.random.uniform(0.1, 0.6) * (scenario.workload.duration or 0.0)
+        return {"at": round(at_s, 2), **fault.draw_on_server(trial)}
     phase = str(given.get("phase") or trial.random.choice(fault.draw_phases(trial))).lower()
     place: dict[str, Any] = {"phase": phase}
     steps = scenario.workload.steps or _STEPS_OF_A_TIMED_TRIAL

@@ -138,7 +138,7 @@ class SoakRecorder:
             [] if self._plan.baseline is None else ["--baseline", self._plan.baseline.location]
         )
         nothing = WhatRan(
-            backend=scenario.backend, transport="none", hosts=0, gpus=0, shared_gpus=False
+            backend=scenario.backend_info.name, transport="none", hosts=0, gpus=0, shared_gpus=False
         )
         return SoakResult(
             format=FORMAT,

@@ -25,6 +25,7 @@ from stress.scenario.explain import explain
 from stress.scenario.loading import without_nulls
 from stress.scenario.overrides import apply_override
 from stress.scenario.schema import Scenario
+from stress.traffic.server_load import planned_requests
 
 # Early attempts at a draw prefer untried values and pairs. Those may not go together, so later
 # attempts prefer them less.
@@ -46,6 +47,8 @@ class PlannedTrial:
     @property
     def hollow(self) -> bool:
         """Whether it has no token, or is meant to end before its first step is done."""
+        if self.scenario.server is not None:
+            return False
         early = self.lethal and not any(fault.step for fault in self.scenario.faults)
         return early or not any(self.scenario.tokens)
 
@@ -158,7 +161,10 @@ class Space:
             # A fault that goes over the capacity is meant to.
             if not violation.field.startswith("faults"):
                 raise Invalid(violation.field, violation.message)
-        if left_out := load_left_out(scenario, scenario.workload.steps or 2**16):
+        if scenario.server is not None:
+            if next(planned_requests(scenario), None) is None:
+                raise Invalid("workload.requests", "no request arrives within workload.duration")
+        elif left_out := load_left_out(scenario, scenario.workload.steps or 2**16):
             raise Invalid("workload.steps", left_out)
         return PlannedTrial(scenario, cell)
 
@@ -171,7 +177,11 @@ class Space:
         failure = settings.get("expect", {}).get("failure")
         if failure == FailureKind.STALL and self.soak.stall_deadline is not None:
             settings["deadlines.step"] = self.soak.stall_deadline
-        if failure in _KERNEL_ERRORS and scenario.workload.requests is not None:
+        if (
+            failure in _KERNEL_ERRORS
+            and scenario.server is None
+            and scenario.workload.requests is not None
+        ):
             # It is known which kernel faulted.
             settings["workload.compute.rerun"] = False
         return settings

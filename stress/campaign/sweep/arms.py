@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from stress.campaign.settings import data_of, frozen, public
+from stress.campaign.settings import frozen, public
 from stress.errors import BadInput
 from stress.scenario.document import printable
 from stress.scenario.loading import load_scenario
@@ -42,7 +42,7 @@ def arms_of(source: str, overrides: Sequence[str], varied: Sequence[str]) -> lis
             {key: _shown(key, *numbered) for key, numbered in chosen.items()},
             _load(source, overrides, changes),
         )
-        twin = arms.setdefault(frozen(data_of(arm.scenario)), arm)
+        twin = arms.setdefault(frozen(arm.scenario.as_data()), arm)
         if twin is not arm:
             raise BadInput(printable(f"--vary: {twin} and {arm} are the same scenario"))
     return list(arms.values())

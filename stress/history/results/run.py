@@ -9,6 +9,7 @@ from pydantic import Field
 
 from stress.history.results import uncoded
 from stress.history.results.base import FolderResult, ResultModel
+from stress.history.results.server import ServerResult
 from stress.kinds import Verdict, Word
 from stress.scenario.topology import MAX_RANKS
 
@@ -198,6 +199,8 @@ class RunResult(FolderResult):
     rerun: RerunResult | None = None
     survival: SurvivalResult | None = None
     soft_nic: SoftNicTotals | None = None
+    # Only if the scenario has a server.
+    server: ServerResult | None = None
     checks: CheckCounts
     faults: list[FaultStatus] = []
     # A sentence for each fault that could not be undone. `warnings` has them too.

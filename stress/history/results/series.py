@@ -118,12 +118,15 @@ class SweepResult(SeriesResult):
 
 class ScenarioSize(ResultModel):
     nodes: int
-    ranks: int
+    # None for a server whose scenario leaves that to its command.
+    ranks: int | None
     # None if the workload has a duration instead.
     steps: int | None
-    layers: int
+    # A server has `requests` instead, and its `tokens` are those of the longest prompt.
+    layers: int | None
     tokens: int
     faults: int
+    requests: int | None = None
 
 
 class SettingChange(ResultModel):

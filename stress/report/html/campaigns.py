@@ -25,7 +25,7 @@ from stress.report.terminal.compare import CHANGES, failure_lines
 from stress.report.terminal.isolate import hosts_in_words, labelled_findings
 from stress.report.terminal.series import finding_in_words, number, ran_in_words, with_interval
 from stress.report.terminal.shrink import before_and_after
-from stress.report.terminal.sweep import effects_in_words
+from stress.report.terminal.sweep import effects_in_words, times_shown
 
 # The templates use the same words as the terminal.
 WORDING = {
@@ -81,7 +81,7 @@ def sweep_content(folder: Folder, result: SweepResult) -> dict[str, Any]:
         # The bars of one metric share a scale.
         "longest_us": {
             metric: _largest(arm.speed.get(metric) for arm in result.arms)
-            for metric in ("dispatch_us", "combine_us")
+            for metric in times_shown(result.arms)
         },
         **_series_content(folder, result.findings),
     }
@@ -91,9 +91,10 @@ def shrink_content(folder: Folder, result: ShrinkResult) -> dict[str, Any]:
     if not result.reproduced:
         headline = "The failure did not come back" if result.counted else "No run gave a result"
     elif result.did_not_matter:
-        ranks, faults = counted(result.after.ranks, "rank"), counted(result.after.faults, "fault")
-        steps = f", {counted(result.after.steps, 'step')}" if result.after.steps else ""
-        headline = f"Down to {ranks}{steps} and {faults}"
+        after = result.after
+        counts = (("rank", after.ranks), ("step", after.steps), ("request", after.requests))
+        sizes = ", ".join(counted(count, noun) for noun, count in counts if count)
+        headline = f"Down to {sizes} and {counted(after.faults, 'fault')}"
     else:
         headline = "No smaller scenario was found"
     examples = [run_id_in(result.example)] if result.example else []

@@ -14,7 +14,7 @@ _MAX_SCENARIO_CHARACTERS = 20_000
 _SHOWN = ("failures", "faults", "phases", "ranks", "traffic")
 # A page gets passed around, so it leaves out the variables that have no bearing on the exchange.
 EXCHANGE_VARIABLE = re.compile(
-    r"(NCCL|NVSHMEM|EP|DEEPEP|DEEP_EP|CUDA|GLOO|TORCH|PYTORCH|UCX|FI|MLX5)_"
+    r"(NCCL|NVSHMEM|EP|DEEPEP|DEEP_EP|CUDA|GLOO|VLLM|SGLANG|TORCH|PYTORCH|UCX|FI|MLX5)_"
 )
 
 
@@ -35,12 +35,16 @@ def observations(run: RunView) -> dict[str, Any]:
 def logs(run: RunView) -> list[tuple[str, str]]:
     """The ends of the logs of the ranks that were named, and of the first to see it fail."""
     ranks = [*list(run.roles)[: MAX_LOGS - 1], *([] if run.observer is None else [run.observer])]
+    names = {
+        f"rank-{r}": f"rank {r} ({run.roles.get(r, 'first to see the failure')})" for r in ranks
+    }
+    if run.result.server is not None:
+        names = {f"node-{node}": f"node {node}" for node in (*map(run.node_of, ranks), 0)}
     found = []
-    for rank in dict.fromkeys(ranks):
-        text = (run.folder.read(f"logs/rank-{rank}.log") or b"").decode(errors="replace")
+    for name, whose in names.items():
+        text = (run.folder.read(f"logs/{name}.log") or b"").decode(errors="replace")
         if lines := text.splitlines()[-LOG_LINES:]:
-            role = run.roles.get(rank, "first to see the failure")
-            found.append((f"rank {rank} ({role})", "\n".join(line[:1000] for line in lines)))
+            found.append((whose, "\n".join(line[:1000] for line in lines)))
     return found
 
 

@@ -32,6 +32,8 @@ def headline(run: RunView) -> Headline:
     if result.outcome == Outcome.NOT_STARTED:
         return Headline("open", "No result", "The run did not start", result.reason)
     steps = counted(result.steps_completed, "step")
+    if result.server is not None:
+        steps = counted(sum(result.server.requests.values()), "request")
     if result.outcome != Outcome.CLEAN:
         seen = tuple(f"{row['kind']}: {row['message']}" for row in run.observations[:3])
         cause = "Seen before that, and never examined:" if seen else ""
@@ -47,6 +49,8 @@ def headline(run: RunView) -> Headline:
     if result.verdict != Verdict.PASS:
         return Headline("open", f"No failure in {steps}, but", _capital(result.reason))
     rows = f"{counted(result.checks.rows, 'row')} checked"
+    if result.server is not None and result.server.canaries is not None:
+        rows = f"{counted(result.server.canaries.checked, 'canary answer')} checked"
     if (every := result.checks.every) > 1:
         rows += f", in only 1 step of {every}"
     return Headline("clean", "No failure", f"Clean for {steps}", rows, "", evidence)

@@ -8,10 +8,12 @@ from stress.report.html import facts, heat
 from stress.report.html.graph import graph
 from stress.report.html.headline import cluster_map, headline
 from stress.report.html.latency import latency
-from stress.report.html.style import lasting
+from stress.report.html.server import service_chart
+from stress.report.html.style import Chart, lasting
 from stress.report.html.timeline import timeline
 from stress.report.results import result_in
 from stress.report.terminal.run import sections_of
+from stress.report.terminal.server import coping_lines
 from stress.report.view.pairs import read_pairs
 from stress.report.view.run import RunView
 from stress.report.view.waiting import Waiting
@@ -19,16 +21,21 @@ from stress.report.view.waiting import Waiting
 # How many of a campaign's findings are drawn.
 MAX_DRAWN = 3
 # The sections of the summary that the headline already covers.
-_SAID = ("failure", "culprit", "slow", "load", "warning")
+_SAID = ("failure", "culprit", "slow", "load", "coping", "warning")
 
 
 def incident(run: RunView, waiting: Waiting) -> dict[str, Any]:
     """The top of a run's page: the culprit and the timeline. Campaigns show it too."""
+    has_server, coping = (
+        run.result.server is not None,
+        run.result.server and run.result.server.coping,
+    )
     return {
         "headline": headline(run),
         "map": cluster_map(run, waiting),
-        "timeline": timeline(run, waiting),
-        "graph": graph(run, waiting) if run.failure else None,
+        "timeline": service_chart(run) if has_server else timeline(run, waiting),
+        "graph": graph(run, waiting) if run.failure and not has_server else None,
+        "coping": coping_lines(coping) if coping else [],
         "shared_gpus": run.result.shared_gpus,
     }
 
@@ -45,19 +52,28 @@ def trial_incident(campaign: Folder, run_id: str, kind: str) -> dict[str, Any]:
         return {"unread": str(error)}
 
 
-def run_content(run: RunView) -> dict[str, Any]:
-    waiting, pairs, ranks = Waiting(run), read_pairs(run.folder, run.ranks), run.rows("ranks")
-    top, waits = incident(run, waiting), heat.wait_maps(run, waiting, pairs)
+def _charts_of_calls(
+    run: RunView, waiting: Waiting, timeline: Chart, ranks: list[dict[str, Any]]
+) -> dict[str, Any]:
+    pairs = read_pairs(run.folder, run.ranks)
+    waits = heat.wait_maps(run, waiting, pairs)
     if error_s := facts.clock_error_s(ranks):
-        for chart in (top["timeline"], waits[0]):
+        for chart in (timeline, waits[0]):
             chart.notes.append(f"Two hosts' clocks agree to within {lasting(error_s)}.")
-    sections = sections_of(run.result)
     return {
-        "incident": top,
-        "gaps": facts.gaps(run, ranks),
         "by_rank": [heat.traffic_map(run, pairs), *waits],
         "by_time": [heat.load_map(run), heat.lateness_map(run)],
         "latency": latency(run),
+    }
+
+
+def run_content(run: RunView) -> dict[str, Any]:
+    waiting, ranks, sections = Waiting(run), run.rows("ranks"), sections_of(run.result)
+    top = incident(run, waiting)
+    return {
+        **({} if run.result.server else _charts_of_calls(run, waiting, top["timeline"], ranks)),
+        "incident": top,
+        "gaps": facts.gaps(run, ranks),
         "summary": [(name, lines) for name, lines in sections if lines and name not in _SAID],
         "observations": facts.observations(run),
         "faults": run.faults[:100],

@@ -6,6 +6,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from stress.analysis.wording import counted
 from stress.runner.run import Progress
 from stress.scenario.document import printable
 from stress.scenario.schema import Scenario
@@ -17,6 +18,7 @@ _FIRST_INTERVAL_S, _LAST_INTERVAL_S = 5.0, 60.0
 class ProgressView:
     def __init__(self, scenario: Scenario, console: Console) -> None:
         self._workload = scenario.workload
+        self._has_server = scenario.server is not None
         self._console = console
         self._live = None
         if console.is_terminal and not console.is_dumb_terminal:
@@ -54,6 +56,8 @@ class ProgressView:
         line = f"[{progress.elapsed_s:6.1f} s] {progress.activity}"
         if progress.activity != "running":
             return line
+        if self._has_server:
+            return f"{line}, {counted(progress.steps, 'request')} ended"
         total = self._workload.steps
         return f"{line}, step {progress.steps:,}" + (f" of {total:,}" if total else "")
 

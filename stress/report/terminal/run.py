@@ -16,6 +16,7 @@ from stress.history.results.run import (
     RunSpeed,
 )
 from stress.report.terminal.doctor import VERDICT_STYLES
+from stress.report.terminal.server import coping_lines, load_sections, server_name
 from stress.scenario.document import printable
 
 _MAX_EVIDENCE_LINES, _MAX_WARNINGS, _MAX_CHARACTERS = 5, 3, 300
@@ -64,7 +65,8 @@ def sections_of(result: RunResult) -> list[tuple[str, list[str]]]:
     elif result.reproduction:
         sections.append(("basis", [_REPRODUCTIONS[result.reproduction]]))
     if result.outcome != "not_started":
-        sections.append(("checked", [_checks(result)]))
+        server = result.server
+        sections += load_sections(server) if server else [("checked", [_checks(result)])]
     if result.speed:
         sections.append(("speed", [_speed(result.speed)]))
     if result.failure and result.culprit:
@@ -73,6 +75,8 @@ def sections_of(result: RunResult) -> list[tuple[str, list[str]]]:
             ("culprit", _culprit(result.culprit)),
         ]
         sections.append(("seen", _hardware(result, result.culprit)))
+    if result.server and result.server.coping:
+        sections.append(("coping", coping_lines(result.server.coping)))
     if result.rerun:
         sections.append(("rerun", [result.rerun.message]))
     sections.append(("load", result.load_evidence[:_MAX_EVIDENCE_LINES]))
@@ -105,11 +109,16 @@ def slow_links(result: RunResult) -> list[tuple[str, str]]:
 
 def _what_ran(result: RunResult) -> str:
     shape = shape_of(result.nodes, result.ranks)
+    if (server := result.server) is not None and result.outcome == "not_started":
+        return f"nothing: {result.backend} did not serve"
+    if server is not None and not server.started:
+        return f"{server_name(server)} at {server.url}, which was already running"
     if result.outcome == "not_started":
         return f"nothing: {result.backend}, {shape}, did not start"
     gpus = counted(result.gpus, "shared GPU" if result.shared_gpus else "GPU")
     where = f"{counted(result.hosts, 'host')} and {gpus}"
-    return f"{result.backend} over {result.transport}, {shape}, on {where}"
+    what = server_name(server) if server else f"{result.backend} over {result.transport}"
+    return f"{what}, {shape}, on {where}"
 
 
 def _checks(result: RunResult) -> str:
@@ -132,14 +141,15 @@ def _speed(speed: RunSpeed) -> str:
 
 
 def failure_lines(failure: RunFailure, consequences: list[str]) -> list[str]:
-    place = failure.phase or "an unknown phase"
+    place = " in an unknown phase" if failure.phase is None else f" in {failure.phase}"
+    place = "" if failure.phase == "unknown" else place
     if failure.step is not None:
         place += f" of step {failure.step}, layer {failure.layer or 0}"
     if failure.operation:
         place += f" ({failure.operation})"
     seen_by = f" on rank {failure.rank}" if failure.rank is not None else ""
     lines = [
-        f"{failure.kind} in {place}, seen{seen_by} after {failure.detected_after_s:.2f} s",
+        f"{failure.kind}{place}, seen{seen_by} after {failure.detected_after_s:.2f} s",
         failure.message,
     ]
     if consequences:

@@ -76,12 +76,13 @@ def _ran(result: SoakResult) -> list[str]:
     gpus = counted(result.gpus, "shared GPU" if result.shared_gpus else "GPU")
     shape = shape_of(result.nodes, result.ranks)
     counts = ", ".join(f"{count:,} {word}" for word, count in result.counts.items() if count)
+    dispatches = f" and {result.dispatches:,} dispatches" * bool(result.dispatches)
     resumed = f", resumed {counted(result.resumes, 'time')}" * bool(result.resumes)
     return [
         f"{', '.join(result.backends)} over {result.transport}, {shape}, "
         f"on {counted(result.hosts, 'host')} and {gpus}",
-        f"{counted(result.trials, 'trial')} ({counts}) and {result.dispatches:,} "
-        f"dispatches in {result.duration_s:,.0f} s{resumed}",
+        f"{counted(result.trials, 'trial')} ({counts}){dispatches} "
+        f"in {result.duration_s:,.0f} s{resumed}",
     ]
 
 

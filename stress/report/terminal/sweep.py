@@ -18,16 +18,19 @@ def print_sweep(result: SweepResult, console: Console) -> None:
     view.footer()
 
 
+def times_shown(arms: list[ArmResult]) -> tuple[str, str]:
+    has_server = any("first_token_us" in arm.speed for arm in arms)
+    return ("first_token_us", "token_gap_us") if has_server else ("dispatch_us", "combine_us")
+
+
 def _arms(arms: list[ArmResult]) -> list[list[str]]:
     keys = list(arms[0].settings)
     leaves = [key.rpartition(".")[2] for key in keys]
     names = leaves if len(set(leaves)) == len(keys) else keys
-    rows = [[*names, "failed", "per million dispatches", "dispatch us", "combine us"]]
+    times = times_shown(arms)
+    rows = [[*names, "failed", "per million dispatches", *(t.replace("_", " ") for t in times)]]
     for arm in arms:
-        figures = [
-            arm.failures_per_million,
-            *map(arm.speed.get, ("dispatch_us", "combine_us")),
-        ]
+        figures = [arm.failures_per_million, *map(arm.speed.get, times)]
         failed = f"{arm.failed} of {arm.runs}"
         rows.append([*arm.settings.values(), failed, *map(with_interval, figures)])
     return rows

@@ -1,0 +1,1 @@
+"""Pure functions of what was seen of a real server."""

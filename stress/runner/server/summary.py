@@ -1,0 +1,53 @@
+"""What a server's requests and canaries add to its run's result: figures, doubts and warnings."""
+
+from collections.abc import Iterator
+
+from stress.analysis.wording import counted
+from stress.history.results.server import ServerResult
+from stress.kinds import Ending
+from stress.runner.server.canaries import Canaries
+from stress.runner.server.requests import RequestBook
+from stress.scenario.schema import Scenario
+from stress.traffic.server_load import trace_left_out
+
+# Beyond the first the result says that the load was late, and beyond the second it cannot pass.
+_LATE_S, _TOO_LATE_S = 0.05, 1.0
+
+
+def add_requests(result: ServerResult, book: RequestBook) -> None:
+    if book.identity is not None:
+        result.version, result.model = book.identity.version, book.identity.model
+    result.requests = {str(ending): count for ending, count in book.endings.items()}
+    # Percentiles would take too long for each of a long run's interim verdicts.
+    if book.is_closed:
+        result.latency, result.send_lag_p99_s = book.latency(), book.send_lag_p99_s()
+
+
+def doubts(scenario: Scenario, book: RequestBook, canaries: Canaries | None) -> Iterator[str]:
+    """Why a run in which nothing failed still cannot pass."""
+    totals = canaries.totals() if canaries else None
+    if canaries is None or canaries.reference is None or totals is None or not totals.checked:
+        yield "the server's answers were never checked"
+        return
+    if refused := book.all_endings[Ending.REJECTED] + book.all_endings[Ending.UNSENT]:
+        yield f"{counted(refused, 'request')} never ran: {book.refusal}"
+    if not canaries.reference.can_tell:
+        yield f"the server's own noise, {totals.noise:.2g} nats, would hide a wrong answer"
+    if totals.unclear:
+        yield (
+            f"{totals.unclear} of {totals.checked} canaries were beyond the tolerance, and right "
+            "when asked again: that may be noise, or a passing fault"
+        )
+    if any(fault.flips_a_checked_bit for fault in scenario.faults):
+        yield "data was corrupted, and no canary showed it"
+    if not book.endings:
+        yield "the load had no request"
+    if book.is_closed and (lag_s := book.send_lag_p99_s() or 0.0) > _TOO_LATE_S:
+        yield f"the load fell {lag_s:.1f} s behind, so the server did not get what was planned"
+
+
+def load_warnings(scenario: Scenario, book: RequestBook) -> Iterator[str]:
+    if left_out := trace_left_out(scenario):
+        yield f"{counted(left_out, 'request')} of the trace would come after workload.duration"
+    if (lag_s := book.send_lag_p99_s() or 0.0) > _LATE_S:
+        yield f"the load fell behind: 1 request in 100 was sent {lag_s:.2f} s late or more"

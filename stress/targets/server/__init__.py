@@ -1,0 +1,1 @@
+"""A real server under test: its processes on each node, its plugin, and its load."""

@@ -1,0 +1,1 @@
+"""The process that sends a server its requests."""

@@ -1,0 +1,1 @@
+"""The plugin that runs inside vLLM, and the agent's side of it."""
