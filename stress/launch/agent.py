@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from stress import __version__
 from stress.launch.addresses import data_network
+from stress.launch.gpu_order import restore_gpu_order
 from stress.launch.heap import forget_one_heap
 from stress.machine.probe import Connections, Responder, connections_of
 from stress.machine.usage import NodeUsage
@@ -33,6 +34,7 @@ class Agent:
 
     def __init__(self, node: int) -> None:
         forget_one_heap()
+        restore_gpu_order()
         self._node = node
         self._changed = threading.Condition()
         self._selector = selectors.DefaultSelector()

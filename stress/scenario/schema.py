@@ -97,7 +97,8 @@ class Scenario(Section):
 
     @property
     def scheduler(self) -> Scheduler:
-        return self.workload.scheduler or Scheduler()
+        given = self.workload.scheduler or Scheduler()
+        return given.on(self.backend_info.has_fixed_shapes, self.topology.ranks)
 
     @property
     def compute(self) -> Compute:
