@@ -11,6 +11,7 @@ from stress.history.results.base import FolderResult
 from stress.history.results.isolate import IsolateResult
 from stress.history.results.run import RunResult
 from stress.history.results.series import RepeatResult, ShrinkResult, SweepResult
+from stress.history.results.snapshot import SnapshotResult
 from stress.history.results.soak import SoakResult
 from stress.history.writer import VERDICT_NAME
 
@@ -23,14 +24,16 @@ _MODELS: dict[str, type[FolderResult]] = {
     "shrink": ShrinkResult,
     "soak": SoakResult,
     "isolate": IsolateResult,
+    "snapshot": SnapshotResult,
 }
-RESULT_TYPES = tuple(_MODELS)
+# Those that have a page.
+RESULT_TYPES = tuple(kind for kind in _MODELS if kind != "snapshot")
 
 
 @dataclass(frozen=True)
 class OpenedResult:
     folder: Folder
-    # One of `RESULT_TYPES`, or a type that a later release has added.
+    # One of `RESULT_TYPES`, `snapshot`, or a type that a later release has added.
     type: str
     # The file's JSON, unchanged.
     written: dict[str, Any]

@@ -7,12 +7,14 @@ from stress.history.results.compare import CompareResult
 from stress.history.results.isolate import IsolateResult
 from stress.history.results.run import RunResult
 from stress.history.results.series import RepeatResult, ShrinkResult, SweepResult
+from stress.history.results.snapshot import SnapshotResult
 from stress.history.results.soak import SoakResult
 from stress.report.terminal.compare import print_comparison
 from stress.report.terminal.isolate import print_isolate
 from stress.report.terminal.run import print_summary
 from stress.report.terminal.series import View, print_repeat
 from stress.report.terminal.shrink import print_shrink
+from stress.report.terminal.snapshot import print_snapshot
 from stress.report.terminal.soak import print_soak
 from stress.report.terminal.sweep import print_sweep
 
@@ -31,6 +33,8 @@ def print_result(result: CommandResult, console: Console) -> None:
             print_shrink(result, console)
         case IsolateResult():
             print_isolate(result, console)
+        case SnapshotResult():
+            print_snapshot(result, console)
         case CompareResult():
             print_comparison(result, console)
         case _:
