@@ -8,6 +8,7 @@ from stress.analysis.evidence import Blame, Evidence
 from stress.analysis.first_cause import first_cause
 from stress.analysis.links import blame_links
 from stress.analysis.pauses import lost_nodes
+from stress.analysis.rdma_blame import with_rdma_probes
 from stress.analysis.server.blame import conclude_server
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind
@@ -31,7 +32,7 @@ def conclude(evidence: Evidence) -> Conclusion:
     first = first_cause(evidence)
     index, culprit = evidence.observations.index(first), blame(evidence, first)
     if links_may_tell(evidence, culprit):
-        culprit = _by_the_links(evidence, first) or culprit
+        culprit = with_rdma_probes(evidence, _by_the_links(evidence, first) or culprit)
     without_queues = None if evidence.nic is None else _without_queues(evidence, first)
     if first.source == "watchdog" and culprit.kind is CulpritKind.RANK:
         # The victims may be a call ahead or behind. The stall is where the culprit is.

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from stress.analysis.rdma_paths import RdmaSurvey
 from stress.analysis.server_evidence import ServerEvidence
 from stress.history.records import FailureRow
 from stress.kinds import CulpritKind
@@ -60,11 +61,12 @@ class Evidence:
     token_s: float = 0.0
     # Each rank's GPU.
     gpus: Mapping[int, str] = field(default_factory=dict)
-    # These three are gathered only when no rank is to blame. The rate is that which a link needed
+    # These four are gathered only when no rank is to blame. The rate is that which a link needed
     # for the failed call to end in time. The waits are None if the route counts no messages.
     needed_bytes_per_s: float | None = None
     counted_waits: tuple[CountedWait, ...] | None = None
     paths: tuple[NetworkPath, ...] = ()
+    rdma: RdmaSurvey | None = None
     # What was observed after all the rest was gathered, such as the library's own timeouts.
     later_observations: tuple[FailureRow, ...] = ()
     # With a soft NIC, its counters. They are empty if it did not answer.

@@ -24,12 +24,23 @@ from stress.runner.interrupt import Interrupt, Interrupted
     metavar="SECONDS",
     help="How long to wait for a host's answer.",
 )
+@click.option(
+    "--probe/--no-probe",
+    default=None,
+    help="Require the RDMA probe between the hosts, or leave it out. Default: run it if it can.",
+)
 @json_option
 def command(
-    address: str | None, hosts: list[str] | None, devices: bool, timeout_s: int, as_json: bool
+    address: str | None,
+    hosts: list[str] | None,
+    devices: bool,
+    timeout_s: int,
+    probe: bool | None,
+    as_json: bool,
 ) -> ExitCode:
     """List each host's GPUs, RDMA ports and libraries, and say which host differs.
 
+    It also probes the RDMA links between the hosts, with about 10 ms of traffic on each.
     It reserves nothing and starts no CUDA context, so it can run beside a serving job. With no
     cluster, it looks at this host.
     """
@@ -45,7 +56,7 @@ def command(
             contextlib.redirect_stdout(sys.stderr),
             Cluster(address) as cluster,
         ):
-            checkup = examine(cluster, hosts, timeout_s, interrupt)
+            checkup = examine(cluster, hosts, timeout_s, interrupt, probe)
     except Interrupted:
         raise click.Abort from None
     show(checkup, Console(stderr=as_json), devices)

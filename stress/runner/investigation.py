@@ -135,8 +135,9 @@ class Investigation:
                 self._probe.missed_an_agent = False
                 accounts, paths = self._probe.accounts(), self._probe.paths(needed)
         waits = counted_waits(accounts)
+        rdma = self._probe.rdma(self._watchdog.hear_every_agent)
         return dataclasses.replace(
-            evidence, needed_bytes_per_s=bytes_per_s, counted_waits=waits, paths=paths
+            evidence, needed_bytes_per_s=bytes_per_s, counted_waits=waits, paths=paths, rdma=rdma
         )
 
     def _look_for_slowness(self) -> None:
