@@ -175,6 +175,9 @@ ROWS = (
               r"f \d{3,10} :\d\d:\d\d | :f tensorflow/"),
     Signature("c_assertion", Kind.UNKNOWN, Role.CRASH, ("Assertion `",),
               r"\.(?:c|cc|cpp|cu|h|hpp) :\d{1,6}: .{0,600} assertion` .{0,600} failed"),
+    # What is left of a failed comparison when its first words are cut off.
+    Signature("fatal_check", Kind.UNKNOWN, Role.STRAY, (" vs. ",),
+              r"[=<>] .{0,200} \(\d{1,20} vs\. \d{1,20}\) :", r"(?:error|exception):"),
     # Any other program's error level. An exception on such a line is read with its traceback.
     Signature("logged_error", Kind.UNKNOWN, Role.WARNING, ("] [E] ", "[ERROR]"),
               r"\] \[e\] | \[error\]",

@@ -57,7 +57,8 @@ CHECKS = (
                "Hang detected on rank", "GetTimeoutError", "shm exchange timed out",
                "other ranks that didn't finish loading",
                "Timed out waiting for engine core processes",
-               "Timed out waiting for new engine core", "reason :GPU Hang")),
+               "Timed out waiting for new engine core", "reason :GPU Hang",
+               "Timed out waiting for engines to send")),
     Signature("engine_unhealthy", Kind.STALL, Role.WARNING,
               ("Server couldn't get a response from detokenizer",
                "waiting for remainder of ranks for more than")),
@@ -111,7 +112,8 @@ PROCESSES = (
               needs=r"^ exit code: (?! -15 | -2 | 143 | 130) -?[1-9]"),  # not a requested stop
     # All that is left of an exception if its traceback was cut off.
     Signature("secondary_exception", Kind.UNKNOWN, Role.AFTERMATH,
-              ("EngineCore encountered a fatal error", "EngineCore failed to start")),
+              ("EngineCore encountered a fatal error", "EngineCore failed to start",
+               "WorkerProc failed to start", "WorkerProc hit an exception.")),
     Signature("loader_error", Kind.UNKNOWN, Role.STRAY,
               (": error while loading shared libraries:", ": symbol lookup error:")),
     Signature("usage_error", Kind.UNKNOWN, Role.STRAY,

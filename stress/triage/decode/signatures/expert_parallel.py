@@ -89,6 +89,8 @@ ASSERTIONS = (
     Signature("ep_quoted_assertion", Kind.EP_ASSERTION, Role.FAULT,
               ("Assertion error /", "Assertion failed", "Check failed:", "Assertion '"),
               needs=rf"deep_?ep/csrc | {_OWN_SOURCE}", unless=r", condition:"),
+    Signature("ep_quoted_assertion", Kind.EP_ASSERTION, Role.FAULT, ("->num_rc_per_pe",),
+              needs=r"fail | condition", unless=r", condition:"),
     Signature("ep_python_assertion", Kind.EP_ASSERTION, Role.FAULT,
               ("Unsupported number of EP ranks", "Allocated QPs are not enough",
                "The SM count must be even", "PCIe GPUs only have pairwise NVLink")),

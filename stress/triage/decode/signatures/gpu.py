@@ -74,6 +74,8 @@ CUDA = (
     Signature("device_assert", Kind.DEVICE_ASSERT, Role.FAULT,
               ("device-side assert triggered", "CUDA_ERROR_ASSERT", "cudaErrorAssert",
                "Device-side assertion `")),
+    Signature("device_assert", Kind.DEVICE_ASSERT, Role.FAULT, ("device-side assert",),
+              unless=r"device-side assertion"),
     Signature("gpu_memory", Kind.OUT_OF_MEMORY, Role.FAULT,
               ("CUDA out of memory", "HIP out of memory", "CUDA error: out of memory",
                "HIP error: out of memory", "runtime error: out of memory",

@@ -119,7 +119,8 @@ START = (
               ("Transfer Engine initialization failed", "TransferEngine failed to start",
                "Failed to register memory", "Mooncake memory registration failed",
                "nixlBackendError", "Failed to create UCX backend", "NIXL agent engine ID mismatch",
-               "NIXL compatibility hash mismatch", "Failed to modify QP to"),
+               "NIXL compatibility hash mismatch", "Failed to modify QP to",
+               "Requested address not found"),
               unless=r"trying a different", phase=Phase.INIT),
     Signature("port_in_use", Kind.TRANSPORT_INIT, Role.FAULT,
               ("ZMQError: Address already in use", "ZMQError: Cannot assign requested address",
@@ -220,7 +221,8 @@ NETWORK = (
     Signature("nccl_error", Kind.UNKNOWN, Role.AFTERMATH,
               ("ncclInternalError", "ncclInvalidUsage", "ncclInvalidArgument", "NCCL error in:",
                "Error: NCCL error", "Failed, NCCL error", "NCCL exception (", "Test NCCL failure",
-               "(run with NCCL_DEBUG=", "report this issue to the NCCL developers", "NcclError:"),
+               "(run with NCCL_DEBUG=", "report this issue to the NCCL developers", "NcclError:",
+               "NCCL Error at /"),
               unless=r"unhandled cuda | cuda graph failed"),
 )
 
