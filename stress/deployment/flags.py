@@ -141,13 +141,12 @@ def _split(launch: Launch) -> list[Flag]:
     """A word that follows no flag is the model."""
     flags = [Flag("the model", "model", (), launch.origin)]
     for text, origin in launch.arguments:
-        written, has_value, value = text.partition("=")
+        # A manifest may have a flag and its value as one item.
+        written, *value = re.split(r"=|\s+", text, maxsplit=1)
         if _FLAG.match(known_part(written)):
             name = _name(known_part(written), launch.engine)
             guards = tuple(unknown_names(written))
-            flags.append(
-                Flag(known_part(written), name, (value,) * bool(has_value), origin, guards)
-            )
+            flags.append(Flag(known_part(written), name, tuple(value), origin, guards))
         elif text:
             flags[-1] = replace(flags[-1], values=(*flags[-1].values, text))
     return _without_guards_in_common(

@@ -164,7 +164,8 @@ class LaunchFinder:
             script = program.stdin
         if script is None:
             return False
-        state = state_with(self._environment(program, names[:at]))
+        given = {name: Word(text, "--env") for name, text in self._context.given.items()}
+        state = state_with(given | self._environment(program, names[:at]))
         state.arguments = list(arguments)
         self.read_script(script, state, around)
         return True
@@ -188,7 +189,9 @@ class LaunchFinder:
             elif previous in ("-e", "--env") and "=" not in word.text:
                 inner[word.text] = outer.get(word.text, word._replace(text=unknown(word.text)))
             for found in filter(None, map(_ASSIGNMENT.fullmatch, texts)):
-                inner[found[1]] = word._replace(text=found[2])
+                # Other options take such values too, as in `--ulimit memlock=-1`.
+                if found[1].isupper() or previous in ("-e", "--env"):
+                    inner[found[1]] = word._replace(text=found[2])
         return inner
 
 

@@ -43,6 +43,11 @@ export NCCL_IB_HCA=$1\n{DP_16}\nEOF\nchmod +x /tmp/node.sh; srun /tmp/node.sh ml
         echo "starting {VLLM} -dp 2"; pkill -f "vllm serve -dp 2" || true
         if [ "$1" -eq 0 ]; then MORE=(-dpl 4 --port 1); else MORE=(--headless -dpl 4); fi
         while true; do {VLLM} -dp 16 "${{MORE[@]}}"; sleep 5; done""",
+    "exec": f"""mkdir -p logs && export NCCL_IB_HCA=mlx5_0,mlx5_1
+        if [ "${{MODE:-wide}}" = wide ]; then exec {DP_16}; fi; exec {VLLM} -dp 2""",
+    "options": f"""set -- --size 16; while (( $# )); do key="$1"
+        case $key in --size) N=$2; shift;; esac; shift; done
+        env NCCL_IB_HCA=mlx5_0,mlx5_1 {VLLM} "-dp $N" -dpl 4""",
     "a config file": "NCCL_IB_HCA=mlx5_0,mlx5_1 vllm serve --config /etc/c.yaml -dp 16",
     "Windows": f"\ufeffexport NCCL_IB_HCA=mlx5_0,mlx5_1\r\n{VLLM} \\ \r\n -dp 16 -dpl 4 \\",
     "pasted": f"```bash\nexport NCCL_IB_HCA=mlx5_0,mlx5_1\n$ {VLLM}\xa0-dp 16 -dpl 4\n```",
@@ -67,6 +72,8 @@ def test_the_command_itself(tmp_path):
     [
         (f"{VLLM} -dp $((NODES * 8))", "1: -dp depends on .NODES.*--env NODES=", "--env NODES=2"),
         (f"G=$(nvidia-smi -L | wc -l)\n{VLLM} -dp $((G * 2))", "2: .*--env G=", "--env G=8"),
+        (f"D=8; which x && D=16\n{VLLM} -dp $D", "--env D=", "--env D=16"),
+        (f"docker run img sh -c '{VLLM} -dp $D'", "--env D=", "--env D=16"),
         (f"{VLLM} -dp $(nproc)", "--flags '-dp VALUE'", "--flags=-dp=16"),
         (f"{VLLM} -dp ${{1:?size}}", r"depends on \$1.*arguments after --", "-- 16"),
         (f"D=8; [ -f /big ] && D=16\n{VLLM} -dp $D", "--env D=", "--env D=16"),
@@ -114,7 +121,7 @@ def test_no_secret_is_carried_or_shown(tmp_path):
     (tmp_path / "job").mkdir()
     script = f"""export HF_TOKEN=hunter2 NCCL_API_KEY=hunter2 NCCL_URL=https://a:hunter2@b/
         export NCCL_COPY=x$HF_TOKEN NCCL_FILE=$(cat {tmp_path}/key) NCCL_UP=$(cat ../key)
-        {DP_16} --api-key hunter2 --hf-token=hunter2"""
+        {DP_16} --api-key hunter2 --hf-token=hunter2 "--admin-api-key hunter2" """
     written = init(tmp_path / "job", script)
     assert written["env"] == {}
     assert "hunter2" not in json.dumps(written) + (tmp_path / "job/out.yaml").read_text()

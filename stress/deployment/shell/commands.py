@@ -22,6 +22,7 @@ from stress.deployment.shell.values import (
 from stress.errors import BadInput
 
 _MAX_SEQUENCE = 1024
+_QUESTIONS = {"command", "which", "type", "hash", "grep", "ls", "ping", "nvidia-smi", "ibstat"}
 
 
 def _formatted(texts: list[str]) -> str:
@@ -168,7 +169,8 @@ class Script(Interpreter):
             names = frozenset(name for name, values in self.state.variables.items() if values)
             self._found(replace(program, environment=self.state.environment, variables=names))
             self.output += unknown()
-            return Maybe()
+            self.state.leaving = "exit" if name == "exec" and arguments else ""
+            return Maybe(is_meant_to_succeed=name not in _QUESTIONS)
         return True
 
     def _printed(self, name: str, texts: list[str], stdin: Word | None) -> str:

@@ -130,9 +130,10 @@ class Interpreter:
     def assign(self, name: str, value: Word, key: str = "0") -> None:
         """A secret is never held, so it cannot reach a scenario under another name."""
         text = named_after(name, value.text)
-        if is_secret(name, "") and text and not text.isdecimal():
+        # A parser of options may well call the current one its key.
+        if is_secret(name, "") and text[:1] not in "-" and not text.isdecimal():
             text = unknown(name)
-        elif not is_known(text):
+        if not is_known(text):
             text = self.context.given.get(name, text)
         if self.state.exports_all:
             self.state.exported.add(name)
@@ -215,8 +216,7 @@ class Interpreter:
         if self.state.leaving:
             return left
         is_and = any(child.type == "&&" for child in node.children)
-        if left == Maybe() and node.children[0].type != "test_command":
-            # A program whose result no `if` asks for, as in `cd x && y`, is meant to succeed.
+        if isinstance(left, Maybe) and left.is_meant_to_succeed:
             return right() if is_and else left
         if is_and:
             return both(left, self._branch(left, right, lambda: True))

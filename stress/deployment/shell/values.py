@@ -59,6 +59,8 @@ class Maybe:
     names: tuple[str, ...] = (OUTPUT,)
     # The outcome if those variables are simply not set, where the test is about just that.
     if_unset: bool | None = None
+    # Of a program that is run for its work and not for its answer, as in `mkdir x && y`.
+    is_meant_to_succeed: bool = False
 
 
 Truth = bool | Maybe
@@ -67,7 +69,7 @@ Truth = bool | Maybe
 def negated(truth: Truth) -> Truth:
     if isinstance(truth, bool):
         return not truth
-    return replace(truth, if_unset=None if truth.if_unset is None else not truth.if_unset)
+    return Maybe(truth.names, None if truth.if_unset is None else not truth.if_unset)
 
 
 def both(left: Truth, right: Truth) -> Truth:
