@@ -12,6 +12,7 @@ from stress.cli.output import json_option, print_json
 from stress.deployment.campaign import campaign_draft
 from stress.deployment.draft import Draft
 from stress.deployment.reading import Answers, Deployment, depends_on, read_deployment
+from stress.deployment.server import server_draft
 from stress.deployment.synthetic import synthetic_draft
 from stress.errors import BadInput
 from stress.scenario.document import printable
@@ -38,6 +39,7 @@ HEADER = "Written by `epstress init`"
 )
 @click.option("--flags", default="", metavar="TEXT", help="Engine flags that outrank the launch's.")
 @click.option("--pick", type=int, metavar="N", help="Which of several launches in the file.")
+@click.option("--server", is_flag=True, help="Run the engine itself, in place of synthetic ranks.")
 @json_option
 def command(
     launch: str,
@@ -48,6 +50,7 @@ def command(
     variables: tuple[str, ...],
     flags: str,
     pick: int | None,
+    server: bool,
     as_json: bool,
 ) -> None:
     """Write a scenario from the way you start vLLM or SGLang. Nothing is executed.
@@ -58,7 +61,7 @@ def command(
     _refuse_to_overwrite([name for name in (scenario, campaign) if name], [launch, model_config])
     answers = Answers(_variables(variables), arguments, _flags(flags), pick)
     deployment = read_deployment(launch, answers)
-    draft = synthetic_draft(deployment, model_config)
+    draft = server_draft(deployment) if server else synthetic_draft(deployment, model_config)
     _add_remarks(draft, deployment)
     header = f"{HEADER}, from {deployment.read.launch.origin}."
     texts = {scenario: draft.text(header)}
@@ -131,10 +134,11 @@ def _write(name: str, text: str) -> None:
 
 def _summary(resolved: Scenario, draft: Draft, scenario: str, campaign: str | None) -> str:
     shape = shape_of(resolved.topology.nodes, resolved.topology.ranks)
-    lines = [
-        f"Wrote {' and '.join(filter(None, (scenario, campaign)))}: {resolved.backend}, {shape}"
-    ]
+    files = " and ".join(filter(None, (scenario, campaign)))
+    lines = [f"Wrote {files}: {resolved.backend_info.name}, {shape}"]
     for title, sentences in (("assumed", draft.assumed), ("ignored", draft.ignored)):
         lines += (f"{'' if at else title:9}{one}" for at, one in enumerate(sentences))
-    lines.append(f"next     epstress check {shlex.quote(scenario)}")
+    name = shlex.quote(scenario)
+    step = f"run {name} --allow-commands" if resolved.server else f"check {name}"
+    lines.append(f"next     epstress {step}")
     return "\n".join(map(printable, lines))

@@ -25,11 +25,27 @@ _FAULTS = {
     "skip": 1,
     "corrupt": 1,
 }
+_SERVER_FAULTS = {"none": 12, "pause": _FAULTS["pause"], "kill": 1, "freeze": 1}
 
 
 def campaign_draft(scenario: Draft) -> Draft:
-    values = dict(scenario.values)
-    routing = values["workload.routing"].value
+    is_a_server = "server.engine" in scenario.values
+    drawn = _of_a_server() if is_a_server else _of_synthetic_ranks(scenario.values)
+    return replace(scenario, values=scenario.values | drawn)
+
+
+def _of_a_server() -> dict[str, ScenarioValue[Any]]:
+    return {
+        "workload.duration": ScenarioValue("2m", "of one trial"),
+        "soak.duration": ScenarioValue("1h"),
+        "soak.vary.workload.requests.rate": ScenarioValue([0.5, 4, 32], "in requests a second"),
+        "soak.faults": ScenarioValue(_SERVER_FAULTS, "by weight. After a lethal one, it restarts"),
+    }
+
+
+def _of_synthetic_ranks(base: dict[str, ScenarioValue[Any]]) -> dict[str, ScenarioValue[Any]]:
+    values: dict[str, ScenarioValue[Any]] = {}
+    routing = base["workload.routing"].value
     groups = {key: value for key, value in routing.items() if key == "group_limited"}
     values["model.layers"] = ScenarioValue(_LAYERS, "enough to reuse each buffer, for more trials")
     values["soak.duration"] = ScenarioValue("1h")
@@ -37,11 +53,11 @@ def campaign_draft(scenario: Draft) -> Draft:
     values["soak.vary.workload.routing"] = ScenarioValue(
         [routing, *(r | groups for r in _ROUTINGS)]
     )
-    if rate := values.get("workload.requests.rate"):
+    if rate := base.get("workload.requests.rate"):
         rates = [float(f"{rate.value * share:.2g}") for share in (0.02, 0.25, 1)]
         why = "from mostly idle ranks to full batches"
         values["soak.vary.workload.requests.rate"] = ScenarioValue(rates, why)
     else:
         values["soak.batches"] = ScenarioValue(_BATCHES, "by weight, against the capacity")
     values["soak.faults"] = ScenarioValue(_FAULTS, "by weight. A lethal one must be contained")
-    return replace(scenario, values=values)
+    return values

@@ -18,7 +18,9 @@ _COMMUNICATION = re.compile(
     re.ASCII,
 )
 # Each node has its own, from its image or from epstress.
-_OF_THE_NODE = re.compile(r"PATH|HOME|CUDA_VISIBLE_DEVICES|(LWS|SLURM)_\w+|\w*HOST_IP")
+_OF_THE_NODE = re.compile(
+    r"PATH|HOME|CUDA_VISIBLE_DEVICES|(LWS|SLURM|POD)_\w+|\w*(HOST_IP|_ADDR)|(NODE_)?RANK"
+)
 
 
 def topology(read: ReadLaunch, draft: Draft, whole_job: bool) -> dict[str, ScenarioValue[int]]:

@@ -9,7 +9,7 @@ from stress.deployment.launch import Launch, Surroundings
 from stress.deployment.shell.commands import Program, follow
 from stress.deployment.shell.interpreter import Context
 from stress.deployment.shell.syntax import Source
-from stress.deployment.shell.values import State, Word, known_part, unknown
+from stress.deployment.shell.values import State, Word, is_known, known_part, unknown
 from stress.errors import BadInput
 
 _MAX_DEPTH = 12
@@ -111,9 +111,7 @@ class LaunchFinder:
         origin = words[min(start, len(words) - 1)].origin
         if program.is_garbled:
             raise BadInput(f"{origin}: this command is not valid shell: check its quotes")
-        command = [engine, "serve"]
-        if names[start:end] and names[start] in _MODULES:
-            command = ["python3", "-m", *names[start:end]]
+        command = _program([word.text for word in words], names, engine, start, end)
         environment = self._environment(program, names[:start])
         guards = tuple(dict.fromkeys(self._context.guards))
         self.launches.append(
@@ -208,6 +206,16 @@ def _engine_in(names: list[str]) -> tuple[str, int, int] | None:
         if name in _MODULES:
             return _MODULES[name], at, at + 1 + serves
     return None
+
+
+def _program(texts: list[str], names: list[str], engine: str, start: int, end: int) -> list[str]:
+    """The words that start the engine, with their paths where those are known."""
+    if names[start:end] == [engine, "serve"]:
+        return [texts[start] if is_known(texts[start]) else engine, "serve"]
+    if start == end or names[start] not in _MODULES or names[start].startswith("dynamo."):
+        return [engine, "serve"]
+    pythons = (texts[at] for at in reversed(range(start)) if names[at].startswith("python"))
+    return [next(filter(is_known, pythons), "python3"), "-m", *names[start:end]]
 
 
 def _first_argument(texts: list[str]) -> int:
