@@ -65,7 +65,7 @@ def _scheduler(
 def prompt_lengths(job: JobSettings) -> ScenarioValue[dict[str, Any]]:
     # A prompt must leave room for its output.
     longest = min((job.number("context") or 2**30) * 3 // 4 or 1, _LONGEST_PROMPT)
-    lengths = {"kind": "lognormal", "median": min(_PROMPT_TOKENS, longest), "max": longest}
+    lengths = {"kind": "lognormal", "median": min(_PROMPT_TOKENS, 1 + longest // 4), "max": longest}
     return assumed(lengths, "a launch does not show its requests")
 
 
@@ -133,7 +133,7 @@ def _running(job: JobSettings, room: int) -> ScenarioValue[int]:
 
 
 def _graphs(job: JobSettings, spec: BackendSpec, role: str) -> ScenarioValue[bool]:
-    if job.text("eager") or job.text("graph_mode").upper() == "NONE":
+    if job.text("eager") or job.text("graph_mode").lower() in ("none", "disabled"):
         return stated(False, job, "eager", "graph_mode")
     if role == "prefill":
         return stated(False, job, "role")

@@ -33,7 +33,7 @@ _NUMBERS = {
     "draft_tokens": "speculative_num_draft_tokens",
     "extra_tokens": "spec_tokens num_speculative_tokens speculative_config.num_speculative_tokens",
     "redundant_experts": "eplb_config.num_redundant_experts",
-    "graph_batch": "compilation_config.max_cudagraph_capture_size",
+    "graph_batch": "compilation_config.max_cudagraph_capture_size cuda_graph_config.decode.max_bs",
     "capacity": "vllm_moe_dp_chunk_size",
     "timeout": "all2all_timeout_seconds",
     "context": "max_model_len context_length",
@@ -45,8 +45,9 @@ _SWITCHES = {
 }
 _TEXTS = {
     "graph_sizes": "cuda_graph_bs cuda_graph_bs_decode cudagraph_capture_sizes "
-    "compilation_config.cudagraph_capture_sizes",
-    "graph_mode": "compilation_config.cudagraph_mode",
+    "compilation_config.cudagraph_capture_sizes cuda_graph_config.decode.bs",
+    "graph_mode": "compilation_config.cudagraph_mode cuda_graph_backend_decode "
+    "cuda_graph_config.decode.backend",
     "deepep_config": "deepep_config",
     "v2_mode": "deepep_v2_mode",
     "quantization": "quantization",
@@ -61,7 +62,9 @@ _KEYS = settings.KEYS | {
 }
 # A scenario can do without these, so nobody is asked for them.
 _DISPENSABLE = ("model", "context", "role", "deepep_config")
-_SECTIONS = {spelling.partition(".")[0] for spelling in _KEYS if "." in spelling}
+_SECTIONS = {
+    cut(".")[0] for name in _KEYS if "." in name for cut in (name.partition, name.rpartition)
+}
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
@@ -196,7 +199,9 @@ def _with_config_files(flags: list[Flag], engine: str, files: Files) -> list[Fla
 
 def _texts(value: Any) -> tuple[str, ...]:
     items = () if value is True else value if isinstance(value, list) else [value]
-    return tuple(item if isinstance(item, str) else json.dumps(item) for item in items)
+    return tuple(
+        item if isinstance(item, str) else json.dumps(item, ensure_ascii=False) for item in items
+    )
 
 
 def _opened(flag: Flag) -> Iterator[Flag]:
@@ -221,9 +226,8 @@ def _opened(flag: Flag) -> Iterator[Flag]:
     for key, value in data.items():
         if value is not None:
             values = _texts(value) or ("true",)
-            yield Flag(
-                f"{flag.written} {key}", f"{flag.name}.{key}", values, flag.origin, flag.guards
-            )
+            written, name = f"{flag.written} {key}", f"{flag.name}.{key}"
+            yield from _opened(Flag(written, name, values, flag.origin, flag.guards))
 
 
 def _value(flag: Flag, key: str, is_a_switch: bool) -> str:

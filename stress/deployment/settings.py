@@ -31,7 +31,7 @@ _SPELLINGS = {
     "model": "model model_path",
     "tp": "tp tp_size tensor_parallel_size tensor_parallel",
     "dp": "dp dp_size data_parallel_size data_parallel",
-    "attention_dp": "attn_dp_size",
+    "attention_dp": "attn_dp_size attention_data_parallel_size",
     "pcp": "pcp prefill_context_parallel_size",
     "pp": "pp pp_size pipeline_parallel_size",
     "local_dp": "dpl data_parallel_size_local",

@@ -93,6 +93,12 @@ CASES = [
         },
     ),
     (
+        f"{SGLANG} --tp 8 --attention-data-parallel-size 8 "
+        """--cuda-graph-config '{"decode": {"max_bs": 10}, "prefill": {"max_bs": 512}}'""",
+        {f"{SCHEDULER}.attention_tp": 1, f"{SCHEDULER}.graph_buckets": [1, 2, 4, 8, 10]},
+    ),
+    (f"{SGLANG} --tp 8 --cuda-graph-backend-decode disabled", {"workload.cuda_graph": False}),
+    (
         f"{SGLANG} --tp 8 --deepep-config /configs/chunks.json --disable-decode-cuda-graph",
         {"backend_options.deepep_config.normal_dispatch.num_sms": 24, "workload.cuda_graph": False},
     ),
