@@ -83,7 +83,7 @@ def _judge(records: list[RankRecord], known_stalled: bool) -> tuple[Motion, _Odd
     if not seen:
         return Motion.UNKNOWN, None
     if any(len(record.places) > 1 for record in seen):
-        motion = _motion(seen)
+        motion = _motion(seen, known_stalled)
     elif all(_is_idle(record.place) for record in seen):
         motion = Motion.IDLE
     elif known_stalled:
@@ -95,7 +95,7 @@ def _judge(records: list[RankRecord], known_stalled: bool) -> tuple[Motion, _Odd
     return motion, _odd_ones(records) if motion is Motion.STALLED else None
 
 
-def _motion(records: list[RankRecord]) -> Motion:
+def _motion(records: list[RankRecord], known_stalled: bool) -> Motion:
     places = [place for record in records for place in record.places]
     standing = [r for r in records if r.place.is_wait and not r.has_passed_a_wait]
     asleep = [record for record in standing if record.has_woken is False]
@@ -109,24 +109,31 @@ def _motion(records: list[RankRecord]) -> Motion:
         has_no_batch = not any(place.is_inside(RUNS_A_BATCH) for place in places)
         is_polling = has_no_batch and any(place.is_inside(REQUEST_LOOP) for place in places)
         return Motion.IDLE if is_polling else Motion.MOVING
-    # A busy job can be waiting for its GPUs in every sample. Then only its traffic shows it.
+    if asleep:
+        return Motion.STALLED
+    works = any(r.changes_function and r.place.activity is Activity.OWN_CODE for r in records)
+    if woken or not standing:
+        return Motion.MOVING if any(r.changes_function for r in records) else Motion.UNKNOWN
+    # Nothing shows whether it is still the same wait. A busy job can be in a like one in every
+    # sample: for its slowest rank, or for its GPUs, and then only its traffic tells.
     on_devices = all(record.place.activity is Activity.DEVICE for record in standing)
     sent_bytes = max(record.samples[-1].seen.fabric_bytes or 0 for record in records)
-    if standing and (asleep or not woken) and not (on_devices and sent_bytes > _QUIET_BYTES):
-        return Motion.STALLED
-    return Motion.MOVING if any(r.changes_function for r in records) else Motion.UNKNOWN
+    may_be_busy = works or (on_devices and sent_bytes > _QUIET_BYTES)
+    return Motion.UNKNOWN if may_be_busy and not known_stalled else Motion.STALLED
 
 
 def _judge_one_sample(records: list[RankRecord]) -> tuple[Motion, _Odd | None]:
     """A busy job's ranks are scattered, so only a pattern that is typical of a hang counts."""
     places = Counter(record.place for record in records)
-    if all(_is_idle(p) or p.is_inside(BATCH_SYNC) for p in places) and any(
-        record.name.engine == "sglang" for record in records
-    ):
+    is_sglang = any(record.name.engine == "sglang" for record in records)
+    if is_sglang and all(_is_idle(place) or place.is_inside(BATCH_SYNC) for place in places):
         return Motion.UNKNOWN, None  # idle schedulers with DP-attention go round these two
     place, count = places.most_common(1)[0]
-    if (odd := _odd_ones(records)) and (count > 1 or odd.reason is not Reason.OWN_CODE):
-        return Motion.STALLED, odd
+    if odd := _odd_ones(records):
+        # In a healthy job, half of the ranks are often a moment behind the others.
+        if 2 * count > len(records) or odd.reason in (Reason.COMPILING, Reason.SKIPPED_FORWARD):
+            return Motion.STALLED, odd
+        return Motion.UNKNOWN, None
     is_stalled = count == len(records) > 1 and place.activity is Activity.COLLECTIVE
     return Motion.STALLED if is_stalled else Motion.UNKNOWN, None
 

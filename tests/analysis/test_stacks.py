@@ -86,7 +86,10 @@ def test_a_job_whose_ranks_pass_collectives_moves():
 
 
 def test_a_rank_that_spins_through_its_own_code_is_no_progress():
-    assert judged(job(DISPATCH, OWN) + job(DISPATCH, OWN_TOO)) == ("stalled", [1], [1])
+    text = job(DISPATCH, OWN, at_s=0, wakeups=5) + job(DISPATCH, OWN_TOO, at_s=3, wakeups=5)
+    assert judged(text) == ("stalled", [1], [1])
+    # Without a count of wakeups, the other rank may be in the dispatch of a later layer.
+    assert judged(job(DISPATCH, OWN) + job(DISPATCH, OWN_TOO)) == ("unknown", [], [])
 
 
 def test_the_same_collective_of_a_later_layer_is_progress():
