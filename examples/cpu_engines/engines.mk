@@ -2,9 +2,9 @@
 ENGINES ?= .engines
 ENGINES_SOURCE := examples/cpu_engines
 WITH_ENGINES = PATH="$(abspath $(ENGINES))/bin:$$PATH" MODEL="$(abspath $(ENGINES))/model"
+ENGINE_NAMES := vllm sglang
 
 .PHONY: demo-server test-engines
-.PRECIOUS: $(ENGINES)/%/installed $(ENGINES)/bin/%
 
 demo-server: $(ENVIRONMENT) $(ENGINES)/vllm/ready
 	$(WITH_ENGINES) $(PYTHON) -m stress run vllm-frozen-rank --allow-commands $(ARGS)
@@ -12,16 +12,18 @@ demo-server: $(ENVIRONMENT) $(ENGINES)/vllm/ready
 test-engines: $(ENVIRONMENT) $(ENGINES)/vllm/ready
 	$(WITH_ENGINES) $(PYTHON) -m pytest tests/engines -m engines $(ARGS)
 
-$(ENGINES)/vllm/ready: $(ENGINES)/vllm/installed $(ENGINES)/bin/vllm $(ENGINES)/plugin $(ENGINES_SOURCE)/tiny_model.py
+$(ENGINE_NAMES:%=$(ENGINES)/%/ready): $(ENGINES)/%/ready: \
+		$(ENGINES)/%/installed $(ENGINES)/bin/% $(ENGINES)/plugin $(ENGINES_SOURCE)/tiny_model.py
 	PYTHONDONTWRITEBYTECODE= $(@D)/bin/python $(ENGINES_SOURCE)/tiny_model.py $(ENGINES)/model
 	touch $@
 
 # Two pips, since one uses a single core. Python compiles the few modules it imports on first use.
-$(ENGINES)/%/installed: PIP_INSTALL = python3 -m pip --python $(@D)/bin/python install --quiet --no-compile
-$(ENGINES)/%/installed: $(ENGINES_SOURCE)/packages/%.txt $(ENGINES_SOURCE)/packages/torch.txt
+ENGINE_PIP = python3 -m pip --python $(@D)/bin/python install --quiet --no-compile --no-warn-conflicts
+$(ENGINE_NAMES:%=$(ENGINES)/%/installed): $(ENGINES)/%/installed: \
+		$(ENGINES_SOURCE)/packages/%.txt $(ENGINES_SOURCE)/packages/torch.txt
 	python3 -m venv --without-pip $(@D)
-	$(PIP_INSTALL) --no-warn-conflicts -r $(word 2,$^) & torch=$$!; \
-	$(PIP_INSTALL) --no-deps -r $<; others=$$?; wait $$torch && exit $$others
+	$(ENGINE_PIP) -r $(ENGINES_SOURCE)/packages/torch.txt & torch=$$!; \
+	$(ENGINE_PIP) --no-deps -r $<; others=$$?; wait $$torch && exit $$others
 	touch $@
 
 $(ENGINES)/bin/%: $(ENGINES_SOURCE)/bin/%

@@ -10,8 +10,9 @@ import time
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from cpu_ops import all_gather_rows, reduce_scatter_rows, run_experts
+from cpu_experts import run_experts
 from torch import Tensor
 
 
@@ -28,6 +29,7 @@ def register() -> None:
 def supply_kernels() -> None:
     """Only vLLM's CPU build has these compiled, and that build is not on PyPI."""
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+    from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.worker.block_table import BlockTable
 
     kernels = torch.ops._C
@@ -40,6 +42,8 @@ def supply_kernels() -> None:
     kernels.fused_gumbel_argmax = sample
     BlockTable.compute_slot_mapping = compute_slot_mapping
     CPUUnquantizedExperts.apply = apply_experts
+    # Each worker would search all modules for Triton kernels, to put in more that it lacks.
+    CpuPlatform.register_triton_kernel_overrides = staticmethod(lambda: None)
 
 
 def supply_collectives() -> None:
@@ -172,12 +176,21 @@ def apply_experts(
 def all_gatherv(
     self: Any, input_: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None
 ) -> Tensor | list[Tensor]:
-    assert dim == 0
+    """Joins the rows of all ranks, where rank r has `sizes[r]`. Gloo gathers only equal shapes."""
     if isinstance(input_, list):
-        return [all_gather_rows(rows, sizes, self.device_group) for rows in input_]
-    return all_gather_rows(input_, sizes, self.device_group)
+        return [all_gatherv(self, rows, dim, sizes) for rows in input_]
+    assert dim == 0
+    sizes = sizes or [len(input_)] * self.world_size
+    padded = input_.new_zeros(max(sizes), *input_.shape[1:])
+    padded[: len(input_)] = input_
+    parts = [torch.empty_like(padded) for _ in sizes]
+    dist.all_gather(parts, padded, group=self.device_group)
+    return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
 
 
 def reduce_scatterv(self: Any, input_: Tensor, dim: int, sizes: list[int] | None = None) -> Tensor:
+    """Sums the rows over all ranks, and returns the `sizes[r]` that belong to this rank r."""
     assert dim == 0
-    return reduce_scatter_rows(input_, sizes, self.device_group)
+    total = input_.clone()
+    dist.all_reduce(total, group=self.device_group)
+    return total.split(sizes or len(total) // self.world_size)[self.rank_in_group]
