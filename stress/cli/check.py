@@ -57,6 +57,7 @@ def command(source: str, overrides: tuple[str, ...], gpu_memory: str, as_json: b
 def _check_server(scenario: Scenario, as_json: bool) -> ExitCode:
     """A server's limits are its own to enforce, so this only says what it will be sent."""
     prompts = [request.prompt for request in planned_requests(scenario)]
+    prompts += [fault.added_request[0] for fault in scenario.faults if fault.added_request]
     load = f"{counted(len(prompts), 'request')} in {scenario.workload.duration:g} s"
     longest = f"the longest prompt has {counted(max(prompts, default=0), 'token')}"
     said = f"{scenario.name}: {scenario.backend_info.name}: valid; {load}; {longest}"

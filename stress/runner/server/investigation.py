@@ -69,6 +69,9 @@ class ServerInvestigation:
                 self._watch.for_at_most(_REPORTS_S)
             self._examine()
         self.conclude()
+        if nodes is not None and seen.source in ("watchdog", "check"):
+            # What the log says of these is only a consequence, and naming need not wait for it.
+            self._read_the_log()
 
     def conclude(self) -> None:
         """From what has been gathered, which in a run that was cut short may be little."""
@@ -119,14 +122,14 @@ class ServerInvestigation:
     def _examine(self) -> None:
         nodes = self._nodes
         assert nodes is not None
-        deaths = [one.died_s for one in nodes.processes() if one.died_s is not None]
-        fleet = nodes.fleet
+        fleet, deaths = nodes.fleet, self._a_process_has_died()
         # The stacks are taken while the links are probed.
         heard = [node for node in fleet.nodes if node not in nodes.silent_nodes and not deaths]
         pending = fleet.ask_target({n: ("stacks", f"node {n}", _STACKS_S) for n in heard})
         if not nodes.silent_nodes:
             self._paths = LinkProbe(self._scenario, fleet, self._record, self._on_tick).paths({})
-        self._read_the_log(min(deaths, default=math.inf))
+        if self._record.observations[0].source != "watchdog":
+            self._read_the_log()
         stacks: dict[int, str] = {}
         end_s = self._record.now_s() + _ABANDON_S
         while pending and self._record.now_s() < end_s:
@@ -135,8 +138,11 @@ class ServerInvestigation:
         if self._stacks:
             self._record.log("stacks", self._stacks)
 
-    def _read_the_log(self, until_s: float) -> None:
+    def _read_the_log(self) -> None:
+        """Only as far as the first death, after which every process has something to say."""
         assert self._nodes is not None
+        deaths = (one.died_s for one in self._nodes.processes() if one.died_s is not None)
+        until_s = min(deaths, default=math.inf)
         diagnosis = self._nodes.triage(until_s)
         if (failure := diagnosis.failure) is None:
             return
