@@ -73,7 +73,10 @@ def main() -> int:
     count, rate = round(2.1 * arguments.streams), 1.05 * arguments.streams / arguments.lifetime
     due_s = 3 + np.random.default_rng(0).exponential(1 / rate, count).cumsum()
     own_core, other_core = sorted(os.sched_getaffinity(0))[:2]
-    listener, arrivals = socket.create_server(("127.0.0.1", 0)), multiprocessing.RawArray("d", count)
+    listener, arrivals = (
+        socket.create_server(("127.0.0.1", 0)),
+        multiprocessing.RawArray("d", count),
+    )
     settings = (listener, tokens, 1 / arguments.tokens_per_s, arrivals, other_core)
     multiprocessing.Process(target=serve, args=settings, daemon=True).start()
     body, _ = completion("vllm", "m", list(range(100, 356)), tokens, None, canary=False)

@@ -66,6 +66,8 @@ class ServerEvidence:
     ranks: tuple[ServerRank, ...] = ()
     processes: tuple[ServerProcess, ...] = ()
     long_prompts: tuple[LongPrompt, ...] = ()
+    # Whether no token came and no marker moved from the stall until all of this was gathered.
+    stood_still: bool = False
     # py-spy's samples, as `machine.stacks` writes them.
     stacks: str = ""
     # The ranks that triage suspects from the log.

@@ -10,9 +10,10 @@ from dataclasses import replace
 from stress.analysis.blame import blame_nobody, blame_ranks, blame_silent_nodes
 from stress.analysis.evidence import Blame, Evidence
 from stress.analysis.links import bad_paths, name_links
+from stress.analysis.pauses import lost_nodes
 from stress.analysis.server import markers as marked
 from stress.analysis.server.audit import changed_ranks
-from stress.analysis.server_evidence import EngineMarkers, ServerEvidence
+from stress.analysis.server_evidence import EngineMarkers, ServerEvidence, ServerProcess
 from stress.analysis.stacks import diagnose_stacks
 from stress.analysis.stacks_text import parse_stacks
 from stress.analysis.wording import counted, numbered
@@ -26,8 +27,8 @@ _ECHOES_OF_A_DEATH = (FailureKind.PROCESS_DIED, FailureKind.NETWORK_ERROR)
 _COMPLAINTS = (*TIMEOUTS, *_ECHOES_OF_A_DEATH, FailureKind.DP_BATCH_MISMATCH, FailureKind.UNKNOWN)
 # A process that follows another into death takes longer than this to do so.
 _DEATH_LEAD_S = 0.02
-# A process that is stopped for less may only have been paused by a profiler.
-_SHORTEST_STOP_S = 1.0
+# An agent may see a process stopped this much later than its peers began to wait for it.
+_STOP_SLACK_S = 0.5
 
 
 def conclude_server(evidence: Evidence, server: ServerEvidence) -> tuple[int, FailureRow, Blame]:
@@ -52,6 +53,10 @@ def conclude_server(evidence: Evidence, server: ServerEvidence) -> tuple[int, Fa
     return index, first, culprit
 
 
+def is_frozen(process: ServerProcess, deadline_s: float) -> bool:
+    return process.stopped_s >= max(deadline_s / 2, deadline_s - _STOP_SLACK_S)
+
+
 def _first_cause(evidence: Evidence) -> FailureRow:
     """The log's row holds only what was printed before any process died."""
     seen = evidence.observations
@@ -70,12 +75,11 @@ def _markers(server: ServerEvidence) -> list[EngineMarkers]:
 
 
 def _by_state(evidence: Evidence, server: ServerEvidence, first: FailureRow) -> Blame | None:
-    if evidence.silent_nodes:
-        return blame_silent_nodes(evidence, evidence.silent_nodes)
-    least_s = max(_SHORTEST_STOP_S, evidence.deadline_s / 2 * (first.source == "watchdog"))
-    stopped = [one for one in server.processes if one.stopped_s >= least_s]
-    is_a_wait = first.kind in TIMEOUTS or first.kind == FailureKind.UNKNOWN
-    if not stopped or not is_a_wait:
+    """What stands still for less than the deadline has only paused, and is no culprit."""
+    if lost := lost_nodes(evidence, replace(first, rank=None)):
+        return blame_silent_nodes(evidence, lost)
+    stopped = [one for one in server.processes if is_frozen(one, evidence.deadline_s)]
+    if not stopped or first.kind not in TIMEOUTS:
         return None
     reasons = [
         f"{one.title} has been stopped by a signal for {one.stopped_s:.1f} s" for one in stopped
@@ -127,6 +131,8 @@ def _by_arrival(evidence: Evidence, server: ServerEvidence, markers: list[Engine
     absent = marked.absent(markers) if markers else []
     if any(one.died_s is not None for one in server.processes):
         return blame_nobody(absent, "the server gave up waiting before its ranks could be examined")
+    if not server.stood_still or any(one.stopped_s for one in server.processes):
+        return blame_nobody((), "the ranks did not stand still, so where each was shows nothing")
     named = [rank for rank in stacks.culprits if rank < len(server.ranks)]
     if absent:
         phase = marked.awaited_phase(markers) or "call"

@@ -178,7 +178,8 @@ def _culprit(culprit: RunCulprit) -> list[str]:
 def _machine(machine: BlamedMachine) -> str:
     """Names a GPU or a NIC only if there is just one. A whole node's would not fit."""
     host = " on ".join(filter(None, (machine.host, machine.kubernetes_node)))
-    devices = [names[0] for names in (machine.gpu_uuids, machine.nics) if len(names) == 1]
+    nics = [nic for nic in machine.nics if nic != "lo"]
+    devices = [names[0] for names in (machine.gpu_uuids, nics) if len(names) == 1]
     return ", ".join(filter(None, (host, *devices)))
 
 

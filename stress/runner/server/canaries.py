@@ -60,17 +60,11 @@ class Canaries:
         self._watch.until(lambda: self._book.is_idle)
 
     def are_all_right(self, within_s: float) -> bool:
-        """For a server that has failed. Nothing that these show counts as a new failure."""
-        assert self.reference is not None
-        reference, answers = self.reference, defaultdict[Canary, list[Answer]](list)
-        canaries = [(rank, 0) for rank in self._ranks]
-        keep = [partial(_keep, answers[canary]) for canary in canaries]
-        self._book.submit(list(map(partial(self._request, Role.CANARY), canaries, keep)))
+        """For a server that has failed, and is otherwise idle."""
+        wanted = self._judged[Judgement.RIGHT] + len(self._ranks)
+        self._send([(rank, 0) for rank in self._ranks])
         self._watch.for_at_most(within_s, lambda: self._book.is_idle)
-        return all(
-            own and reference.judge(canary, own[0]) is Judgement.RIGHT
-            for canary, own in answers.items()
-        )
+        return self._judged[Judgement.RIGHT] == wanted
 
     def send_audited(self) -> None:
         """One prompt on the first DP rank, whose rows so come first in every rank's batch."""

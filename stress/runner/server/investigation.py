@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from stress.analysis.conclusion import conclude
 from stress.analysis.evidence import Blame, Evidence, NetworkPath
+from stress.analysis.server.blame import is_frozen
 from stress.analysis.server.coping import health_wrong_s
 from stress.analysis.server_evidence import AuditedCall, ServerEvidence, ServerRank
 from stress.history.records import FailureRow
@@ -21,6 +22,7 @@ from stress.scenario.schema import Scenario
 
 # For every agent to report what it has seen. After an error, the death behind it may come later.
 _REPORTS_S, _DEATH_S = 0.35, 1.5
+_OVERDUE_S = 0.6
 _STACKS_S = 0.2
 _LINGER_S = 2.0
 # A server's helpers take a moment to follow it, and its next canary need not come at once.
@@ -67,6 +69,7 @@ class ServerInvestigation:
                 self._watch.for_at_most(_DEATH_S, self._a_process_has_died)
             if seen.source != "watchdog":
                 self._watch.for_at_most(_REPORTS_S)
+            self._watch.for_at_most(self._watch.deadline_s + _DEATH_S, self._has_no_pause)
             self._examine()
         self.conclude()
         if nodes is not None and seen.source in ("watchdog", "check"):
@@ -112,6 +115,17 @@ class ServerInvestigation:
     def _a_process_has_died(self) -> bool:
         return any(row.source in ("exit", "heartbeat") for row in self._record.observations)
 
+    def _has_no_pause(self) -> bool:
+        """Whatever is stopped or silent must go on again, or stay so for the whole deadline."""
+        assert self._nodes is not None
+        fleet, deadline_s = self._nodes.fleet, self._watch.deadline_s
+        silences_s = (
+            seconds for node, seconds in fleet.silence_s.items() if node not in fleet.lost
+        )
+        stopped = (one for one in self._nodes.processes() if one.stopped_s)
+        has_late_agent = any(_OVERDUE_S < seconds < deadline_s for seconds in silences_s)
+        return not has_late_agent and all(is_frozen(one, deadline_s) for one in stopped)
+
     def _outage(self, end_s: float) -> tuple[float, float]:
         """A server that gave wrong answers was serving all the while, and no better for it."""
         if self._record.observations[0].source == "check":
@@ -134,6 +148,7 @@ class ServerInvestigation:
         end_s = self._record.now_s() + _ABANDON_S
         while pending and self._record.now_s() < end_s:
             stacks |= fleet.collect(pending, wait=True)
+        self._watch.tick()
         self._stacks = "".join(stacks[node] for node in sorted(stacks))
         if self._stacks:
             self._record.log("stacks", self._stacks)
@@ -207,6 +222,7 @@ class ServerInvestigation:
             ),
             processes=nodes.processes() if nodes else (),
             long_prompts=self._book.long_prompts,
+            stood_still=min(self._book.waited_s, 2 * self._watch.still_s) >= self._watch.deadline_s,
             stacks=self._stacks,
             log_suspects=self._log_suspects,
             clock_error_s=2 * max(e for _, e in nodes.fleet.offsets_ns) / 1e9
@@ -221,6 +237,9 @@ class ServerInvestigation:
             first_statuses=statuses,
             statuses=statuses,
             silent_nodes=nodes.silent_nodes if nodes else frozenset(),
+            silence_s={n: s for n, s in nodes.fleet.silence_s.items() if n not in nodes.fleet.lost}
+            if nodes
+            else {},
             deadline_s=self._watch.deadline_s,
             paths=self._paths,
             server=server,

@@ -9,6 +9,7 @@ from stress.analysis.server.markers import are_level
 from stress.analysis.verdict import RunFacts, ServerFacts, Transport
 from stress.analysis.wording import counted
 from stress.errors import CannotStart
+from stress.history.records import FailureRow
 from stress.history.results.server import ServerResult
 from stress.kinds import Ending, FailureKind, Outcome
 from stress.runner.hardware import Hardware
@@ -219,6 +220,7 @@ class ServerRun(Run):
             cut_short=cut_short,
             failure=found.first if found else None,
             culprit=found.culprit if found else None,
+            wrong_data=self._wrong_answer_beside(found.first) if found and found.first else None,
             fired=frozenset(self._record.fired),
             injected=self._is_injected,
             hosts=self._fleet.hosts if self._fleet else None,
@@ -226,6 +228,13 @@ class ServerRun(Run):
             transport=Transport(name="unknown"),
             server=server,
         )
+
+    def _wrong_answer_beside(self, first: FailureRow) -> FailureRow | None:
+        """A server that has lost a rank may fail its requests, but may not answer them wrongly."""
+        faults = (self._scenario.faults[index] for index in self._record.fired)
+        if first.kind == FailureKind.WRONG_RESULT or any(fault.spoils_data for fault in faults):
+            return None
+        return next((row for row in self._record.observations if row.source == "check"), None)
 
     def _server_facts(self) -> ServerFacts:
         found, bounds = self._investigation, self._scenario.expect.server

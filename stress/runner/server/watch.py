@@ -59,9 +59,14 @@ class Watch:
             self.tick()
         return is_done()
 
+    @property
+    def still_s(self) -> float:
+        """For how long no marker has moved. Without the plugin, none ever does."""
+        return self.record.now_s() - self._moved_s
+
     def is_at_rest(self) -> bool:
         """After its last request, vLLM goes on with dummy batches for a while."""
-        return self.book.is_idle and self.record.now_s() - self._moved_s > _REST_S
+        return self.book.is_idle and self.still_s > _REST_S
 
     def tick(self) -> None:
         if self.nodes is None:

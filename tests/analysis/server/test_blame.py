@@ -44,7 +44,7 @@ IN_SYNC = markers(syncs=11, inside="sync")
 IN_DISPATCH = markers(syncs=11, dispatches=21, begun=21, inside="dispatch")
 
 
-def blamed(observations, ranks=({}, {}), processes=({}, {}), paths=(), **keys):
+def blamed(observations, ranks=({}, {}), processes=({}, {}), paths=(), silence_s=None, **keys):
     statuses = tuple(map(RankStatus, range(len(ranks))))
     server = ServerEvidence(
         ranks=tuple(ServerRank(**{"dp_rank": at, **own}) for at, own in enumerate(ranks)),
@@ -52,7 +52,7 @@ def blamed(observations, ranks=({}, {}), processes=({}, {}), paths=(), **keys):
             ServerProcess(**{"title": f"worker {at}", "node": 0, "ranks": (at,), **own})
             for at, own in enumerate(processes)
         ),
-        **keys,
+        **{"stood_still": True, **keys},
     )
     evidence = Evidence(
         schedule=Schedule.of(scenario()),
@@ -62,6 +62,8 @@ def blamed(observations, ranks=({}, {}), processes=({}, {}), paths=(), **keys):
         statuses=statuses,
         deadline_s=5.0,
         paths=paths,
+        silent_nodes=frozenset(silence_s or ()),
+        silence_s=silence_s or {},
         server=server,
     )
     conclusion = conclude(load_evidence(dump_evidence(evidence)))
@@ -90,11 +92,11 @@ def test_deaths_together_or_after_the_api_server_name_nobody(processes):
     assert blamed([DEATH], processes=processes)[1] == "unknown"
 
 
-@pytest.mark.parametrize("kind", ["stall", "ep_timeout", "collective_timeout", "unknown"])
+@pytest.mark.parametrize("kind", ["stall", "ep_timeout", "collective_timeout"])
 def test_a_rank_that_dies_complaining_is_a_victim(kind):
     seen = [DEATH, logged(kind, 0)]
     assert blamed(seen, processes=({"died_s": 1.0}, {}), log_suspects=(0,))[1] == "unknown"
-    assert blamed(seen, processes=({"died_s": 1.0}, {"stopped_s": 4.0})) == (kind, "rank", [1])
+    assert blamed(seen, processes=({"died_s": 1.0}, {"stopped_s": 5.0})) == (kind, "rank", [1])
 
 
 def test_an_error_of_one_rank_alone_names_it():
@@ -103,9 +105,17 @@ def test_an_error_of_one_rank_alone_names_it():
     assert blamed(seen)[1] == "unknown"
 
 
-def test_a_short_pause_of_a_waiting_rank_does_not_take_the_blame():
+def test_a_pause_under_the_deadline_takes_no_blame():
+    assert blamed([STALL], processes=({"stopped_s": 4.0}, {}))[1] == "unknown"
+    killed = ({"stopped_s": 4.0}, {"died_s": 1.0})
+    assert blamed([DEATH], processes=killed, silence_s={0: 4.0})[1:] == ("rank", [1])
+    assert blamed([STALL], silence_s={0: 5.0})[1:] == ("node", [0])
+
+
+def test_a_rank_is_absent_only_from_a_server_that_stands_still():
     ranks = marked(IN_SYNC, BETWEEN_STEPS)
-    assert blamed([STALL], ranks, ({"stopped_s": 1.5}, {})) == ("stall", "rank", [1])
+    assert blamed([STALL], ranks) == ("stall", "rank", [1])
+    assert blamed([STALL], ranks, stood_still=False)[1] == "unknown"
 
 
 def test_a_cut_link_outranks_a_rank_that_it_left_behind():

@@ -12,7 +12,7 @@ from tests.running import merged
 from tests.serving import free_port, run_server
 from tests.targets.server.stand_in import StandIn, serving
 
-QUICK = {"step": "0.5s"}
+QUICK = {"step": "2s"}
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_a_request_that_ends_badly_fails_the_run(load, stand_in, behaviour, endi
 
 def test_comments_in_a_stream_are_no_progress_and_health_is_held_to_its_bound(load, stand_in):
     stand_in.behaviour = "keep_alive"
-    expect = {"failure": "stall", "server": {"health_wrong": "1s"}}
+    expect = {"failure": "stall", "server": {"health_wrong": "2.5s"}}
     result = load(deadlines=QUICK, server={"canary_every": "1h"}, expect=expect)
     assert result["verdict"] == "fail" and "expect.server.health_wrong" in result["reason"]
     coping = result["server"]["coping"]
@@ -81,10 +81,18 @@ def test_comments_in_a_stream_are_no_progress_and_health_is_held_to_its_bound(lo
 
 @pytest.mark.parametrize("shift", [0.02, 1.0, float("nan")])
 def test_a_rank_whose_answers_have_changed_is_a_wrong_result(load, stand_in, shift):
-    after_the_calibration(stand_in, lambda rank: shift * (rank == "1") if rank == "1" else 0.0)
-    result = load(deadlines=QUICK | {"step": "2s"}, workload={"requests": {"dp_ranks": [0]}})
+    after_the_calibration(stand_in, lambda rank: shift if rank == "1" else 0.0)
+    result = load(deadlines=QUICK, workload={"requests": {"dp_ranks": [0]}})
     assert (result["verdict"], result["failure"]["kind"]) == ("fail", "wrong_result")
     assert "DP rank 1" in result["failure"]["message"]
+
+
+def test_a_wrong_answer_after_an_expected_stall_is_no_pass(load, stand_in):
+    stand_in.behaviour = "keep_alive"
+    after_the_calibration(stand_in, lambda rank: 1.0 if rank == "1" else 0.0)
+    changes = {"workload": {"requests": {"dp_ranks": [0]}}, "server": {"canary_every": "1h"}}
+    result = load(deadlines={"step": "2s"}, expect={"failure": "stall"}, **changes)
+    assert (result["verdict"], result["wrong_data"]["kind"]) == ("fail", "wrong_result")
 
 
 def test_a_rank_that_is_wrong_from_the_start_is_not_its_own_reference(load, stand_in):

@@ -63,7 +63,11 @@ class PluginLink:
             if not (path := self._folder / f"{pid}.slots").exists():
                 return None
             self._slots[pid] = plugin.open_slots(path)
-        slots = self._slots[pid][: len(Slot)].tolist()
+        # Counts from two moments could look like a call that was left out.
+        live, slots = self._slots[pid][: len(Slot)], None
+        while slots != (again := live.tolist()):
+            slots = again
+        assert slots is not None
         return EngineMarkers(
             syncs=slots[Slot.SYNC],
             dispatches=slots[Slot.DISPATCH],
