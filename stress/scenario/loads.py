@@ -137,7 +137,7 @@ def _wide_cells(path: Path, header: list[str], experts: list[str]) -> list[_Cell
     first = _number_in(experts[0])
     if first > 1 or list(map(_number_in, experts)) != list(range(first, first + len(experts))):
         raise BadInput(f"{path}: expected one column for each expert, with none left out")
-    columns = {f"load in {name}": (name,) for name in experts[:_MAX_EXPERTS]}
+    columns: dict[str, tuple[str, ...]] = {f"load in {e}": (e,) for e in experts[:_MAX_EXPERTS]}
     labels = tuple(filter(_is_label, header))
     rows = []
     for index, (line, found) in enumerate(tables.records(path, columns, optional=labels)):
