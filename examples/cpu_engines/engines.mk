@@ -4,13 +4,16 @@ ENGINES_SOURCE := examples/cpu_engines
 WITH_ENGINES = PATH="$(abspath $(ENGINES))/bin:$$PATH" MODEL="$(abspath $(ENGINES))/model"
 ENGINE_NAMES := vllm sglang
 
-.PHONY: demo-server test-engines
+.PHONY: demo-server test-engines test-sglang
 
 demo-server: $(ENVIRONMENT) $(ENGINES)/vllm/ready
 	$(WITH_ENGINES) $(PYTHON) -m stress run vllm-frozen-rank --allow-commands $(ARGS)
 
 test-engines: $(ENVIRONMENT) $(ENGINES)/vllm/ready
 	$(WITH_ENGINES) $(PYTHON) -m pytest tests/engines -m engines $(ARGS)
+
+test-sglang: $(ENVIRONMENT) $(ENGINES)/sglang/ready
+	$(WITH_ENGINES) $(PYTHON) -m pytest tests/engines/test_sglang.py -m engines $(ARGS)
 
 $(ENGINE_NAMES:%=$(ENGINES)/%/ready): $(ENGINES)/%/ready: \
 		$(ENGINES)/%/installed $(ENGINES)/bin/% $(ENGINES)/plugin $(ENGINES_SOURCE)/tiny_model.py
