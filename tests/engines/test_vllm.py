@@ -72,11 +72,11 @@ def test_a_skipped_dummy_batch_is_a_deadlock(serve):
 
 
 def test_a_killed_rank_is_named_without_the_plugin_and_vllm_exits_with_0(serve):
-    before = set(Path("/dev/shm").glob("psm_*"))
     result = serve(server={"plugin": False}, faults=on_rank_1("kill"), deadlines={"step": "30s"})
     assert result.finding == ("process_died", [1])
     assert result["server"]["coping"]["exit_codes"] == [0]
-    assert set(Path("/dev/shm").glob("psm_*")) <= before
+    left = [one.removeprefix("node 0: ") for one in result["server"]["coping"]["leftovers"]]
+    assert any("psm_" in one for one in left) and not any(Path(one).exists() for one in left)
 
 
 def test_the_plugin_refuses_a_vllm_that_lacks_one_of_its_hooks(serve, tmp_path):
