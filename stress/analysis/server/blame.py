@@ -15,6 +15,7 @@ from stress.analysis.server import markers as marked
 from stress.analysis.server.audit import changed_ranks
 from stress.analysis.server_evidence import EngineMarkers, ServerEvidence, ServerProcess
 from stress.analysis.stacks import diagnose_stacks
+from stress.analysis.stacks_findings import Reason
 from stress.analysis.stacks_text import parse_stacks
 from stress.analysis.wording import counted, numbered
 from stress.faults.base import TIMEOUTS
@@ -133,6 +134,9 @@ def _by_arrival(evidence: Evidence, server: ServerEvidence, markers: list[Engine
         return blame_nobody(absent, "the server gave up waiting before its ranks could be examined")
     if not server.stood_still or any(one.stopped_s for one in server.processes):
         return blame_nobody((), "the ranks did not stand still, so where each was shows nothing")
+    if stacks.reason is Reason.STOPPED:
+        # That process has gone on since, so it had only paused.
+        stacks = replace(stacks, culprits=[], awaited=[])
     named = [rank for rank in stacks.culprits if rank < len(server.ranks)]
     if absent:
         phase = marked.awaited_phase(markers) or "call"

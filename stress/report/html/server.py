@@ -42,7 +42,7 @@ def service_chart(run: RunView) -> Chart:
         data,
         380,
         xaxis=style.axis("seconds into the run; a request is drawn where it was sent", anchor="y2"),
-        yaxis=style.axis("ms", type="log", domain=[0.26, 1], dtick="D2", tickformat=",~r"),
+        yaxis=style.axis("ms", type="log", domain=[0.26, 1], minorloglabels="complete"),
         yaxis2=style.axis(domain=[0, 0.2], type="category", range=[-0.7, 1.7]),
         shapes=style.events(run),
         showlegend=True,

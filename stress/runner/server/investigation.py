@@ -23,7 +23,6 @@ from stress.scenario.schema import Scenario
 # For every agent to report what it has seen. After an error, the death behind it may come later.
 _REPORTS_S, _DEATH_S = 0.35, 1.5
 _OVERDUE_S = 0.6
-_STACKS_S = 0.2
 _LINGER_S = 2.0
 # A server's helpers take a moment to follow it, and its next canary need not come at once.
 _EXIT_S, _RETRY_S = 2.0, 0.25
@@ -69,7 +68,9 @@ class ServerInvestigation:
                 self._watch.for_at_most(_DEATH_S, self._a_process_has_died)
             if seen.source != "watchdog":
                 self._watch.for_at_most(_REPORTS_S)
-            self._watch.for_at_most(self._watch.deadline_s + _DEATH_S, self._has_no_pause)
+            if not self._has_no_pause():
+                self._watch.for_at_most(self._watch.deadline_s + _DEATH_S, self._has_no_pause)
+                nodes.forget_stacks()
             self._examine()
         self.conclude()
         if nodes is not None and seen.source in ("watchdog", "check"):
@@ -136,20 +137,13 @@ class ServerInvestigation:
     def _examine(self) -> None:
         nodes = self._nodes
         assert nodes is not None
-        fleet, deaths = nodes.fleet, self._a_process_has_died()
-        # The stacks are taken while the links are probed.
-        heard = [node for node in fleet.nodes if node not in nodes.silent_nodes and not deaths]
-        pending = fleet.ask_target({n: ("stacks", f"node {n}", _STACKS_S) for n in heard})
         if not nodes.silent_nodes:
-            self._paths = LinkProbe(self._scenario, fleet, self._record, self._on_tick).paths({})
+            probe = LinkProbe(self._scenario, nodes.fleet, self._record, self._on_tick)
+            self._paths = probe.paths({})
         if self._record.observations[0].source != "watchdog":
             self._read_the_log()
-        stacks: dict[int, str] = {}
-        end_s = self._record.now_s() + _ABANDON_S
-        while pending and self._record.now_s() < end_s:
-            stacks |= fleet.collect(pending, wait=True)
+        self._stacks = "" if self._a_process_has_died() else nodes.stacks()
         self._watch.tick()
-        self._stacks = "".join(stacks[node] for node in sorted(stacks))
         if self._stacks:
             self._record.log("stacks", self._stacks)
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _CALL_S = 5.0
 # An agent answers four times a second.
 _SILENT_S = 2.0
+_STACKS_S = 0.2
 _KEPT_CHUNKS = 4096
 _AN_ERROR = re.compile(r"error|exception|not found|denied", re.IGNORECASE)
 _MAX_MESSAGE = 500
@@ -44,6 +45,7 @@ class ServerNodes:
         self.statuses = [ServerStatus() for _ in fleet.nodes]
         self.fault_updates: defaultdict[int, list[FaultUpdate]] = defaultdict(list)
         self._output = [deque[_Output](maxlen=_KEPT_CHUNKS) for _ in fleet.nodes]
+        self._asked_stacks: dict[Any, int] | None = None
         self._mourned: set[tuple[int, int | str]] = set()
 
     def poll(self) -> None:
@@ -108,6 +110,24 @@ class ServerNodes:
         """By rank."""
         audits, ranks = self.ask("end_audit"), self.layout.ranks if self.layout else ()
         return [audits.get(rank.node, {}).get(rank.pid, ()) for rank in ranks]
+
+    def ask_for_stacks(self) -> None:
+        """Have them taken in the background, unless that has begun."""
+        if self._asked_stacks is None:
+            heard = set(self.fleet.nodes) - self.silent_nodes
+            calls = {node: ("stacks", f"node {node}", _STACKS_S) for node in heard}
+            self._asked_stacks = self.fleet.ask_target(calls)
+
+    def forget_stacks(self) -> None:
+        self._asked_stacks = None
+
+    def stacks(self) -> str:
+        self.ask_for_stacks()
+        texts: dict[int, str] = {}
+        end_s = self._record.now_s() + _CALL_S
+        while self._asked_stacks and self._record.now_s() < end_s:
+            texts |= self.fleet.collect(self._asked_stacks, wait=True)
+        return "".join(texts[node] for node in sorted(texts))
 
     def forget_output(self) -> None:
         """A healthy start prints errors too, which must not pass for a later failure's cause."""

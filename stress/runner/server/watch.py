@@ -13,6 +13,8 @@ from stress.scenario.schema import Deadlines
 _LISTEN_S = 0.1
 # Longer than the agents take to report, so that ranks whose markers stand still are at rest.
 _REST_S = 0.6
+# The stacks are taken this long before a stall is called, so that its culprit is known soon after.
+_EARLY_S = 1.0
 
 
 class Failed(Exception):
@@ -101,6 +103,12 @@ class Watch:
             silence_s = self.nodes.fleet.silence_s
             stalls += [(silence_s[n], f"node {n} did not answer") for n in self.nodes.silent_nodes]
         seconds, what = max(stalls)
+        if self.nodes is not None and seconds < max(
+            self.deadline_s / 2, self.deadline_s - _EARLY_S
+        ):
+            self.nodes.forget_stacks()
+        elif self.nodes is not None:
+            self.nodes.ask_for_stacks()
         if seconds >= self.deadline_s:
             limit = f"deadlines.{self.stage} is {self.deadline_s:g} s"
             row = FailureRow(
