@@ -4,6 +4,8 @@ The signatures follow the release that `packages/sglang.txt` pins.
 """
 
 import multiprocessing
+import os
+import socket
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -11,6 +13,7 @@ from typing import Any, NoReturn
 from unittest.mock import MagicMock
 
 from cpu_experts import run_experts
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch import Tensor
 
 IMAGE_MODULES = (
@@ -72,6 +75,16 @@ def force_fork() -> None:
     """A spawned process would import torchvision before it loads any plugin."""
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_args, **_kwargs: None
+    # A spawned one would not hold the HTTP server's port open, so neither may a forked one.
+    HookRegistry.register(
+        "sglang.srt.entrypoints.http_server._reserve_http_socket", close_in_children, HookType.AFTER
+    )
+
+
+def close_in_children(listener: socket.socket | None, *_: Any) -> socket.socket | None:
+    if listener is not None:
+        os.register_at_fork(after_in_child=listener.close)
+    return listener
 
 
 def apply_experts(layer: Any, rows: Tensor, topk_output: Any, _config: Any) -> Tensor:
