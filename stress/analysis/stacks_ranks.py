@@ -69,7 +69,8 @@ def rank_records(samples: Iterable[ProcessSample], last_only: bool) -> list[Rank
     processes = [group for group in by_process.values() if group[0].name]
     processes = processes or list(by_process.values())
     names = [group[0].name or RankName() for group in processes]
-    workers, cores = [], []
+    workers: list[RankRecord] = []
+    cores: list[RankRecord] = []
     for name, ranks, group in zip(names, global_ranks(names), processes, strict=True):
         record = RankRecord(ranks[0] if ranks else None, name, tuple(group), _places(group))
         (workers if name.role is Role.WORKER else cores).append(record)

@@ -8,6 +8,7 @@ from stress.analysis.stacks_places import Activity, Place
 from stress.analysis.stacks_ranks import RankRecord
 from stress.analysis.wording import numbered
 from stress.kinds import Phase
+from stress.machine.rank_processes import Status
 from stress.machine.stacks import StackProblem
 
 _PLACES = {
@@ -87,8 +88,10 @@ def caveats(
     numbers = {record.rank for record in records if record.rank is not None}
     if missing := set(range(min(max(numbers, default=0), 1 << 16))) - numbers:
         found.append(f"No process was seen for {numbered('rank', missing)}.")
-    if any(sample.seen.resending for record in records for sample in record.samples[-1:]):
-        senders = [record for record in records if record.samples[-1].seen.resending]
+    in_kernel = {Status.UNINTERRUPTIBLE}
+    if stuck := [r for r in records if {sample.seen.status for sample in r.samples} == in_kernel]:
+        found.append(f"A driver or a file system holds {_names(stuck)} in the kernel.")
+    if senders := [record for record in records if record.samples[-1].seen.resending]:
         found.append(f"TCP data of {_names(senders)} is not being acknowledged. Check the network.")
     if awaited and not earned:
         found.append(

@@ -15,9 +15,10 @@ def take_snapshots(
     address: str | None, pids: Sequence[int], duration_s: float
 ) -> tuple[list[HostSnapshot], dict[str, str]]:
     """The hosts that have ranks, and why any host gave no answer."""
+    silent: dict[str, str] = {}
     with Cluster("local" if pids else address) as cluster:
         if cluster.embedded or pids:
-            answers, silent = [snapshot_host(pids or None, duration_s)], {}
+            answers = [snapshot_host(pids or None, duration_s)]
         else:
             answers, silent = _ask_cluster(cluster, duration_s)
     hosts: list[HostSnapshot] = []

@@ -167,3 +167,9 @@ def test_an_engine_core_and_workers_that_wait_for_each_other_are_not_idle():
 def test_most_ranks_on_one_unknown_line_are_taken_to_wait():
     assert judged(job(OWN, OWN, COMPILE)) == ("stalled", [2], [2])
     assert judged(job(OWN, OWN_TOO, OWN)) == ("stalled", [1], [])
+
+
+def test_a_rank_that_is_held_in_the_kernel_is_said_to_be():
+    text = job(DISPATCH, status="sleeping") + job(None, OWN, status="uninterruptible")
+    finding = diagnose_stacks(parse_stacks(text * 2))
+    assert finding.caveats == ["A driver or a file system holds rank 1 in the kernel."]
