@@ -36,7 +36,7 @@ class ServerProcess:
     node: int
     # A worker has one, an engine core those of its DP group, and the API server none.
     ranks: tuple[int, ...]
-    # For how long it has been stopped by a signal.
+    # For how long it has been stopped by a signal, or had been when it died.
     stopped_s: float = 0.0
     # When its agent saw it end.
     died_s: float | None = None
@@ -72,5 +72,9 @@ class ServerEvidence:
     stacks: str = ""
     # The ranks that triage suspects from the log.
     log_suspects: tuple[int, ...] = ()
+    # Whether the log shows a request to shut down before any process died.
+    was_told_to_stop: bool = False
+    # The longest time in the run for which requests were open and none got a token.
+    longest_wait_s: float = 0.0
     # Two nodes' times may be this far apart.
     clock_error_s: float = 0.0

@@ -1,7 +1,5 @@
 """A real SGLang with DP attention and EP. Tests that leave it sound pass it on to the next."""
 
-import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -9,13 +7,7 @@ import pytest
 from tests.running import merged
 from tests.serving import run_server
 
-pytestmark = [
-    pytest.mark.engines,
-    pytest.mark.skipif(
-        not (os.environ.get("MODEL") and shutil.which("sglang")),
-        reason="needs SGLang: run `make test-sglang`",
-    ),
-]
+pytestmark = pytest.mark.engines
 
 SERVE = 'sglang serve "$MODEL" --tp-size 2 --attn-dp-size 2 --ep-size 2 --port 18741'
 BASE = {

@@ -30,6 +30,7 @@ _COMPLAINTS = (*TIMEOUTS, *_ECHOES_OF_A_DEATH, FailureKind.DP_BATCH_MISMATCH, Fa
 _DEATH_LEAD_S = 0.02
 # An agent may see a process stopped this much later than its peers began to wait for it.
 _STOP_SLACK_S = 0.5
+_SHORTEST_TIMEOUT_S = 2.0
 
 
 def conclude_server(evidence: Evidence, server: ServerEvidence) -> tuple[int, FailureRow, Blame]:
@@ -79,7 +80,11 @@ def _by_state(evidence: Evidence, server: ServerEvidence, first: FailureRow) -> 
     """What stands still for less than the deadline has only paused, and is no culprit."""
     if lost := lost_nodes(evidence, replace(first, rank=None)):
         return blame_silent_nodes(evidence, lost)
-    stopped = [one for one in server.processes if is_frozen(one, evidence.deadline_s)]
+    limit_s = evidence.deadline_s
+    if first.source == "log" and server.longest_wait_s >= _SHORTEST_TIMEOUT_S:
+        # The engine's own timeout came before the deadline.
+        limit_s = min(limit_s, server.longest_wait_s)
+    stopped = [one for one in server.processes if is_frozen(one, limit_s)]
     if not stopped or first.kind not in TIMEOUTS:
         return None
     reasons = [
@@ -105,6 +110,8 @@ def _by_deaths(evidence: Evidence, server: ServerEvidence, first: FailureRow) ->
     """The others soon follow the first to die, and the server's exit code says nothing."""
     if first.source != "exit":
         return None
+    if server.was_told_to_stop:
+        return blame_nobody((), "the server was told to shut down, and then ended its own ranks")
     times_s = {one: one.died_s for one in server.processes if one.died_s is not None}
     end_s = min(times_s.values(), default=math.inf) + _DEATH_LEAD_S + server.clock_error_s
     earliest = [one for one, time_s in times_s.items() if time_s <= end_s]

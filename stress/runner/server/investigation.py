@@ -50,6 +50,7 @@ class ServerInvestigation:
         self._since_s = self._record.now_s() - self._record.detection_s(seen)
         self._audit: list[tuple[AuditedCall, ...]] = []
         self._stacks = ""
+        self._was_told_to_stop = False
         self._paths: tuple[NetworkPath, ...] = ()
         self._log_suspects: tuple[int, ...] = ()
         self.first: FailureRow | None = None
@@ -123,7 +124,7 @@ class ServerInvestigation:
         silences_s = (
             seconds for node, seconds in fleet.silence_s.items() if node not in fleet.lost
         )
-        stopped = (one for one in self._nodes.processes() if one.stopped_s)
+        stopped = (one for one in self._nodes.processes() if one.stopped_s and not one.died_s)
         has_late_agent = any(_OVERDUE_S < seconds < deadline_s for seconds in silences_s)
         return not has_late_agent and all(is_frozen(one, deadline_s) for one in stopped)
 
@@ -153,6 +154,7 @@ class ServerInvestigation:
         deaths = (one.died_s for one in self._nodes.processes() if one.died_s is not None)
         until_s = min(deaths, default=math.inf)
         diagnosis = self._nodes.triage(until_s)
+        self._was_told_to_stop = any(one.signature == "asked_to_stop" for one in diagnosis.evidence)
         if (failure := diagnosis.failure) is None:
             return
         ranks = (rank for one in diagnosis.suspects if one.kind == "rank" for rank in one.ranks)
@@ -219,6 +221,8 @@ class ServerInvestigation:
             stood_still=min(self._book.waited_s, 2 * self._watch.still_s) >= self._watch.deadline_s,
             stacks=self._stacks,
             log_suspects=self._log_suspects,
+            was_told_to_stop=self._was_told_to_stop,
+            longest_wait_s=self._book.longest_wait_s,
             clock_error_s=2 * max(e for _, e in nodes.fleet.offsets_ns) / 1e9
             if nodes and nodes.fleet.hosts > 1
             else 0.0,

@@ -71,7 +71,7 @@ class RequestBook:
         # Why the server has no identity yet.
         self.problem = "it does not answer"
         # For how long requests have been open and none has had a token.
-        self.waited_s = 0.0
+        self.waited_s = self.longest_wait_s = 0.0
         self.health: list[HealthRow] = []
         # Of the load, and of every request.
         self.endings = Counter[Ending]()
@@ -160,6 +160,7 @@ class RequestBook:
             raise CannotStart(f"{update.problem}: export the server's key as {API_KEY_VARIABLE}")
         self.identity = self.identity or update.identity
         self.problem, self.waited_s = update.problem or self.problem, update.waited_s
+        self.longest_wait_s = max(self.longest_wait_s, self.waited_s)
         checks = [HealthRow(**vars(check)) for check in update.health]
         self.health += checks
         self._record.append([*checks])

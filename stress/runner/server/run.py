@@ -123,7 +123,7 @@ class ServerRun(Run):
         known.reference = canaries.reference
 
     def _load(self, watch: Watch, canaries: Canaries, faults: TimedFaults) -> None:
-        self._activity, watch.stage = "running", "step"
+        self._activity, watch.stage, watch.book.longest_wait_s = "running", "step", 0.0
         requests, every_s = self._scenario.workload.requests, self._server.canary_every
         assert requests is not None
         with _once_begun():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import selectors
 import threading
 import time
@@ -18,7 +19,7 @@ from stress.machine.stacks import sample_ranks
 from stress.machine.usage import NodeUsage, node_usage
 from stress.markers.status import STOPPED_STATES, RankCounters
 from stress.targets.reports import Launch, RankReport
-from stress.targets.server.command import ServerCommand
+from stress.targets.server.command import ServerCommand, title_of
 from stress.targets.server.rank_faults import PluginFault, SignalFault
 from stress.targets.server_reports import (
     FoundProcess,
@@ -30,6 +31,10 @@ from stress.targets.server_reports import (
 from stress.targets.target import Target
 
 _API_SERVER = "the API server"
+# An engine ends its ranks one by one when one of these dies, and the first must not be blamed.
+_HELPER = re.compile(
+    r"sglang::(detokenizer|data_parallel_controller)|[\w.-]+::(DPCoordinator|APIServer)"
+)
 # Between two statuses, as between two trials. The oldest output goes first.
 _MOST_UNSENT_CHARACTERS = 2**21
 _NOTE_FILES_S = 5.0
@@ -86,9 +91,10 @@ class ServerNode(Target):
                 status.exit_code, status.exited_s = command.exit_code, self._exited_s
             now_s = self._now_s()
             for pid, one in self._watched.items():
+                until_s = now_s if one.died_s is None else one.died_s
                 status.processes[pid] = ProcessStatus(
                     title=one.title,
-                    stopped_s=0.0 if one.stopped_since_s is None else now_s - one.stopped_since_s,
+                    stopped_s=0.0 if one.stopped_since_s is None else until_s - one.stopped_since_s,
                     died_s=one.died_s,
                     markers=command.plugin.markers(pid) if command.plugin else None,
                 )
@@ -179,8 +185,12 @@ class ServerNode(Target):
 
     def find_ranks(self) -> list[FoundProcess]:
         assert self._command is not None
-        self._ranks = [one for one in find_rank_processes(self._command.pids()) if one.name.engine]
+        pids = self._command.pids()
+        self._ranks = [one for one in find_rank_processes(pids) if one.name.engine]
+        helpers = {pid: title for pid in pids if _HELPER.match(title := title_of(pid))}
         with self._changed:
+            for pid, title in helpers.items():
+                self._watch(pid, title)
             for one in self._ranks:
                 self._watch(one.pid, one.title)
         return [_describe(one) for one in self._ranks]
@@ -238,7 +248,7 @@ class ServerNode(Target):
         if dead:
             self._read(now_s)
         for one in dead:
-            one.died_s, one.stopped_since_s, self._is_urgent = now_s, None, True
+            one.died_s, self._is_urgent = now_s, True
             self._close_pidfd(one)
 
     def _read(self, time_s: float | None = None) -> None:

@@ -99,6 +99,17 @@ def test_a_rank_that_dies_complaining_is_a_victim(kind):
     assert blamed(seen, processes=({"died_s": 1.0}, {"stopped_s": 5.0})) == (kind, "rank", [1])
 
 
+def test_the_first_rank_that_a_stopping_server_ends_is_not_named():
+    processes = ({"died_s": 1.0}, {"died_s": 1.5})
+    assert blamed([DEATH], processes=processes, was_told_to_stop=True)[1] == "unknown"
+
+
+@pytest.mark.parametrize(("stopped_s", "kind"), [(3.1, "rank"), (1.0, "unknown")])
+def test_a_rank_is_frozen_if_it_was_stopped_for_all_of_the_engines_own_timeout(stopped_s, kind):
+    processes = ({"died_s": 1.0}, {"died_s": 1.5, "stopped_s": stopped_s})
+    assert blamed([DEATH, logged("stall")], processes=processes, longest_wait_s=3.2)[1] == kind
+
+
 def test_an_error_of_one_rank_alone_names_it():
     seen = [DEATH, logged("out_of_memory", 1)]
     assert blamed(seen, log_suspects=(1,)) == ("out_of_memory", "rank", [1])

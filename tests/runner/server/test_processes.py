@@ -64,6 +64,24 @@ def test_a_sound_server_is_kept_and_a_dead_one_is_cleared_away(
     assert all(map(is_gone, pids_of(killed))) and not shared_file.exists()
 
 
+def test_a_rank_that_is_ended_after_a_helper_has_died_is_not_blamed(cluster, tmp_path, start):
+    pid_file = tmp_path / "helper"
+    script = (
+        f"(exec -a sglang::detokenizer sleep 600) & helper=$!; echo $helper > {pid_file}; "
+        f"{start} & wait $helper; sleep 0.5; kill $(pgrep -n -P $!); wait"
+    )
+    kill = {
+        "kind": "command",
+        "at": 0.1,
+        "inject": ["sh", "-c", f"kill $(cat {pid_file})"],
+        "heal": ["true"],
+    }
+    changes = {"server": {"command": script}, "workload": {"duration": "1m"}, "faults": [kill]}
+    result = run_server(cluster, tmp_path, **changes)
+    assert result.finding == ("process_died", [])
+    assert "sglang::detokenizer" in result["failure"]["message"]
+
+
 def test_shared_memory_that_was_there_before_is_left_alone(cluster, tmp_path, start, shared_file):
     shared_file.touch()
     result = run_server(cluster, tmp_path, server={"command": start})
