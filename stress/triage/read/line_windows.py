@@ -80,18 +80,18 @@ class Cues:
 
 
 class LogWindow:
-    """The lines of `block`, which starts at line `number`, with the text before and after it."""
+    """The lines of `block`, which have these `numbers`, with the text before and after it."""
 
-    def __init__(self, before: bytes, block: bytes, after: bytes, number: int) -> None:
+    def __init__(self, before: bytes, block: bytes, after: bytes, numbers: range) -> None:
         self.raw: list[bytes] = []
         self.numbers: list[int] = []
         self._lines: dict[int, LogLine] = {}
         self.pieces: set[int] = set()  # indices that continue a line over MAX_LINE_BYTES
-        self._add(before, number - before.count(b"\n"))
+        self._add(before, numbers.start - before.count(b"\n"))
         start = len(self.raw)
-        self._add(block, number)
+        self._add(block, numbers.start)
         self.own = range(start, len(self.raw))  # the indices of the block's lines
-        self._add(after, number + block.count(b"\n"))
+        self._add(after, numbers.stop)
 
     def __len__(self) -> int:
         return len(self.raw)
@@ -197,9 +197,9 @@ def line_windows(blocks: Iterable[bytes], cues: Cues) -> Iterator[LogWindow | by
         following = next(cleaned, None)
         after = (following or b"")[: CONTEXT_BYTES // 4]
         has_cue = cues.occur_in(block + after[:256])
-        yield LogWindow(before, block, after, number) if has_cue else block
-        number += block.count(b"\n")
-        before, block = block[-CONTEXT_BYTES:], following
+        numbers = range(number, number + block.count(b"\n"))
+        yield LogWindow(before, block, after, numbers) if has_cue else block
+        before, block, number = block[-CONTEXT_BYTES:], following, numbers.stop
 
 
 def _without_decoration(block: bytes) -> bytes:
