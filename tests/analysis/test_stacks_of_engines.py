@@ -1,4 +1,4 @@
-"""Snapshots of vLLM 0.32.0 on a CPU: DP2, DP2 on two lab nodes, and DP2 x TP2.
+"""Snapshots on a CPU of vLLM 0.32.0 (DP2, DP2 on two lab nodes, DP2 x TP2) and SGLang 1.0.1.
 
 `hooks.py` in them is the plugin that made the hangs and skips.
 """
@@ -18,6 +18,8 @@ from stress.analysis.stacks_text import parse_stacks
     [
         ("dp2-idle", "idle", [], None),
         ("tp2-idle", "idle", [], None),
+        ("sglang-idle", "idle", [], None),
+        ("sglang-long-prompt", "moving", [], None),
         ("dp2-long-prompt", "moving", [], None),
         ("nodes-long-prompt", "moving", [], None),
         ("tp2-sparse-load", "moving", [], None),
@@ -31,7 +33,7 @@ from stress.analysis.stacks_text import parse_stacks
     ],
 )
 def test_a_real_server_is_judged_rightly(name, motion, culprits, reason):
-    stored = Path(__file__).with_name("vllm_stacks") / f"{name}.txt.xz"
+    stored = Path(__file__).with_name("engine_stacks") / f"{name}.txt.xz"
     text = lzma.decompress(stored.read_bytes()).decode()
     # A real hang has no plugin's frame to give it away.
     disguised = re.sub(r"\S+ \(hooks.py:25\)", "Lock.acquire (vllm/utils/cache.py:7)", text)
