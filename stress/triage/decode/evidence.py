@@ -107,6 +107,7 @@ class LogEvidence:
     unread: list[str] = field(default_factory=list)
     size_bytes: int = 0
     folded_by_ray: bool = False
+    uses_uccl: bool = False
     overflowed: bool = False
     unplaced_workers: bool = False  # the logs do not show some vLLM workers' DP replica
 

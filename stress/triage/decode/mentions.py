@@ -52,10 +52,22 @@ _ADVICE = re.compile(
 _PLAN = r"(?i)\b(?:will|would|setting|watching for)\b[^.:]{0,40}$"
 
 
+def quotes_a_timeout(line: LogLine) -> bool:
+    """Whether the line's timeout message is in a request's text.
+
+    A kernel's line may also cut into a request's, but it then ends the line, with no closing quote.
+    """
+    request = _REQUEST.search(line.text)
+    timeout = request and re.compile("(?i)time(?:d )?out").search(line.text, request.end())
+    return bool(timeout and re.search("['\"]", line.text[timeout.end() :]))
+
+
 def occurrence(line: LogLine, cue_at: int) -> Occurrence:
     """Whether the cue at offset `cue_at` of the line was printed, mentioned, or is irrelevant."""
     before = line.text[max(cue_at - 300, 0) : cue_at]
-    if _REQUEST.search(line.text, 0, cue_at) and not line.text.startswith("DeepEP", cue_at):
+    if _REQUEST.search(line.text, 0, cue_at) and (
+        not line.text.startswith("DeepEP", cue_at) or re.search("['\"]", line.text[cue_at:])
+    ):
         return Occurrence.IRRELEVANT
     if _CODE.match(line.body) and not re.search(_PERSONAL, line.body):
         return Occurrence.IRRELEVANT

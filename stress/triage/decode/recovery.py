@@ -17,7 +17,8 @@ MAX_LINES_AHEAD = 300
 MAX_SUMMARY_LINES = 60
 
 _READY = rb"fired up and ready|Application startup complete|bandwidth *: \d|\.\.\. passed"
-_SERVING = rb'(?:Prefill|Decode) batch|POST [^\n]{0,80}" 200|generation throughput: [1-9]'
+_BATCHES = rb"(?:Prefill|Decode) batch|generation throughput: [1-9]"
+_SERVING = _BATCHES + rb'|POST [^\n]{0,80}" 200'
 # The end of a run or of a pasted block. What follows may be another run.
 _OVER = (
     rb"```|terminate called|[Ss]igquit|SIGQUIT|hit an exception|exit ?code|initialization failed"
@@ -58,6 +59,17 @@ def weaken_if_recovered(
     else:
         return signature
     return signature.as_hint() if _comes_next(sign, window, index) else signature
+
+
+def served_before(window: LogWindow, index: int) -> bool:
+    """Whether the same run was serving shortly before the line."""
+    before = b"\n".join(window.raw[max(index - MAX_SUMMARY_LINES, 0) : index])
+    signs = list(_searcher(_BATCHES).finditer(before))
+    return bool(signs) and signs[-1][1] is not None
+
+
+def serves_after(window: LogWindow, index: int) -> bool:
+    return _comes_next(_BATCHES, window, index)
 
 
 def _follows_a_summary(window: LogWindow, index: int) -> bool:

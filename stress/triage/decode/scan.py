@@ -26,7 +26,7 @@ from stress.triage.decode.evidence import (
     TimeoutLine,
 )
 from stress.triage.decode.matching import SIGNATURES, match_cue
-from stress.triage.decode.mentions import Occurrence, occurrence
+from stress.triage.decode.mentions import Occurrence, occurrence, quotes_a_timeout
 from stress.triage.decode.recovery import weaken_if_recovered
 from stress.triage.decode.repeated_waits import RepeatedWaits
 from stress.triage.decode.repeats import Repeats, fingerprint
@@ -43,6 +43,7 @@ _WIDEST = ep_timeouts.GroupLayout(
     scale_up=64, ranks=ep_timeouts.MAX_RANKS, hybrid=True, direct=True
 )
 _VAGUE = (Role.AFTERMATH, Role.PEER_LOST, Role.FRAMED, Role.WARNING)
+_UCCL_STARTS = "Registered proxies for device"
 T = TypeVar("T")
 _KERNEL_TIMEOUT = next(known for known in SIGNATURES if known.name == KERNEL_TIMEOUT)
 
@@ -51,7 +52,7 @@ _KERNEL_TIMEOUT = next(known for known in SIGNATURES if known.name == KERNEL_TIM
 def _cues() -> Cues:
     known = (cue for signature in SIGNATURES for cue in signature.cues)
     readers = (*exceptions.CUES, *settings.CUES, *nccl_watchdog.CUES, *versions.CUES)
-    return Cues((*known, *readers, *stack_dumps.CUES, nccl_errors.LAST_ERROR))
+    return Cues((*known, *readers, *stack_dumps.CUES, nccl_errors.LAST_ERROR, _UCCL_STARTS))
 
 
 def scan(sources: Iterable[LogSource]) -> LogEvidence:
@@ -94,7 +95,7 @@ class _Scanner:
             else:
                 self._read_window(part)
         self._evidence.unanswered += self._waits.unanswered()
-        if self._waits.all_answered:
+        if self._waits.all_answered or self._dumps.served_throughout:
             self._evidence.recovered.add(self._file)
         if samples := self._dumps.samples():
             self._evidence.stacks[self._file] = samples
@@ -124,6 +125,7 @@ class _Scanner:
     ) -> tuple[LogEvent | None, int]:
         """Read the message whose cue is in lines `first` to `last`. Also give its last line."""
         alone, whole = window.joined(first, last), window.joined(start, stop)
+        self._evidence.uses_uccl |= _UCCL_STARTS in alone.text
         if settings.gives_settings(alone.text):
             command = command_at(window.raw, first, window.pieces)
             self._evidence.job.read(alone.text, command, self._file, window.numbers[first])
@@ -143,6 +145,8 @@ class _Scanner:
             if own and own[0].kind is not FailureKind.UNKNOWN and own[0].role not in _VAGUE:
                 found, whole, start, stop = own, alone, first, last
         timeouts = list(ep_timeouts.parse(whole.text))
+        if timeouts and quotes_a_timeout(whole):
+            timeouts = []
         self._note_timeouts(window, first, whole, timeouts)
         for at in range(start, stop + 1):
             versions.note(window[at].text, self._evidence.versions)

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from stress.triage.decode.recovery import served_before, serves_after
 from stress.triage.read.line_windows import LogWindow
 
 if TYPE_CHECKING:
@@ -23,10 +24,16 @@ class StackDumps:
 
     def __init__(self) -> None:
         self._lines: deque[tuple[int, bytes]] = deque(maxlen=MAX_LINES)
+        self._began_while_serving = False
+        # A report may paste older lines after its dumps, so batches must come on both sides.
+        self.served_throughout = False
 
     def take(self, window: LogWindow, index: int) -> None:
         if not any(map(window.raw[index].__contains__, _MARKS)):
             return
+        if not self._lines:
+            self._began_while_serving = served_before(window, index)
+        self.served_throughout = self._began_while_serving and serves_after(window, index)
         taken = bisect_right(window.numbers, self._lines[-1][0]) if self._lines else 0
         # The last line of the text after a block may be cut short.
         stop = min(index + LINES_AFTER, max(window.own.stop, len(window) - 1))

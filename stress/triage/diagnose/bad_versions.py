@@ -4,6 +4,7 @@ import re
 from itertools import product
 from typing import TYPE_CHECKING
 
+from stress.triage.decode.ep_timeouts import Library
 from stress.triage.decode.evidence import LogEvent, LogEvidence
 
 if TYPE_CHECKING:
@@ -27,7 +28,12 @@ def version_findings(first: LogEvent, evidence: LogEvidence) -> list["VersionFin
     versions: dict[str, list[str]] = {}
     for name, named in evidence.versions.items():
         versions.setdefault(library_name(name), []).extend(named)
-    if re.search(_V1_ACROSS_NODES, first.message):
+    printers = {line.timeout.library for line in evidence.timeouts.values()}
+    uses_uccl = evidence.uses_uccl or Library.UCCL_EP in printers
+    # Images hold DeepEP whether or not the job uses it. UCCL-EP prints its lines, without NVSHMEM.
+    if uses_uccl or (printers and Library.DEEPEP not in printers):
+        versions.pop("deep-ep", None)
+    elif re.search(_V1_ACROSS_NODES, first.message):
         versions.setdefault("deep-ep", ["1.x"])
     one_node = job.certain_ranks is not None and job.certain_ranks <= (job.ranks_per_node or 8)
     found: dict[str, VersionFinding] = {}

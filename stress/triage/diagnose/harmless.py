@@ -1,5 +1,6 @@
 """Settles the messages that only the logs as a whole show to be harmless, or to be a failure."""
 
+import re
 from dataclasses import replace
 
 from stress.triage.decode.evidence import LogEvent, LogEvidence
@@ -12,6 +13,10 @@ STOPPING_S = 600  # for a server on another node to notice
 MAX_WARNINGS_AT_EXIT = 4
 MAX_STOPS = 64
 _STOPS_WITH_THE_JOB = ("killed_job", "worker_died", "secondary_exception", "aborted")
+_TEARDOWN_ERROR = r"driver shutting down|zmq\.error\.ContextTerminated"
+# A launcher also stops the other ranks after one was killed, so only the server's own stop counts.
+_STOPS_THE_SERVER = r"Draining requests|Gracefully exiting"
+_KILLED_BY_ITS_STOP = r"exit ?code[ :=]{1,2}(?:-9|137)\b"
 _SAYS_MORE = (Role.HARDWARE, Role.FAULT, Role.CRASH, Role.RELAY, Role.LINK, Role.WAIT)
 
 
@@ -46,6 +51,9 @@ def _is_part_of_stopping(
     if event.signature.name == "store_lost" and event.quiet and event.count <= MAX_WARNINGS_AT_EXIT:
         return True
     expected = event.role is Role.PEER_LOST or event.signature.name in _STOPS_WITH_THE_JOB
+    expected = expected or bool(re.search(_TEARDOWN_ERROR, event.message))
+    if not expected and event.role is Role.DEATH and re.search(_KILLED_BY_ITS_STOP, event.message):
+        expected, stops = True, [s for s in stops if re.search(_STOPS_THE_SERVER, s.message)]
     started = max((line for line in starts.get(event.file, ()) if line < event.line), default=0)
     return expected and any(_follows(stop, event, started) for stop in stops)
 

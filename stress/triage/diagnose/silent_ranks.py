@@ -1,16 +1,24 @@
 """Names a rank by its silence, where no line names it but every other rank has reported."""
 
+import re
+from bisect import bisect
+
 from stress.kinds import FailureKind as Kind
 from stress.triage.decode.ep_timeouts import MAX_RANKS, Library
-from stress.triage.decode.evidence import LogEvent, LogEvidence
+from stress.triage.decode.evidence import LogEvent, LogEvidence, PrintTime
 from stress.triage.decode.signatures.model import MessageRole as Role
 from stress.triage.diagnose.findings import Suspect
+from stress.triage.diagnose.separate_jobs import WaitReport, why_separate
 
 # One rank's report may be about its own path, and two of an unknown number may be an excerpt.
 MIN_REPORTERS = 2
 MIN_REPORTERS_OF_UNKNOWN_JOB = 3
 _CLOSED = ("peer_closed", "peer_reset", "gloo_traffic")
 _OF_A_DEATH = (Role.DEATH, Role.AFTERMATH, Role.HINT, Role.WARNING)
+_SMALLEST_NODE = 4
+_PEER_HOST = r"(?:by peer|error|closed) \[([\w.:]{1,45})\]:\d"
+_FIRST_TO_EXIT = r"failed \(exitcode: [1-9]\d{0,2}\) local_rank: (\d{1,4})"
+_JOB_WAS_ENDED = r"(?i)due to (?:time limit|preemption)"
 
 
 def lost_peer(first: LogEvent, events: list[LogEvent], evidence: LogEvidence) -> list[Suspect]:
@@ -21,20 +29,45 @@ def lost_peer(first: LogEvent, events: list[LogEvent], evidence: LogEvidence) ->
     printed = [event for event in events if not event.mentioned and event.role not in _OF_A_DEATH]
     closed = [e for e in printed if e.signature.name in _CLOSED and e.kind is Kind.NETWORK_ERROR]
     reporters = {event.rank for event in closed if event.rank is not None}
-    # A report with no rank may be the silent rank's, and a rank in two logs is of two jobs.
-    sources = {(event.rank, event.file, event.place) for event in closed if event.rank is not None}
-    if len(sources) > len(reporters) or any(e.rank is None and not e.bare for e in closed):
+    # A report with no rank may be the silent rank's.
+    if any(e.rank is None and not e.bare for e in closed) or _of_several_runs(closed, evidence):
+        return []
+    # When the scheduler ends a job, some rank is merely the first to go.
+    if any(re.search(_JOB_WAS_ENDED, event.message) for event in events):
         return []
     seen = {*evidence.ranks_with_own_file, *(e.rank for e in events if e.rank is not None)}
     size = min(max(job.ranks or 0, max(seen, default=0) + 1), MAX_RANKS)
     known = job.certain_ranks == size or len(evidence.ranks_with_own_file) == size
     silent = set(range(size)) - reporters
     enough = len(reporters) >= (MIN_REPORTERS if known else MIN_REPORTERS_OF_UNKNOWN_JOB)
+    enough = enough and (known or not _is_part_of_a_job(size, reporters, events))
     if not enough or len(silent) != 1 or any(event.rank in silent for event in printed):
         return []
     reason = f"the other {len(reporters)} ranks report a closed connection, and this one does not"
     unsure = "" if known else f". That holds if the job has only these {size} ranks"
     return [Suspect.rank(silent.pop(), reason + unsure)]
+
+
+def _of_several_runs(closed: list[LogEvent], evidence: LogEvidence) -> bool:
+    """Whether the reports are of different servers, or of one server before and after a restart."""
+    reports = [
+        WaitReport(e.rank, None, e.file, e.place, PrintTime(0, e.stamp, e.stamp))
+        for e in closed
+        if e.rank is not None
+    ]
+    in_two_logs = len({(r.rank, r.file, r.place) for r in reports}) > len({r.rank for r in reports})
+    # Where several hosts write to one file, each prints a start of its own.
+    runs = {(e.file, e.place, bisect(evidence.starts.get(e.file, []), e.line)) for e in closed}
+    restarted = len(runs) > len({(event.file, event.place) for event in closed})
+    return in_two_logs or restarted or why_separate(reports, None) is not None
+
+
+def _is_part_of_a_job(size: int, reporters: set[int], events: list[LogEvent]) -> bool:
+    """Whether the ranks below `size` seem to be an excerpt, which may lack the lost one."""
+    text = "\n".join(event.message for event in events)
+    # torchrun would have seen the silent rank exit first, had it been on this node and died.
+    outlived = reporters & set(map(int, re.findall(_FIRST_TO_EXIT, text)))
+    return bool(size % _SMALLEST_NODE or outlived or len(set(re.findall(_PEER_HOST, text))) > 1)
 
 
 def absent_from_barrier(evidence: LogEvidence) -> list[Suspect]:

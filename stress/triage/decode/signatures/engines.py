@@ -125,6 +125,14 @@ PROCESSES = (
               ("SIGTERM received", "KeyboardInterrupt", "Gracefully exiting", "got signal: 15",
                "got signal: 2", "SystemExit: 15", "API server: shutdown triggered",
                "EngineCore: trigger received signal=", "Shutting down FastAPI HTTP server",
-               "SIGTERM death signal", "Received 15 death signal")),
+               "SIGTERM death signal", "Received 15 death signal", "SIGINT death signal",
+               "Received 2 death signal", "srun: sending Ctrl-C")),
+    # Slurm's time limit, preemption and node failure have these words too, and a row above.
+    Signature("asked_to_stop", Kind.PROCESS_DIED, Role.HINT, ("CANCELLED AT",),
+              needs=r"\*\*\* (?:job|step) \d", unless=r"due to (?!signal)"),
+    Signature("asked_to_stop", Kind.PROCESS_DIED, Role.HINT, ("systemd[1]: Stopping",),
+              needs=r"stopping .{0,80} (?:vllm|sglang)"),
+    Signature("asked_to_stop", Kind.PROCESS_DIED, Role.HINT, ("Shutting down",),
+              needs=r"^ .{0,200} \^c"),
 )
 # fmt: on
