@@ -154,8 +154,10 @@ def _gaps(survey: RdmaSurvey, seen: Sequence[_Seen], names: Sequence[str]) -> It
     for why, named in nodes.items():
         more = f" and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
         yield f"RDMA was not probed on {', '.join(named[:_MAX_NAMED])}{more}: {why}"
-    open_cases = [(p, one) for p, one in seen if one.state is not PathState.SOUND]
-    if open_cases := [(path, one) for path, one in open_cases if not one.state.is_bad]:
+    # If one direction of a link is bad, the other has no need of a verdict.
+    bad = {frozenset(_ports(path)) for path, one in seen if one.state.is_bad}
+    unsound = ((path, one) for path, one in seen if one.state is not PathState.SOUND)
+    if open_cases := [(path, one) for path, one in unsound if frozenset(_ports(path)) not in bad]:
         path, one = open_cases[0]
         yield (
             f"nothing is settled for {counted(len(open_cases), 'RDMA path')}, "

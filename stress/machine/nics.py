@@ -124,15 +124,17 @@ def _label(path: Path) -> str | None:
 def _gids(port: Path) -> tuple[Gid, ...]:
     gids = []
     for entry in children(port / "gids"):
+        text = read_text(entry) or ""
+        # Hundreds are unused: all zeros, or on InfiniBand the subnet prefix and then zeros.
+        if text.endswith(":0000" * 4):
+            continue
         try:
-            address = ipaddress.IPv6Address(read_text(entry) or "")
+            address = ipaddress.IPv6Address(text)
         except ValueError:
             continue
-        # An unused entry is all zeros, or on InfiniBand the subnet prefix and then zeros.
-        if int(address) % 2**64:
-            kind = read_text(port / "gid_attrs/types" / entry.name)
-            interface = read_text(port / "gid_attrs/ndevs" / entry.name)
-            gids.append(Gid(int(entry.name), address.exploded, kind, interface))
+        kind = read_text(port / "gid_attrs/types" / entry.name)
+        interface = read_text(port / "gid_attrs/ndevs" / entry.name)
+        gids.append(Gid(int(entry.name), address.exploded, kind, interface))
     return tuple(gids)
 
 

@@ -1,0 +1,3 @@
+from tests.rdma.guest import main
+
+main()
