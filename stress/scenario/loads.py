@@ -16,10 +16,18 @@ from stress.scenario.torch_dump import is_torch_dump, read_tensor
 MAX_TABLE_BYTES = 64 * 2**20
 _MAX_EXPERTS = 2**13
 _COLUMNS = {
-    "expert": ("expert", "expertid", "expertidx", "expertindex"),
+    "expert": (
+        "expert",
+        "expertid",
+        "expertidx",
+        "expertindex",
+        "logicalexpert",
+        "logicalexpertid",
+    ),
     "load": ("load", "count", "tokens", "numtokens", "tokencount"),
 }
-_LAYER = re.compile(r"(moe)?layers?(id|idx|index|no|num|number|name)?")
+_LAYER = re.compile(r"(moe)?(layer|block|module)s?(id|idx|index|no|num|number|name)?")
+_ONE_LAYER = re.compile(r"(l|layer|moelayer)\d{1,9}")
 # Rows that differ only in such a column are added up.
 _PART = re.compile(r"(step|iter(ation)?|pass|batch|time(stamp)?|(ep|dp)?rank|gpu)(id|idx|index)?")
 _EXPERT = re.compile(r"(e|exp|expert)\d{1,9}")
@@ -115,19 +123,21 @@ def _named_cells(path: Path, header: list[str]) -> list[_Cell]:
     """A row for each expert, or for each expert in each layer."""
     layer_names = tuple(filter(_LAYER.fullmatch, header))
     columns = _COLUMNS | ({"layer": layer_names} if layer_names else {})
-    has_parts = any(map(_PART.fullmatch, header))
+    parts = tuple(filter(_PART.fullmatch, header))
+    others = tuple(sorted(set(header) - {*parts, *itertools.chain(*columns.values())}))
     cells, seen = [], set()
-    for line, found in tables.records(path, columns):
+    for line, found in tables.records(path, columns, optional=parts):
         place, layer = f"{path}:{line}", str(found["layer"][1]) if layer_names else ""
         expert = amount(place, found["expert"][1], ".")
         if expert % 1 or expert >= _MAX_EXPERTS:
             raise BadInput(f"{place}: {expert:g} is not an expert's index")
-        if (layer, expert) in seen and not has_parts:
+        row = layer, expert, *(found.get(name) for name in parts)
+        if row in seen and (others or not parts):
             raise BadInput(
                 f"{place}: expert {expert:g} is given again, and no column says why: "
                 "call one layer to keep the rows apart, or step to add them up"
             )
-        seen.add((layer, expert))
+        seen.add(row)
         cells.append(_Cell(place, layer, int(expert), found["load"][1]))
     return cells
 
@@ -139,9 +149,17 @@ def _wide_cells(path: Path, header: list[str], experts: list[str]) -> list[_Cell
         raise BadInput(f"{path}: expected one column for each expert, with none left out")
     columns: dict[str, tuple[str, ...]] = {f"load in {e}": (e,) for e in experts[:_MAX_EXPERTS]}
     labels = tuple(filter(_is_label, header))
-    rows = []
+    has_others = bool(set(header) - {*labels, *experts})
+    rows, seen = [], set()
     for index, (line, found) in enumerate(tables.records(path, columns, optional=labels)):
-        layer = _layer_of({name: found[name][1] for name in labels if name in found}, index)
+        values = {name: found[name][1] for name in labels if name in found}
+        layer = _layer_of(values, index)
+        if (row := (layer, *values.values())) in seen and has_others:
+            raise BadInput(
+                f"{path}:{line}: has the {' and '.join(values)} of an earlier row, and no column "
+                "says why: call one layer to keep the rows apart, or step to add them up"
+            )
+        seen.add(row)
         rows.append((f"{path}:{line}", layer, [found[key][1] for key in columns]))
     return _by_column(rows)
 
@@ -159,11 +177,16 @@ def _grid_cells(path: Path, lines: list[tuple[int, str]]) -> list[_Cell]:
         above.append(rows.pop(0)[1])
     header = above[-1] if above else []
     names = set(map(tables.name_of, header))
+    if len(layers := [one for one in map(tables.name_of, header) if _ONE_LAYER.fullmatch(one)]) > 1:
+        return _tall_cells(path, layers, names)
     if names & set(_COLUMNS["expert"]) and len(header) == len(rows[0][1]):
         raise BadInput(f"{path}: has a column of experts, and none called load, count or tokens")
     labels = list(itertools.takewhile(_is_label, map(tables.name_of, header[:-1])))
     labelled = []
     for index, (place, cells) in enumerate(rows):
+        if _ONE_LAYER.fullmatch(tables.name_of(cells[0])) and not header:
+            labelled.append((place, cells[0], cells[1:]))
+            continue
         count = len(labels) if len(cells) == len(header) else 0
         layer = _layer_of(dict(zip(labels[:count], cells, strict=False)), index)
         # A sheet may leave its first columns empty.
@@ -171,6 +194,19 @@ def _grid_cells(path: Path, lines: list[tuple[int, str]]) -> list[_Cell]:
     if all(len(cells) == 1 for *_, cells in labelled):
         return [_Cell(at, "", expert, cells[0]) for expert, (at, _, cells) in enumerate(labelled)]
     return _by_column(labelled)
+
+
+def _tall_cells(path: Path, layers: list[str], header: set[str]) -> list[_Cell]:
+    """A row for each expert, and columns such as `layer_0` and `layer_1`."""
+    columns: dict[str, tuple[str, ...]] = {name: (name,) for name in layers[: MAX_LAYERS + 1]}
+    index = tuple(header & set(_COLUMNS["expert"]))
+    cells = []
+    for expert, (line, found) in enumerate(tables.records(path, columns, optional=index)):
+        place = f"{path}:{line}"
+        if any(amount(place, found[name][1], ".") != expert for name in index if name in found):
+            raise BadInput(f"{place}: expected expert {expert}: a row for each, in order from 0")
+        cells += [_Cell(place, name, expert, found[name][1]) for name in columns]
+    return cells
 
 
 def _is_label(name: str) -> bool:
@@ -209,13 +245,21 @@ def _are_indices(cells: list[str]) -> bool:
 def _json_cells(path: Path) -> list[_Cell]:
     data = tables.json_of(path, MAX_TABLE_BYTES)
     steps: Any = data.get("logical_count") if isinstance(data, dict) else data
+    if isinstance(data, dict) and all(map(_names_a_layer, data)) and _are_lists([*data.values()]):
+        return _by_column([(str(path), key, row) for key, row in data.items()])
     if isinstance(steps, list):
         for _ in range(3 - _depth(steps)):
             steps = [steps]
     if not _are_lists(steps) or not all(map(_are_lists, steps)):
-        raise BadInput(f"{path}: expected lists of numbers, by themselves or as logical_count")
+        raise BadInput(
+            f"{path}: expected lists of numbers, by themselves, by layer or as logical_count"
+        )
     rows = [(str(path), str(layer), row) for step in steps for layer, row in enumerate(step)]
     return _by_column(rows)
+
+
+def _names_a_layer(key: str) -> bool:
+    return key.isdecimal() or bool(_ONE_LAYER.fullmatch(tables.name_of(key)))
 
 
 def _depth(value: list[Any]) -> int:

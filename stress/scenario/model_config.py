@@ -62,6 +62,9 @@ def model_config(data: Any) -> ModelConfig:
     """Raises `ValueError` unless `data` describes a mixture of experts."""
     if not isinstance(data, dict):
         raise ValueError("expected a model's config.json, which is one JSON object")
+    # Qwen's Omni models have a second, small model for speech beside the one that is served.
+    thinker = data.get("thinker_config")
+    data = data | thinker if isinstance(thinker, dict) else data
     config = dict(data)
     # A multimodal model keeps its language model's fields apart.
     for section in ("text_config", "language_config", "llm_config"):
@@ -79,12 +82,23 @@ def model_config(data: Any) -> ModelConfig:
     found["attention"] = ("mla", "kv_lora_rank") if is_mla else ("gqa", "no kv_lora_rank")
     for key, default in _defaults(config, is_mla):
         found.setdefault(key, default)
-    quantization = config.get("quantization_config")
     return ModelConfig(
         {key: value for key, (value, _) in found.items()},
         {key: name for key, (_, name) in found.items()},
-        isinstance(quantization, dict) and quantization.get("quant_method") == "fp8",
+        _is_fp8(config.get("quantization_config")),
     )
+
+
+def _is_fp8(quantization: Any) -> bool:
+    """Transformers, ModelOpt and compressed-tensors each say so in their own way."""
+    match quantization:
+        case {"quant_method": "fp8"} | {"quant_algo": "FP8"}:
+            return True
+        case {"config_groups": dict(groups)} if groups:
+            return all(map(_is_fp8, groups.values()))
+        case {"weights": {"num_bits": 8, "type": "float"}}:
+            return True
+    return False
 
 
 def _count(config: dict[str, Any], name: str, default: int = 0) -> int:

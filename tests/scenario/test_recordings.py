@@ -74,7 +74,7 @@ def test_steps_and_ranks_are_added_up_and_layers_are_not(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("block,expert,load\n0,0,1\n1,0,1", "f:3: expert 0 is given again, and no column says why"),
+        ("depth,expert,load\n0,0,1\n1,0,1", "f:3: expert 0 is given again, and no column says why"),
         ("layer,e0,e1\n-,tokens,tokens\n0,1,2", "f:2: expected a number"),
         ("layer,e0,e1\n0,1,\n1,1,", "f:2: has no load in e1"),
         ("e0,e2\n1,1", "one column for each expert"),
@@ -205,3 +205,33 @@ def test_a_unit_that_is_in_doubt_is_asked_for(tmp_path, text):
         for unit in ("S", "ms")
     ]
     assert round(spans[0][-1][0] / 1000) == spans[1][-1][0] > 0
+
+
+LONG = "0,0,0,9\n0,0,1,1\n0,1,0,1\n0,1,1,9\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"rank,block,logical_expert_id,count\n{LONG}",
+        "rank,module,e0,e1\n0,model.layers.3.mlp,9,1\n0,model.layers.4.mlp,1,9\n",
+        "expert,layer_0,layer_1\n0,9,1\n1,1,9\n",
+        "layer_0,9,1\nlayer_1,1,9\n",
+        '{"10": [1, 9], "9": [9, 1]}',
+    ],
+)
+def test_layers_stay_apart_however_they_are_labelled(tmp_path, text):
+    assert read_loads(written(tmp_path, text)) == [[9, 1], [1, 9]]
+
+
+def test_a_column_for_each_layer_is_not_read_as_experts(tmp_path):
+    path = written(tmp_path, "layer_0,layer_1\n9,2\n1,8\n")
+    assert read_loads(path) == [[9, 1], [2, 8]]
+
+
+@pytest.mark.parametrize(
+    "text", [f"rank,depth,expert,count\n{LONG}", "rank,depth,e0,e1\n0,0,9,1\n0,1,1,9\n"]
+)
+def test_a_column_of_ranks_does_not_hide_one_of_layers(tmp_path, text):
+    with pytest.raises(BadInput, match="call one layer to keep the rows apart"):
+        read_loads(written(tmp_path, text))
