@@ -14,7 +14,9 @@ STEPS = 1000
 _VLLM_SMALL_CHUNK, _VLLM_REQUESTS, _SGLANG_REQUESTS = 256, 1024, 128
 _MAX_BATCH, _MAX_BUCKETS, _MAX_RATE = 2**19, 256, 4096
 _PROMPT_TOKENS, _LONGEST_PROMPT, _OUTPUT_TOKENS = 2000, 32_768, 200
+_SGLANG_UNCHUNKED, _SGLANG_DRAFT_TOKENS = 16_384, 4
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
+_UNSEEN = "a launch does not show its requests"
 Values = dict[str, ScenarioValue[Any]]
 
 
@@ -66,7 +68,7 @@ def prompt_lengths(job: JobSettings) -> ScenarioValue[dict[str, Any]]:
     # A prompt must leave room for its output.
     longest = min((job.number("context") or 2**30) * 3 // 4 or 1, _LONGEST_PROMPT)
     lengths = {"kind": "lognormal", "median": min(_PROMPT_TOKENS, 1 + longest // 4), "max": longest}
-    return assumed(lengths, "a launch does not show its requests")
+    return assumed(lengths, _UNSEEN)
 
 
 def _routing(model: Model) -> ScenarioValue[dict[str, Any]]:
@@ -95,6 +97,9 @@ def _chunk(job: JobSettings, spec: BackendSpec, groups: int) -> ScenarioValue[in
     """SGLang divides its chunk among the attention groups, and vLLM gives each the whole."""
     share = job.attention_dp
     divided = f", over {share} attention groups" if share > 1 else ""
+    if job.number("chunk") == -1:
+        why = f"{job.settings['chunk'].origin} turns chunks off, so a full prefill batch stands in"
+        return assumed(_SGLANG_UNCHUNKED, why)
     if tokens := job.number("chunk"):
         value = max(1, min(tokens // share, _MAX_BATCH))
         return ScenarioValue(value, stated(value, job, "chunk").comment + divided)
@@ -124,17 +129,32 @@ def _running(job: JobSettings, room: int) -> ScenarioValue[int]:
     else:
         found = assumed(_SGLANG_REQUESTS, "SGLang goes by the free memory")
     count, comment = found.value, found.comment
-    if (tokens := job.number("draft_tokens") or 1 + (job.number("extra_tokens") or 0)) > 1:
-        source = stated(tokens, job, "draft_tokens", "extra_tokens").comment
-        count, comment = count * tokens, f"{comment}, times {tokens} tokens each {source}"
+    if (tokens := _tokens_per_request(job)).value > 1:
+        count *= tokens.value
+        comment += f", times {tokens.value} tokens each {tokens.comment}"
     if count > room:
         count, comment = room, f"{comment}, as far as a batch has room"
-    return ScenarioValue(count, comment, found.is_assumed)
+    return ScenarioValue(count, comment, found.is_assumed or tokens.is_assumed)
+
+
+def _tokens_per_request(job: JobSettings) -> ScenarioValue[int]:
+    """SGLang works out its draft tokens from the steps, if each step drafts one."""
+    steps, tokens = job.number("draft_steps"), job.number("draft_tokens")
+    if steps and job.number("draft_width") == 1 and tokens != steps + 1:
+        return stated(steps + 1, job, "draft_steps")
+    if tokens:
+        return stated(tokens, job, "draft_tokens")
+    if job.text("speculation").lower() not in ("", "none"):
+        why = f"as is usual with {job.settings['speculation'].origin}"
+        return ScenarioValue(_SGLANG_DRAFT_TOKENS, why, is_assumed=True)
+    return stated(1 + (job.number("extra_tokens") or 0), job, "extra_tokens")
 
 
 def _graphs(job: JobSettings, spec: BackendSpec, role: str) -> ScenarioValue[bool]:
     if job.text("eager") or job.text("graph_mode").lower() in ("none", "disabled"):
         return stated(False, job, "eager", "graph_mode")
+    if job.text("optimization") == "0" and not job.text("graph_mode"):
+        return stated(False, job, "optimization")
     if role == "prefill":
         return stated(False, job, "role")
     if role == "decode" and not spec.can_capture:
@@ -152,7 +172,7 @@ def _buckets(job: JobSettings, limits: Values, graphs: bool, ranks: int, room: i
     usual = list(scheduler.sized_for(ranks).buckets)
     # The engines round each size up, so that it divides among a group's ranks.
     group, largest = scheduler.attention_tp, job.number("graph_batch")
-    tokens = job.number("draft_tokens") or 1
+    tokens = _tokens_per_request(job).value if job.text("engine") == "sglang" else 1
     if listed := [int(size) * tokens for size in job.text("graph_sizes").split()]:
         sizes = listed
     elif largest:
@@ -174,7 +194,7 @@ def _requests(job: JobSettings, role: str, chunk: int, running: int, groups: int
     prompt: ScenarioValue[Any] = prompt_lengths(job)
     # A lognormal's mean is about this many times its median.
     prefills = chunk / (1.65 * prompt.value["median"])
-    output: ScenarioValue[Any] = assumed({"kind": "uniform", "max": 2 * _OUTPUT_TOKENS}, "likewise")
+    output: ScenarioValue[Any] = assumed({"kind": "uniform", "max": 2 * _OUTPUT_TOKENS}, _UNSEEN)
     rate = min(running / _OUTPUT_TOKENS, prefills / 2)
     if role == "prefill":
         output, rate = stated(1, job, "role"), prefills

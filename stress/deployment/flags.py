@@ -31,6 +31,8 @@ _VLLM_SHORT = {
 _NUMBERS = {
     "ep": "ep ep_size expert_parallel_size",
     "draft_tokens": "speculative_num_draft_tokens",
+    "draft_steps": "speculative_num_steps",
+    "draft_width": "speculative_eagle_topk",
     "extra_tokens": "spec_tokens num_speculative_tokens speculative_config.num_speculative_tokens",
     "redundant_experts": "eplb_config.num_redundant_experts",
     "graph_batch": "compilation_config.max_cudagraph_capture_size cuda_graph_config.decode.max_bs",
@@ -49,6 +51,8 @@ _TEXTS = {
     "graph_mode": "compilation_config.cudagraph_mode cuda_graph_backend_decode "
     "cuda_graph_config.decode.backend",
     "deepep_config": "deepep_config",
+    "optimization": "optimization_level",
+    "speculation": "speculative_algorithm speculative_algo",
     "v2_mode": "deepep_v2_mode",
     "quantization": "quantization",
     "dispatch_dtype": "deepep_dispatcher_output_dtype",
@@ -101,6 +105,8 @@ class ReadLaunch:
     unused: list[Flag] = field(default_factory=list)
     # The variables that stand among the flags, and may hold more of them.
     open_ends: list[str] = field(default_factory=list)
+    # The GPUs of each of the job's commands, by CUDA_VISIBLE_DEVICES.
+    devices: set[frozenset[str]] = field(default_factory=set)
 
 
 def read_launch(launch: Launch, files: Files) -> ReadLaunch:
@@ -146,6 +152,8 @@ def _split(launch: Launch) -> list[Flag]:
     for text, origin in launch.arguments:
         # A manifest may have a flag and its value as one item.
         written, *value = re.split(r"=|\s+", text, maxsplit=1)
+        if re.fullmatch(r"-O\d", written):
+            written, value = "--optimization-level", [written[2:]]
         if _FLAG.match(known_part(written)):
             name = _name(known_part(written), launch.engine)
             guards = tuple(unknown_names(written))
@@ -238,6 +246,8 @@ def _value(flag: Flag, key: str, is_a_switch: bool) -> str:
     if key == "graph_sizes":
         return " ".join(re.findall(r"\d{1,6}", " ".join(flag.values)))
     if key in _TEXTS or key in settings.WORDS:
+        return first
+    if key == "chunk" and first == "-1":
         return first
     if (number := settings.number_in(first)) is not None:
         return str(number or "")

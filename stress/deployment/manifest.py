@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import yaml
 
 from stress.deployment.launch import Surroundings
+from stress.deployment.shell.files import variables_in
 from stress.deployment.shell.interpreter import Context
 from stress.deployment.shell.syntax import Source, too_much
 from stress.deployment.shell.values import Word, unknown
@@ -25,6 +26,7 @@ _GROUP_SIZES = (
 )
 _KIND_SIZES = {"StatefulSet": "replicas", "Job": "parallelism"}
 _REFERENCE = re.compile(r"\$\$(?=\()|\$\((\w+)\)")
+_INTERPOLATION = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{(\w+)(?:(:?[-?])([^{}]{0,500}))?\})")
 Entries = dict[str, yaml.Node]
 
 
@@ -63,6 +65,11 @@ class _Reader:
     def __init__(self, source: Source, context: Context, documents: list[yaml.Node]) -> None:
         self._source, self._context = source, context
         self._config_maps: dict[str, dict[str, Word]] = {}
+        # What Compose fills in throughout its file. None for Kubernetes.
+        self._outside: dict[str, str] | None = None
+        if any("services" in self._entries(node) for node in documents):
+            beside = variables_in(context.files.read(".env"))
+            self._outside = {name: word.text for name, word in beside.items()} | context.given
         for node in documents:
             if self._text(node, "kind") == "ConfigMap":
                 data = self._words(self._at(node, "data"))
@@ -112,14 +119,22 @@ class _Reader:
             words = [Word("vllm", image.origin), Word("serve", image.origin), *words]
         if line is None:
             return words
-        # Compose takes a string too, with its variables as in a shell.
+        # Compose takes a string too.
         before = "".join(f"{word.text} " for word in words)
-        return line._replace(text=before + line.text.replace("$$", "$").replace("\n", " \\\n"))
+        return line._replace(text=before + line.text.replace("\n", " \\\n"))
 
     def _environment(self, entries: Entries, outer: dict[str, Word]) -> dict[str, Word]:
         found = dict(outer)
         for item in self._items(entries.get("envFrom")):
             found |= self._config_map(item, "configMapRef")
+        listed = entries.get("env_file")
+        for node in self._items(listed) or [listed]:
+            if path := self._word(node) or self._word(self._at(node, "path")):
+                file = self._context.files.read(path.text)
+                self._spend(len(file.text) // 16 if file else 0)
+                found |= variables_in(file)
+                if file is None:
+                    self._context.skipped[f"{path.origin}: its env_file is not here"] = None
         for key in ("envs", "env", "environment"):
             found |= self._words(entries.get(key))
             for item in self._items(entries.get(key)):
@@ -161,6 +176,17 @@ class _Reader:
 
         return word._replace(text=_REFERENCE.sub(value, word.text))
 
+    def _interpolated(self, found: re.Match[str]) -> str:
+        name, operator = found[1] or found[2], found[3] or ""
+        if name is None:
+            return "$"
+        text = (self._outside or {}).get(name)
+        self._spend(1 + len(text or "") // 16)
+        if operator.endswith("-") and (text is None or (operator == ":-" and not text)):
+            self._context.defaulted[name] = None
+            text = found[4]
+        return unknown(name) if text is None or is_secret(name, "") else text
+
     def _spend(self, work: int) -> None:
         """Aliases can make a small file stand for a huge one."""
         self._context.work_left -= work
@@ -191,7 +217,10 @@ class _Reader:
         if not isinstance(node, yaml.ScalarNode):
             return None
         line = self._source.line + node.start_mark.line + (node.style in ("|", ">"))
-        return Word(node.value, f"{self._source.file}:{line}")
+        text = node.value
+        if self._outside is not None:
+            text = _INTERPOLATION.sub(self._interpolated, text)
+        return Word(text, f"{self._source.file}:{line}")
 
     def _words(self, node: yaml.Node | None) -> dict[str, Word]:
         words = ((key, self._word(value)) for key, value in self._entries(node).items())

@@ -12,13 +12,14 @@ from stress.deployment.launch import Launch, Surroundings
 from stress.deployment.manifest import is_manifest
 from stress.deployment.shell.files import Files, as_source, read_source
 from stress.deployment.shell.interpreter import Context
-from stress.deployment.shell.values import OUTPUT, Word, unknown
+from stress.deployment.shell.values import OUTPUT, Word, is_known, unknown
 from stress.deployment.wrappers import LaunchFinder, state_with
 from stress.errors import BadInput
 from stress.scenario.document import MAX_FILE_BYTES, decode
 
 _MAX_LISTED = 10
 _MAX_LAUNCHES = 256
+_OUTPUT = "what a program prints or finds"
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def depends_on(names: Sequence[str], flag: str = "") -> str:
         ways.append("the script's arguments after --")
     if not ways and flag.startswith("-"):
         ways.append(f"--flags '{flag.split()[0]} VALUE'")
-    shown = " and ".join("the host" if name == OUTPUT else f"${name}" for name in names)
+    shown = " and ".join(_OUTPUT if name == OUTPUT else f"${name}" for name in names)
     give = f". Give {' and '.join(ways)}" if ways else ""
     return f"depends on {shown}, which init cannot know{give}"
 
@@ -119,9 +120,14 @@ def _nothing_found(name: str, context: Context) -> str:
 def _picked(reads: list[ReadLaunch], pick: int | None, name: str) -> ReadLaunch:
     """The commands of a job's nodes have the same settings, and count as one."""
     jobs: dict[object, ReadLaunch] = {}
+    devices: dict[object, set[frozenset[str]]] = {}
     for read in reads:
         values = {(key, one.value) for key, one in read.job.settings.items() if key != "local_dp"}
         key = frozenset(values), frozenset(one.flag.name for one in read.questions)
+        read.devices = devices.setdefault(key, set())
+        visible = read.launch.environment.get("CUDA_VISIBLE_DEVICES")
+        if visible and visible.text and is_known(visible.text):
+            read.devices.add(frozenset(re.findall(r"[\w-]+", visible.text)))
         # A node with no rank of its own only takes the requests.
         if key not in jobs or (
             read.job.number("local_dp") and not jobs[key].job.number("local_dp")

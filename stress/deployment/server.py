@@ -7,12 +7,11 @@ from dataclasses import replace
 from stress.deployment.batches import prompt_lengths
 from stress.deployment.draft import Draft
 from stress.deployment.flags import Flag, Question, ReadLaunch
-from stress.deployment.placement import add_environment, topology
+from stress.deployment.placement import add_environment, may_be_secret, topology
 from stress.deployment.reading import Deployment, asked
 from stress.deployment.scenario_values import ScenarioValue, assumed
 from stress.deployment.shell.values import known_part, unknown_names
 from stress.errors import BadInput
-from stress.machine.environment import is_secret
 
 _OWN, _HEAD = '"$EPSTRESS_ADDRESS"', '"$EPSTRESS_HEAD_ADDRESS"'
 _SGLANG_INIT_PORT = 20000
@@ -62,7 +61,7 @@ def _kept(draft: Draft, read: ReadLaunch) -> list[Flag]:
             why = "epstress starts each node's command"
         names = (*flag.guards, *unknown_names(*_values(read, flag)))
         # `--api-key` takes one, and `--speculative-token-map` does not.
-        if flag.values and is_secret(flag.name.rpartition("_")[2], " ".join(flag.values)):
+        if flag.values and may_be_secret(flag.name.rpartition("_")[2], " ".join(flag.values)):
             why = "it may be a secret"
         elif names and flag.name.endswith("port"):
             why = "its value is unknown, so the engine's default holds"

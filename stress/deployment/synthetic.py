@@ -7,11 +7,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from stress.backends.deepep.options import ChunkConfigs
+from stress.backends.deepep_ll.limits import HIDDEN_SIZES
 from stress.backends.registry import backend_spec
+from stress.backends.spec import BackendSpec
 from stress.deployment import batches, scenario_values
 from stress.deployment.draft import Draft
 from stress.deployment.placement import add_environment, topology
-from stress.deployment.reading import Deployment
+from stress.deployment.reading import Deployment, depends_on
 from stress.deployment.scenario_values import ScenarioValue, assumed, stated
 from stress.deployment.settings import JobSettings
 from stress.deployment.shell.values import is_known, known_part
@@ -39,6 +41,8 @@ def synthetic_draft(deployment: Deployment, model_config: str | None) -> Draft:
     values["name"] = ScenarioValue(deployment.name[:100] or "launch")
     values |= topology(deployment.read, draft, whole_job=False)
     ranks = values["topology.nodes"].value * values["topology.ranks_per_node"].value
+    if ranks == 1:
+        raise BadInput(_one_rank(deployment))
     values["backend"] = _backend(job)
     spec = backend_spec(values["backend"].value)
     if "allgather" in spec.routes:
@@ -51,6 +55,10 @@ def synthetic_draft(deployment: Deployment, model_config: str | None) -> Draft:
             job.number("redundant_experts"), job, "redundant_experts"
         )
     model = _validated(shape)
+    if job.text("engine") == "vllm" and (hidden := _padded(model.hidden, spec)) != model.hidden:
+        why = f"vLLM pads the model's {model.hidden} to this for DeepEP"
+        shape["hidden"] = ScenarioValue(hidden, why)
+        model = _validated(shape)
     if spare := -model.physical_experts % ranks * (not model.redundant_experts):
         shape["redundant_experts"] = assumed(spare, f"the fewest that divide among {ranks} ranks")
     if spec.uses_rdma and model.hidden % 128 == 0:
@@ -58,11 +66,33 @@ def synthetic_draft(deployment: Deployment, model_config: str | None) -> Draft:
     values |= {f"model.{key}": value for key, value in shape.items()}
     batches.add_workload(draft, job, spec, model, ranks)
     if job.text("engine") == "vllm" and not job.text("expert_parallel"):
-        draft.premises.append("--enable-expert-parallel, which the launch lacks")
+        why = "which it lacks: without that, vLLM sends no tokens to experts"
+        draft.premises.append(f"the launch is meant to have --enable-expert-parallel, {why}")
+    if job.text("engine") == "vllm" and spec.uses_rdma and ranks == job.number("tp"):
+        why = "though vLLM may not use it with a data-parallel size of 1"
+        draft.premises.append(f"tokens go through {spec.name}, {why}")
     if 1 < (job.number("ep") or 0) < ranks:
         draft.ignored.append(f"{job.settings['ep'].origin}: every rank here holds whole experts")
     _add_unused(draft, deployment)
     return draft
+
+
+def _one_rank(deployment: Deployment) -> str:
+    read = deployment.read
+    flag = "--data-parallel-size" if read.launch.engine == "vllm" else "--tp-size"
+    names = list(dict.fromkeys(read.open_ends))
+    more = f"\nMore flags may come from the part that {depends_on(names)}" if names else ""
+    return (
+        f"{read.launch.origin}: has one rank in its expert-parallel group, so nothing would be "
+        f"exchanged. Give --flags '{flag} N'{more}"
+    )
+
+
+def _padded(hidden: int, spec: BackendSpec) -> int:
+    """The low-latency kernels take a few sizes, and the others rows of whole 512 bytes."""
+    if spec.name == "deepep-ll":
+        return next((size for size in HIDDEN_SIZES if size >= hidden), hidden)
+    return hidden + -hidden % 256 if spec.uses_rdma else hidden
 
 
 def _backend(job: JobSettings) -> ScenarioValue[str]:
@@ -143,7 +173,7 @@ def _model(
             f"config.json, or with one of {', '.join(PRESETS)}"
         )
     if not given:
-        preset = assumed(preset.value, f"by the name at {job.settings['model'].origin}")
+        preset = assumed(preset.value, "going by the model's name; --model-config settles it")
     is_fp8 = preset.value in _FP8_PRESETS or "fp8" in name.lower()
     return {"preset": preset}, assumed(is_fp8, "going by the model's name")
 

@@ -49,12 +49,19 @@ class LaunchFinder:
         self.launches: list[Launch] = []
         self._context = context
         self._depth = 0
+        # The variables of each container that has a name, which `docker exec` inherits.
+        self._containers: dict[str, dict[str, Word]] = {}
 
     def read_script(self, script: Word, state: State, around: Surroundings) -> None:
         source = Source.at(script.origin)
         for number, line in enumerate(script.text.split("\n"), source.line):
             if line.startswith("#SBATCH"):
-                around = _with_slurm(around, Word(line, f"{source.file}:{number}"))
+                option = Word(line, f"{source.file}:{number}")
+                around = _with_slurm(around, option)
+                words = [option._replace(text=text.strip("\"'")) for text in line.split()]
+                exported = self._environment(Program(words, {}), [""] * len(words))
+                state.variables |= state_with(exported).variables
+                state.exported |= exported.keys()
         slurm = {
             "SLURM_GPUS_ON_NODE": around.gpus_per_node,
             "SLURM_GPUS_PER_NODE": around.gpus_per_node,
@@ -81,6 +88,10 @@ class LaunchFinder:
     def _read(self, program: Program, around: Surroundings) -> None:
         words, first = program.words, program.words[0]
         names = [known_part(word.text).rpartition("/")[2] for word in words]
+        edits = names[0] in ("sed", "yq") and any(name.startswith("-i") for name in names)
+        if edits and self._context.files.read(words[-1].text):
+            why = f"{names[0]} changes {names[-1]}, which init reads as it was before"
+            self._context.skipped[f"{first.origin}: {why}"] = None
         if names[0] in _MENTIONS:
             return
         if re.match(r"--?[a-z]", first.text) and self.launches:
@@ -93,6 +104,11 @@ class LaunchFinder:
             line = Word(" ".join(word.text for word in words), first.origin)
             step = _with_slurm(around, line)
             around = replace(step, nodes=around.nodes or step.nodes)
+        texts = [word.text for word in words]
+        if (image := _image_in(texts, names)) and (
+            named := re.search(r" --name[= ](\S+)", " ".join(texts[:image]))
+        ):
+            self._containers[named[1]] = self._environment(program, names[:image])
         if engine := _engine_in(names):
             self._add(program, around, names, *engine)
         elif not self._read_nested(program, around, names):
@@ -136,7 +152,7 @@ class LaunchFinder:
         """Follow the script or the manifest that this program is given, if there is one."""
         words, files = program.words, self._context.files
         if names[0] == "tee" and program.stdin and len(words) > 1:
-            files.write(words[-1].text, program.stdin)
+            files.write(words[-1].text, program.stdin, bool({"-a", "--append"} & set(names)))
             return True
         if names[0] in ("kubectl", "oc") and program.stdin:
             self.read_manifest(program.stdin, {})
@@ -174,6 +190,8 @@ class LaunchFinder:
         is_elsewhere = (_CONTAINERS | {"ssh"}) & set(before)
         inner = {} if is_elsewhere else dict(outer)
         words = program.words[: len(before)]
+        for word in words if is_elsewhere and "exec" in before else ():
+            inner |= self._containers.get(word.text, {})
         for previous, word in zip(["", *(word.text for word in words)], words, strict=False):
             texts = [word.text]
             option, _, value = word.text.partition("=")
@@ -183,7 +201,11 @@ class LaunchFinder:
                 if file is None:
                     self._context.skipped[f"{word.origin}: its --env-file is not here"] = None
             elif "--export" in (previous, option):
-                texts = (value if option == "--export" else word.text).split(",")
+                texts = (value if option == "--export" else word.text).strip("\"'").split(",")
+            elif "--env" in (previous, option) and {"apptainer", "singularity"} & set(before):
+                texts = re.split(r",(?=\w+=)", word.text)
+            elif previous in ("-u", "--unset") and "env" in before:
+                inner.pop(word.text, None)
             elif previous in ("-e", "--env") and "=" not in word.text:
                 inner[word.text] = outer.get(word.text, word._replace(text=unknown(word.text)))
             for found in filter(None, map(_ASSIGNMENT.fullmatch, texts)):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from tree_sitter import Node
 
 from stress.deployment.shell import expressions
+from stress.deployment.shell.filters import FILTERS, file_argument, filtered
 from stress.deployment.shell.interpreter import Context, Interpreter
 from stress.deployment.shell.syntax import Source, text_of
 from stress.deployment.shell.values import (
@@ -72,12 +73,17 @@ class Script(Interpreter):
 
     def command(self, node: Node, redirects: Sequence[Node]) -> Truth:
         parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
-        stdin, target = None, None
+        stdin, target, self.piped = self.piped, None, None
+        stages: list[Node] = []
         for redirect in _flattened([*node.children, *redirects]):
             places = redirect.children_by_field_name("destination")
             # The parser takes the arguments after a redirection for a part of it.
             parts += [*places[1:], *redirect.children_by_field_name("argument")]
             stdin = self._here_document(redirect) or stdin
+            # It takes the rest of a pipeline for a part of a here-document, too.
+            stages += (child for child in redirect.children if child.type == "pipeline")
+            if places and redirect.children[0].type == "<":
+                stdin = self.context.files.read(self.expander.text(places[0]))
             if places and redirect.children[0].type in (">", ">>"):
                 target = self.expander.text(places[0]), redirect.children[0].type == ">>"
         words, printed = self.expander.words(parts), self.output
@@ -91,10 +97,14 @@ class Script(Interpreter):
         truth = self._call(Program(words, {}, stdin, is_garbled)) if words else True
         self._restore(before)
         self.state.exported -= before.keys() - exported
-        if target:
+        if target or stages:
             content = Word(self.output[len(printed) :], (stdin or words[0]).origin if words else "")
-            self.context.files.write(target[0], content, append=target[1])
             self.output = printed
+            if target:
+                self.context.files.write(target[0], content, append=target[1])
+            else:
+                self.piped = content
+                truth, self.piped = self.run(stages[0]), None
         return truth
 
     def declaration(self, node: Node) -> Truth:
@@ -117,6 +127,9 @@ class Script(Interpreter):
 
     def _declared(self, word: Word, keyword: str) -> str:
         name, has_value, text = word.text.partition("=")
+        if keyword == "export" and not is_known(name):
+            why = "init cannot tell which variables this exports. Give them with --env"
+            self.context.skipped[f"{word.origin}: {why}"] = None
         if keyword == "local" and self._locals:
             self._locals[-1].setdefault(name, self.state.variables.get(name))
         if has_value:
@@ -140,10 +153,13 @@ class Script(Interpreter):
         texts = [word.text for word in arguments]
         if name in self.functions:
             return self._function(name, arguments)
-        if name in _PRINTERS or name in ("cat", "seq"):
-            printed = self._printed(name, texts, program.stdin)
-            self.spend(len(self.output + printed) // 256)
-            self.output += printed
+        if name == "printf" and texts[:1] == ["-v"] and len(texts) > 1:
+            self.assign(texts[1], Word(_formatted(texts[2:]), origin))
+        elif name in _PRINTERS or name == "seq":
+            self._print(self._printed(name, texts))
+        elif name in FILTERS and (kept := self._filtered(name, texts, program.stdin)) is not None:
+            self._print(kept)
+            return Maybe() if name.endswith("grep") else True
         elif name in ("exit", "return", "break", "continue"):
             self.state.leaving = name
             return texts in ([], ["0"])
@@ -173,10 +189,21 @@ class Script(Interpreter):
             return Maybe(is_meant_to_succeed=name not in _QUESTIONS)
         return True
 
-    def _printed(self, name: str, texts: list[str], stdin: Word | None) -> str:
-        if name == "cat":
-            found = self.context.files.read(texts[0]) if len(texts) == 1 else stdin
-            return found.text if found else unknown()
+    def _print(self, text: str) -> None:
+        self.spend(len(self.output + text) // 256)
+        self.output += text
+
+    def _filtered(self, name: str, texts: list[str], stdin: Word | None) -> str | None:
+        if (file := file_argument(name, texts)) is not None:
+            # `wc` prints the name of a file too.
+            stdin = None if name == "wc" else self.context.files.read(file)
+            texts = [text for text in texts if text != file]
+        if stdin is None or not (name == "cat" or is_known(stdin.text, *texts)):
+            return unknown() if name == "cat" else None
+        self.spend(len(stdin.text) // 16 * (name != "cat"))
+        return filtered(name, texts, stdin.text)
+
+    def _printed(self, name: str, texts: list[str]) -> str:
         if name not in ("echo", "printf") and not is_known(*texts):
             return unknown(*unknown_names(*texts))
         if name != "seq":
@@ -192,7 +219,14 @@ class Script(Interpreter):
         if name == "getopts" and not self.state.arguments:
             self.took_default("@")
             return False
+        if name == "getopts" and len(texts) == 2 and (found := self._option(*texts)) is not None:
+            return found
         items = [unknown()]
+        if name == "read" and stdin and texts[-3:-1] in (["-d", ""], ["-rd", ""]):
+            self.assign(texts[-1], stdin._replace(text=stdin.text.strip()))
+            return False
+        if name in ("mapfile", "readarray") and stdin and texts[:-1] == ["-t"]:
+            items = stdin.text.splitlines()
         if name == "read" and stdin and re.search(r"-r?a", " ".join(texts)):
             separator = self.state.variables.get("IFS", {}).get("0")
             items = stdin.text.split((separator.text.strip() if separator else "") or None)
@@ -201,6 +235,24 @@ class Script(Interpreter):
             for index, item in enumerate(items):
                 self.assign(variable, Word(item, origin), str(index))
         return Maybe()
+
+    def _option(self, letters: str, variable: str) -> bool | None:
+        """One round of `getopts`. None unless the option is known, and stands by itself."""
+        index = self.state.variables.get("OPTIND", {}).get("0", Word("1", "")).text
+        if not re.fullmatch(r"[1-9]\d{0,3}", index):
+            return None
+        rest = (self.state.arguments or [])[int(index) - 1 :]
+        if not rest or (is_known(rest[0].text) and not rest[0].text.startswith("-")):
+            return False
+        (text, origin), used = rest[0], 1
+        letter, value = text[1:2], text[2:]
+        if not letter.isalnum() or letter not in letters or (value and f"{letter}:" not in letters):
+            return None
+        if f"{letter}:" in letters and not value:
+            value, used = "".join(word.text for word in rest[1:2]), 2
+        for name, one in ((variable, letter), ("OPTARG", value), ("OPTIND", int(index) + used)):
+            self.assign(name, Word(str(one), origin))
+        return True
 
     def _function(self, name: str, arguments: list[Word]) -> Truth:
         outer = self.source, self.state.arguments
@@ -215,7 +267,8 @@ class Script(Interpreter):
 
     def _source(self, name: Word) -> None:
         if (script := self.context.files.read(name.text)) is None:
-            self.context.skipped[f"{name.origin}: the file that it sources is not here"] = None
+            why = "the file that it sources is not here. Put it beside the launch to have it read"
+            self.context.skipped[f"{name.origin}: {why}"] = None
             return
         self.run_text(script)
         self._end_return()

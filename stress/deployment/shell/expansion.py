@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from tree_sitter import Node
 
-from stress.deployment.shell.syntax import Source, text_between, text_of
+from stress.deployment.shell.syntax import Source, parse, text_between, text_of
 from stress.deployment.shell.values import OUTPUT, State, Word, is_known, unknown, unknown_names
 
 _MAX_RANGE = 1024
@@ -92,6 +92,12 @@ class Expander:
             yield from inner if inner or "@" in text_of(node) else [_Piece("")]
         elif node.type in ("simple_expansion", "expansion"):
             yield from self._parameter(node, quoted)
+        elif node.type == "command_substitution" and text_of(node).startswith("$(("):
+            # In a here-document, the parser takes arithmetic for a command in a subshell.
+            self._shell.spend(10 + len(text_of(node)) // 16)
+            again = parse(text_of(node)[1:], self._shell.source).children[0]
+            is_arithmetic = again.type == "compound_statement" and not again.has_error
+            yield _Piece(self._shell.number(again) if is_arithmetic else unknown())
         elif node.type == "command_substitution":
             yield _Piece(self._shell.output_of(node).rstrip("\n"), not quoted)
         elif node.type == "arithmetic_expansion":

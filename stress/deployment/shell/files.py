@@ -4,8 +4,11 @@ import os
 import re
 from pathlib import Path
 
+from stress.deployment.shell.syntax import Source
 from stress.deployment.shell.values import Word, known_part, without_marks
 from stress.errors import BadInput
+
+_VARIABLE = re.compile(r"""(?:export )?(\w+)=(?:(["'])(.*?)\2|(.*))""")
 
 
 def read_source(path: Path) -> str:
@@ -49,6 +52,18 @@ class Files:
                 except BadInput:
                     return None
         return None
+
+
+def variables_in(file: Word | None) -> dict[str, Word]:
+    """Those of a file such as `.env`, as Compose reads it."""
+    if file is None:
+        return {}
+    source, variables = Source.at(file.origin), {}
+    for number, line in enumerate(file.text.split("\n"), source.line):
+        if found := _VARIABLE.match(line.strip()):
+            text = found[3] if found[2] else re.split(r"\s#", found[4])[0].strip()
+            variables[found[1]] = Word(text, f"{source.file}:{number}")
+    return variables
 
 
 def _key(name: str) -> str:

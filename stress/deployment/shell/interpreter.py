@@ -61,6 +61,8 @@ class Interpreter:
         self.functions: dict[str, tuple[Node, Source]] = {}
         # What the commands have printed so far.
         self.output = ""
+        # What the stage before has printed, for the next simple command of a pipeline.
+        self.piped: Word | None = None
 
     def command(self, node: Node, redirects: Sequence[Node]) -> Truth:
         raise NotImplementedError
@@ -203,12 +205,15 @@ class Interpreter:
         return self.run(body)
 
     def _pipeline(self, node: Node, run_last: Callable[[Node], Truth]) -> Truth:
-        before = self.output
+        before, self.output = self.output, ""
         for part in node.named_children:
+            if self.output and is_known(self.output) and part.type == "command":
+                self.piped = Word(self.output, self.source.origin(node))
+            self.output = ""
             self.apart(
                 functools.partial(run_last if part.end_byte == node.end_byte else self.run, part)
             )
-        self.output = before + unknown()
+        self.output = before + self.output
         return Maybe()
 
     def _list(self, node: Node, run_last: Callable[[Node], Truth]) -> Truth:

@@ -39,6 +39,13 @@ SCRIPTS = [
     "cat > f.json <<'EOF'\n$N\nEOF\necho more >> f.json; show \"$(cat f.json)\"",
     r"""show a > /dev/stdout b; A=1 B=2; true && show $A 2>&1 $B; exit; show no""",
     r"""IFS=, read -ra H <<< "a,b,c"; show ${#H[@]} ${H[1]}; V=$(printf '%s-%d' a 1); show $V""",
+    'N=2; show "$(cat <<EOF\n$((64*2)) $(( (N + 1) * 8 )) a$((N*N))b\nEOF\n)"',
+    "read -r -d '' J <<'EOF' || true\n {\"a\": 1}\nEOF\nprintf -v S '%s=%d' a 2; show \"$J\" $S",
+    r"""set -- -n 2 -v -bx z; while getopts n:b:v o; do case $o in n) N=$OPTARG;; b) B=$OPTARG;;
+        v) V=1;; esac; done; shift $((OPTIND-1)); show $N $B $V "$@" """,
+    r"""printf '# c\nA="1"\n\nB=2\n' > e; export $(grep -v '^#' e | xargs); show $A $B
+        show $(cat e | grep -Ev '^(#|$)' | wc -l) $(wc -l < e) "$(head -n 1 e)" """,
+    r"""printf 'a\nb c\n' > h; mapfile -t H < h; show ${#H[@]} "${H[1]}" """,
 ]
 
 
