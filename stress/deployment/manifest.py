@@ -128,7 +128,7 @@ class _Reader:
         for item in self._items(entries.get("envFrom")):
             found |= self._config_map(item, "configMapRef")
         listed = entries.get("env_file")
-        for node in self._items(listed) or [listed]:
+        for node in (self._items(listed) or [listed]) if listed else ():
             if path := self._word(node) or self._word(self._at(node, "path")):
                 file = self._context.files.read(path.text)
                 self._spend(len(file.text) // 16 if file else 0)

@@ -177,8 +177,9 @@ def _grid_cells(path: Path, lines: list[tuple[int, str]]) -> list[_Cell]:
         above.append(rows.pop(0)[1])
     header = above[-1] if above else []
     names = set(map(tables.name_of, header))
-    if len(layers := [one for one in map(tables.name_of, header) if _ONE_LAYER.fullmatch(one)]) > 1:
-        return _tall_cells(path, layers, names)
+    for titles in ([*map(tables.name_of, cells)] for cells in above[: tables.HEAD_LINES]):
+        if len(layers := list(filter(_ONE_LAYER.fullmatch, titles))) > 1:
+            return _tall_cells(path, layers, set(titles))
     if names & set(_COLUMNS["expert"]) and len(header) == len(rows[0][1]):
         raise BadInput(f"{path}: has a column of experts, and none called load, count or tokens")
     labels = list(itertools.takewhile(_is_label, map(tables.name_of, header[:-1])))

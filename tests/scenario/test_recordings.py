@@ -227,6 +227,8 @@ def test_layers_stay_apart_however_they_are_labelled(tmp_path, text):
 def test_a_column_for_each_layer_is_not_read_as_experts(tmp_path):
     path = written(tmp_path, "layer_0,layer_1\n9,2\n1,8\n")
     assert read_loads(path) == [[9, 1], [2, 8]]
+    with pytest.raises(BadInput, match="f:2: expected a number"):
+        read_loads(written(tmp_path, "layer_0,layer_1\ntokens,tokens\n9,2\n1,8\n"))
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ def file_argument(name: str, texts: list[str]) -> str | None:
 
 def filtered(name: str, options: list[str], text: str) -> str | None:
     """What the filter prints for `text`, or None for any use that is not one of the plainest."""
+    if name == "cat":
+        return None if options else text
     lines = text.splitlines(keepends=True)
-    if name == "cat" and not options:
-        return text
     if name == "wc" and options == ["-l"]:
         return str(text.count("\n"))
     if name == "head" and (count := re.fullmatch(r"-(?:n ?)?(\d{1,6})", " ".join(options))):
