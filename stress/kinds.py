@@ -28,6 +28,8 @@ class FailureKind(Word):
     HARDWARE = "hardware"
     PROCESS_DIED = "process_died"
     WRONG_RESULT = "wrong_result"
+    # A server failed a request, and neither its processes nor its log show why.
+    REQUEST_FAILED = "request_failed"
     UNKNOWN = "unknown"
 
 

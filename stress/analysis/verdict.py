@@ -72,7 +72,8 @@ def judge(scenario: Scenario, happened: RunFacts) -> tuple[Verdict, str]:
     if happened.survival_problem:
         return Verdict.FAIL, happened.survival_problem
     if happened.server is not None and happened.server.unmet:
-        return Verdict.FAIL, f"after {_named(happened)}: expect.server.{happened.server.unmet[0]}"
+        when = "while it served" if failure is None else f"after {_named(happened)}"
+        return Verdict.FAIL, f"{when}: expect.server.{happened.server.unmet[0]}"
     for key, required, seen in _requirements(scenario, happened):
         if seen is not None and not (seen == required if key == "transport" else seen >= required):
             return Verdict.FAIL, f"require.{key} is {required}, and the run had {seen}"

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 Keys = dict[str, Any]
 
 TIMEOUTS = (FailureKind.STALL, FailureKind.EP_TIMEOUT, FailureKind.COLLECTIVE_TIMEOUT)
-BROKEN_CONNECTION = (FailureKind.NETWORK_ERROR, FailureKind.TRANSPORT_INIT, FailureKind.UNKNOWN)
+BROKEN_CONNECTION = (
+    *(FailureKind.NETWORK_ERROR, FailureKind.TRANSPORT_INIT),
+    *(FailureKind.REQUEST_FAILED, FailureKind.UNKNOWN),
+)
 # A library that has waited too long may also raise an error of its own, trap or abort.
 GIVING_UP = (*BROKEN_CONNECTION, FailureKind.LAUNCH_FAILURE, FailureKind.PROCESS_DIED)
 _SHORTEST_TIMEOUT_S = 0.5

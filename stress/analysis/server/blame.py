@@ -137,8 +137,12 @@ def _by_arrival(evidence: Evidence, server: ServerEvidence, markers: list[Engine
     stacks = diagnose_stacks(parse_stacks(server.stacks), known_stalled=True)
     said = [stacks.summary, *stacks.caveats] if server.stacks else []
     absent = marked.absent(markers) if markers else []
+    if absent:
+        phase = marked.awaited_phase(markers) or "call"
+        said.insert(0, f"{numbered('rank', absent)} did not come to the {phase} that others are in")
     if any(one.died_s is not None for one in server.processes):
-        return blame_nobody(absent, "the server gave up waiting before its ranks could be examined")
+        gave_up = "the server gave up waiting first: set deadlines.step below its own timeout"
+        return blame_nobody(absent, *said, gave_up)
     if not server.stood_still or any(one.stopped_s for one in server.processes):
         return blame_nobody((), "the ranks did not stand still, so where each was shows nothing")
     if stacks.reason is Reason.STOPPED:
@@ -146,8 +150,6 @@ def _by_arrival(evidence: Evidence, server: ServerEvidence, markers: list[Engine
         stacks = replace(stacks, culprits=[], awaited=[])
     named = [rank for rank in stacks.culprits if rank < len(server.ranks)]
     if absent:
-        phase = marked.awaited_phase(markers) or "call"
-        said.insert(0, f"{numbered('rank', absent)} did not come to the {phase} that others are in")
         # A rank on a GPU can be held outside any call by a kernel that waits for its peers.
         is_plain = len(absent) == 1 and not server.ranks[absent[0]].on_gpu
         named = absent if is_plain and not named else named if set(named) <= set(absent) else []

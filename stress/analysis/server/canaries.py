@@ -7,6 +7,7 @@ continue different texts, and the comparison ends.
 
 import itertools
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -14,8 +15,9 @@ from functools import cached_property
 
 # The tolerance is this many times the noise that was measured, and at least the floor, in nats.
 _NOISE_FACTOR, _FLOOR = 4.0, 0.005
-# One answer that is this many tolerances away is wrong, even if it never comes again.
-_FAR_FACTOR = 10.0
+# One answer is wrong by itself if it is this many tolerances away, and at least this many nats.
+# In BF16, many answers can be the same to the bit before one logit rounds the other way.
+_FAR_FACTOR, _FAR_FLOOR = 10.0, 0.5
 # At least this share of the answers to other prompts must be told apart from a prompt's own.
 _LEAST_POWER = 0.5
 
@@ -56,9 +58,12 @@ class Reference:
 
     def __init__(self, answers: Mapping[Canary, Sequence[Answer]]) -> None:
         self._answers = answers
-        pairs = (pair for own in answers.values() for pair in itertools.combinations(own, 2))
-        self.noise = max(one.distance(other) for one, other in pairs)
-        self.tolerance = max(_FLOOR, _NOISE_FACTOR * self.noise)
+        self._spreads = {
+            canary: max(one.distance(other) for one, other in itertools.combinations(own, 2))
+            for canary, own in answers.items()
+        }
+        self.noise = max(filter(math.isfinite, self._spreads.values()), default=0.0)
+        self.tolerance = _tolerance(self.noise)
 
     def distance(self, canary: Canary, answer: Answer) -> float:
         return min(answer.distance(known) for known in self._answers[canary])
@@ -67,7 +72,8 @@ class Reference:
         distance = self.distance(canary, answer)
         if distance <= self.tolerance:
             return Judgement.RIGHT
-        return Judgement.WRONG if distance > _FAR_FACTOR * self.tolerance else Judgement.OFF
+        is_far = distance > max(_FAR_FLOOR, _FAR_FACTOR * self.tolerance)
+        return Judgement.WRONG if is_far else Judgement.OFF
 
     @cached_property
     def can_tell(self) -> bool:
@@ -81,11 +87,32 @@ class Reference:
         ]
         return sum(told) >= _LEAST_POWER * len(told)
 
-    def disagreeing_rank(self) -> int | None:
-        """A DP rank most of whose answers were already unlike the first rank's."""
+    @cached_property
+    def noisy_rank(self) -> int | None:
+        """A DP rank most of whose answers waver by more than the other ranks' noise allows."""
+        by_rank: dict[int | None, list[float]] = {}
+        for (dp_rank, _), spread in self._spreads.items():
+            by_rank.setdefault(dp_rank, []).append(spread)
+        *others, noisiest = sorted(by_rank, key=lambda rank: statistics.median_low(by_rank[rank]))
+        allowed = _tolerance(max((max(by_rank[rank]) for rank in others), default=math.inf))
+        return noisiest if statistics.median_low(by_rank[noisiest]) > allowed else None
+
+    @cached_property
+    def flaw(self) -> str | None:
+        """What was wrong with the answers from the start."""
+        for dp_rank, prompt in self._answers:
+            if not math.isfinite(self._spreads[dp_rank, prompt]):
+                who = "the server" if dp_rank is None else f"DP rank {dp_rank}"
+                return f"{who} gave log-probabilities that are missing or no numbers"
         first_rank = next(iter(self._answers))[0]
         wrong: dict[int | None, list[bool]] = {}
         for (dp_rank, prompt), answers in self._answers.items():
             judgements = {self.judge((first_rank, prompt), answer) for answer in answers}
             wrong.setdefault(dp_rank, []).append(judgements == {Judgement.WRONG})
-        return next((rank for rank, own in wrong.items() if 2 * sum(own) > len(own)), None)
+        for dp_rank in (rank for rank, own in wrong.items() if 2 * sum(own) > len(own)):
+            return f"DP ranks {first_rank} and {dp_rank} gave different answers to the same prompts"
+        return None
+
+
+def _tolerance(noise: float) -> float:
+    return max(_FLOOR, _NOISE_FACTOR * noise)

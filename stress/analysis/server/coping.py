@@ -18,6 +18,12 @@ def health_wrong_s(checks: Sequence[HealthRow], start_s: float, end_s: float) ->
     )
 
 
+def health_down_s(checks: Sequence[HealthRow]) -> float:
+    """For how long /health did not answer 200."""
+    pairs = itertools.pairwise(checks)
+    return sum(then.time_s - check.time_s for check, then in pairs if check.status != 200)
+
+
 def unmet_bounds(expected: ExpectedCoping, coping: Coping, a_process_died: bool) -> Iterator[str]:
     if expected.health_wrong is not None and coping.health_wrong_s > expected.health_wrong:
         yield f"health_wrong is {expected.health_wrong:g} s, and was {coping.health_wrong_s:.1f} s"

@@ -152,8 +152,8 @@ def failure_lines(failure: RunFailure, consequences: list[str]) -> list[str]:
         f"{failure.kind}{place}, seen{seen_by} after {failure.detected_after_s:.2f} s",
         failure.message,
     ]
-    if consequences:
-        lines.append(f"then: {', '.join(consequences)}")
+    if others := [kind for kind in consequences if kind != failure.kind]:
+        lines.append(f"followed by {', '.join(others)}")
     return lines
 
 

@@ -42,8 +42,8 @@ class Canaries:
         if any(not len(a.tokens) == len(a.logprobs) > 0 for own in answers.values() for a in own):
             raise CannotStart("the server sends no log-probabilities, so no answer can be checked")
         self.reference = Reference(answers)
-        if (rank := self.reference.disagreeing_rank()) is not None:
-            self._observe(f"before the load, DP rank {rank} answered unlike DP rank 0")
+        if self.reference.flaw is not None:
+            self._observe(f"before the load, {self.reference.flaw}")
 
     def ride_along(self, every_s: float, dp_ranks: Sequence[int] | None) -> None:
         """One at a time, and only where and when there is load, so that idle ranks stay idle."""
@@ -79,8 +79,8 @@ class Canaries:
             checked=self._judged.total(),
             wrong=self._judged[Judgement.WRONG],
             unclear=self._judged[Judgement.OFF],
-            noise=min(self.reference.noise, 1e9),
-            tolerance=min(self.reference.tolerance, 1e9),
+            noise=self.reference.noise,
+            tolerance=self.reference.tolerance,
         )
 
     def _all(self) -> list[Canary]:

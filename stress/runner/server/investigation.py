@@ -48,6 +48,8 @@ class ServerInvestigation:
         seen = self._record.observations[0]
         # When the server last served rightly.
         self._since_s = self._record.now_s() - self._record.detection_s(seen)
+        if seen.source != "check" and self._book.unserved_since_s is not None:
+            self._since_s = min(self._since_s, self._book.unserved_since_s)
         self._audit: list[tuple[AuditedCall, ...]] = []
         self._stacks = ""
         self._was_told_to_stop = False
@@ -167,7 +169,7 @@ class ServerInvestigation:
             source="log",
             time_s=min(until_s, self._record.now_s()),
         )
-        self._record.observe(row, self._record.detection_s(self._record.observations[0]))
+        self._record.observe(row, (self._record.observations[0].time_s or 0.0) - self._since_s)
 
     def _audit_again(self, canaries: Canaries | None) -> None:
         if canaries is not None and self._known.audits:
@@ -192,7 +194,9 @@ class ServerInvestigation:
     def _recover(self, canaries: Canaries | None) -> float | None:
         nodes, bounds, began_s = self._nodes, self._scenario.expect.server, self._record.now_s()
         end_s = began_s + max(self._scenario.deadlines.step, (bounds and bounds.recovery) or 0.0)
-        while canaries is not None and canaries.reference and self._record.now_s() < end_s:
+        if canaries is None or canaries.reference is None or canaries.reference.flaw:
+            return None
+        while self._record.now_s() < end_s:
             if nodes is not None and (nodes.exit_codes[0] is not None or nodes.fleet.lost):
                 break
             if canaries.are_all_right(end_s - self._record.now_s()):

@@ -72,6 +72,9 @@ class RequestBook:
         self.problem = "it does not answer"
         # For how long requests have been open and none has had a token.
         self.waited_s = self.longest_wait_s = 0.0
+        self.unserved_since_s: float | None = None
+        # The longest that one request went without a token.
+        self.longest_gap_s = 0.0
         self.health: list[HealthRow] = []
         # Of the load, and of every request.
         self.endings = Counter[Ending]()
@@ -160,6 +163,7 @@ class RequestBook:
             raise CannotStart(f"{update.problem}: export the server's key as {API_KEY_VARIABLE}")
         self.identity = self.identity or update.identity
         self.problem, self.waited_s = update.problem or self.problem, update.waited_s
+        self.unserved_since_s = update.unserved_since_s
         self.longest_wait_s = max(self.longest_wait_s, self.waited_s)
         checks = [HealthRow(**vars(check)) for check in update.health]
         self.health += checks
@@ -184,6 +188,7 @@ class RequestBook:
             self.endings[ending] += 1
         if request.role is Role.LOAD and row.sent_s is not None:
             self._lag_s.append(row.sent_s - row.due_s)
+            self.longest_gap_s = max(self.longest_gap_s, row.ttft_s or 0, row.max_gap_s or 0)
         if request.role is Role.LOAD and is_complete and row.ttft_s is not None:
             self._first_token_s.append(row.ttft_s)
             self._token_gap_s.extend(filter(None, [row.mean_gap_s]))
@@ -225,7 +230,7 @@ def _row(request: Request, reply: Reply, distance: float | None) -> RequestRow:
 def _failure(reply: Reply) -> FailureRow:
     is_cut = reply.ending is Ending.DISCONNECTED
     return FailureRow(
-        kind=FailureKind.NETWORK_ERROR if is_cut else FailureKind.UNKNOWN,
+        kind=FailureKind.NETWORK_ERROR if is_cut else FailureKind.REQUEST_FAILED,
         phase=Phase.UNKNOWN,
         message=f"request {reply.id} ended as {reply.ending}: {reply.message}",
         source="request",

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from stress.analysis.injection import is_injected
-from stress.analysis.server.coping import unmet_bounds
+from stress.analysis.server.coping import health_down_s, unmet_bounds
 from stress.analysis.server.markers import are_level
 from stress.analysis.verdict import RunFacts, ServerFacts, Transport
 from stress.analysis.wording import counted
@@ -22,7 +22,7 @@ from stress.runner.server.load import Load
 from stress.runner.server.nodes import ServerNodes
 from stress.runner.server.requests import RequestBook
 from stress.runner.server.startup import KnownServer, Startup, start_server
-from stress.runner.server.summary import add_requests, doubts, load_warnings
+from stress.runner.server.summary import add_requests, clean_run_warnings, doubts, load_warnings
 from stress.runner.server.watch import Failed, Watch
 from stress.scenario.server import Server
 
@@ -172,6 +172,8 @@ class ServerRun(Run):
         warnings = self._about.warnings
         if self._watch is not None:
             warnings += load_warnings(self._scenario, self._watch.book)
+            if self._outcome is Outcome.CLEAN and not self._record.observations:
+                warnings += clean_run_warnings(self._scenario, self._watch.book)
         if self._known and self._known.audits and not self._known.markers_are_level:
             warnings.append("the ranks do not count their calls alike, so markers were not used")
         if self._faults is not None:
@@ -258,6 +260,10 @@ class ServerRun(Run):
             unmet += unmet_bounds(
                 bounds, found.coping, found.first.kind == FailureKind.PROCESS_DIED
             )
+        elif bounds and bounds.health_wrong is not None and not (found or self._record.fired):
+            down_s = health_down_s(self._watch.book.health) if self._watch.book.is_closed else 0.0
+            if down_s > bounds.health_wrong:
+                unmet.append(f"health_wrong is {bounds.health_wrong:g} s, and was {down_s:.1f} s")
         in_doubt = doubts(self._scenario, self._watch.book, self._canaries)
         return ServerFacts(result, tuple(in_doubt), tuple(unmet))
 

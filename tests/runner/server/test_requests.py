@@ -54,6 +54,7 @@ def test_every_request_has_its_row_and_idle_ranks_stay_idle(load, stand_in):
     [
         ("error_event", "error_event", True),
         ("short", "truncated", True),
+        ("own_count", "truncated", True),
         ("garbage", "malformed", True),
         ("endless", "malformed", True),
         ("error", "error", False),
@@ -95,9 +96,31 @@ def test_a_wrong_answer_after_an_expected_stall_is_no_pass(load, stand_in):
     assert (result["verdict"], result["wrong_data"]["kind"]) == ("fail", "wrong_result")
 
 
-def test_a_rank_that_is_wrong_from_the_start_is_not_its_own_reference(load, stand_in):
-    stand_in.shift = lambda rank: -0.5 * (rank == "1")
-    assert load()["failure"]["message"].startswith("before the load, DP rank 1 answered unlike")
+@pytest.mark.parametrize(("shift", "said"), [(-1, "ranks 0 and 1"), (float("nan"), "no numbers")])
+def test_a_rank_that_is_wrong_from_the_start_is_not_its_own_reference(load, stand_in, shift, said):
+    stand_in.shift = lambda rank: shift if rank == "1" else 0.0
+    result = load()
+    assert said in result["failure"]["message"] and result["server"]["coping"]["recovery_s"] is None
+
+
+def test_one_noisy_rank_does_not_widen_the_tolerance_unnoticed(load, stand_in):
+    drawn = random.Random(1)
+    stand_in.shift = lambda rank: 0.15 * (rank == "1" and drawn.random() < 0.3)
+    result = load()
+    assert result["verdict"] == "inconclusive" and "DP rank 1's answers waver" in result["reason"]
+
+
+def test_an_outage_counts_from_the_last_token_and_not_from_the_error(load, stand_in):
+    stand_in.behaviour = "late_error"
+    workload = {"requests": {"rate": 0, "burst": {"size": 2}}}
+    result = load(workload=workload, server={"canary_every": "1h"})
+    assert result["server"]["coping"]["watched_s"] > 1
+
+
+def test_health_that_is_down_while_requests_succeed_is_wrong_too(load, stand_in):
+    stand_in.health = lambda: 503 if stand_in.seen else 200
+    result = load(workload={"duration": "1.5s"}, expect={"server": {"health_wrong": 0}})
+    assert result["verdict"] == "fail" and "while it served" in result["reason"]
 
 
 def test_one_answer_that_is_a_little_off_is_inconclusive(load, stand_in):

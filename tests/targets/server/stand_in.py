@@ -28,6 +28,7 @@ class StandIn:
         # What it does to a request that is no canary, and to each canary's log-probabilities.
         self.behaviour = "complete"
         self.shift = lambda dp_rank: 0.0
+        self.health = lambda: 200
         self.key = None
         self.seen = []
         self._step = asyncio.Lock()
@@ -40,7 +41,7 @@ class StandIn:
         return app
 
     async def _health(self, request):
-        return web.Response()
+        return web.Response(status=self.health())
 
     async def _models(self, request):
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
@@ -89,7 +90,11 @@ class StandIn:
             }
             reason = "length" if index == wanted - 1 else None
             await send({"choices": [choice | {"finish_reason": reason}]})
-        if behaviour == "error_event":
+        if behaviour == "own_count":
+            await send({"choices": [{"token_ids": [], "finish_reason": "length"}]})
+            count = wanted
+        elif behaviour in ("error_event", "late_error"):
+            await asyncio.sleep(2 * (behaviour == "late_error"))
             await send({"error": {"message": "engine dead"}})
         elif behaviour == "garbage":
             await response.write(b"data: <html>\n\n")

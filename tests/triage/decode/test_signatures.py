@@ -174,7 +174,7 @@ CASES = [(kind, text) for kind, texts in MESSAGES.items() for text in texts]
 
 
 def test_every_kind_has_a_message():
-    assert set(MESSAGES) == set(FailureKind)
+    assert set(MESSAGES) == set(FailureKind) - {FailureKind.REQUEST_FAILED}
 
 
 @pytest.mark.parametrize(("kind", "text"), CASES)

@@ -79,12 +79,13 @@ def completion(
         "temperature": 0,
         "ignore_eos": True,
         "stream": True,
+        "return_token_ids": True,
         "stream_options": {"include_usage": True},
         # A prompt that was sent before must be computed again, and not taken from a cache.
         "cache_salt": secrets.token_hex(8),
     }
     if canary:
-        body |= {"logprobs": 0, "return_token_ids": True}
+        body["logprobs"] = 0
     headers = {}
     if dp_rank is not None and engine == "vllm":
         headers["X-data-parallel-rank"] = str(dp_rank)

@@ -38,7 +38,7 @@ _HEALTH_EVERY_S, _HEALTH_TIMEOUT_S = 0.5, 5.0
 _READY_EVERY_S = 0.25
 _ASKING_ERRORS = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 # One event may hold the ids of a whole prompt.
-_MAX_LINE_BYTES = 2**22
+_MAX_LINE_BYTES = 2**25
 
 
 class LoadGenerator:
@@ -50,6 +50,7 @@ class LoadGenerator:
         self._open: dict[int, asyncio.Task[None]] = {}
         self._abandoned_as = Ending.STOPPED
         self._waited_s = 0.0
+        self._unserved_since_s: float | None = None
         tracing = aiohttp.TraceConfig()
         tracing.on_request_chunk_sent.append(self._note_sent)
         self._session = aiohttp.ClientSession(
@@ -88,6 +89,7 @@ class LoadGenerator:
         task.add_done_callback(lambda task: self._note_end(task, reply))
         self._open[order.id] = task
         self._update.sent.append(order.id)
+        self._unserved_since_s = self._unserved_since_s or self._now_s()
 
     async def _note_sent(self, session: Any, context: SimpleNamespace, chunk: Any) -> None:
         if context.trace_request_ctx:
@@ -95,6 +97,7 @@ class LoadGenerator:
 
     def _note_token(self, reply: Reply) -> None:
         now_s, self._waited_s = self._now_s(), 0.0
+        self._unserved_since_s = now_s
         if reply.last_token_s is None:
             reply.first_token_s = now_s
             self._update.answering.append(reply.id)
@@ -112,12 +115,14 @@ class LoadGenerator:
         self._update.replies.append(reply)
         if not self._open:
             self._waited_s = 0.0
+            self._unserved_since_s = self._unserved_since_s if reply.ending.is_failure else None
 
     async def _report(self) -> None:
         while True:
             before_s, was_waiting = self._now_s(), bool(self._open)
             await asyncio.sleep(_UPDATE_S)
             self._update.waited_s = self._waited_s
+            self._update.unserved_since_s = self._unserved_since_s
             if was_waiting and self._open:
                 self._waited_s += min(self._now_s() - before_s, _LONGEST_TICK_S)
             update, self._update = self._update, Update()

@@ -75,6 +75,8 @@ class Update:
     answering: list[int] = field(default_factory=list)
     # For how long requests have been open and none has had a token.
     waited_s: float = 0.0
+    # When that wait began. Unlike it, this holds on after its requests have failed.
+    unserved_since_s: float | None = None
     identity: Identity | None = None
     # Until then, why it is not ready, and the HTTP status of that.
     problem: str | None = None

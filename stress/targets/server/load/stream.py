@@ -33,10 +33,11 @@ async def stream(
             trace_request_ctx={"reply": reply},
         ) as response:
             reply.status = response.status
-            if response.status == 200:
+            if response.status == 200 and response.content_type == "text/event-stream":
                 reply.ending = await _read_events(response, order, reply, on_token)
             else:
-                reply.ending = Ending.ERROR if response.status >= 500 else Ending.REJECTED
+                refusal = Ending.ERROR if response.status >= 500 else Ending.REJECTED
+                reply.ending = Ending.MALFORMED if response.status == 200 else refusal
                 said = await response.content.read(_MAX_MESSAGE)
                 reply.message = f"HTTP {response.status}: {said.decode(errors='replace')}"
     except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
@@ -48,7 +49,7 @@ async def stream(
 async def _read_events(
     response: aiohttp.ClientResponse, order: Order, reply: Reply, on_token: Callable[[Reply], None]
 ) -> Ending:
-    finish_reason = None
+    finish_reason, has_ids = None, False
     if order.cancel_after == 0:
         return Ending.CANCELLED
     async for line in response.content:
@@ -61,14 +62,17 @@ async def _read_events(
                 return Ending.ERROR_EVENT
             for choice in event.get("choices") or ():
                 finish_reason = choice.get("finish_reason") or finish_reason
-                # An event holds one token or more. The server's own count comes last.
-                reply.tokens += 1
+                ids = choice.get("token_ids")
+                has_ids |= ids is not None
+                reply.tokens += len(ids or ()) if has_ids else 1
                 if order.keeps_answer:
                     _keep_answer(choice, reply)
-                on_token(reply)
-            if usage := event.get("usage"):
-                reply.tokens = int(usage["completion_tokens"])
-        except (ValueError, TypeError, KeyError, AttributeError):
+                if ids or not has_ids:
+                    on_token(reply)
+            # An older engine sends no ids, and an event may hold several tokens.
+            if (usage := event.get("usage")) and not has_ids:
+                reply.tokens = max(0, min(int(usage["completion_tokens"]), order.output_tokens + 2))
+        except (ValueError, OverflowError, TypeError, KeyError, AttributeError):
             reply.message = f"not a completion: {data[:_MAX_MESSAGE].decode(errors='replace')}"
             return Ending.MALFORMED
         if order.cancel_after is not None and reply.tokens >= order.cancel_after:
