@@ -28,6 +28,8 @@ class Cluster:
         self._connected = self._borrowed
         self._fleet: Fleet | None = None
         self._shape: object = None
+        # By url, what earlier runs have learnt of servers that were already running.
+        self.found_servers: dict[str, object] = {}
         needs_no_port = self.embedded or self._borrowed or self.address == "auto"
         self._endpoint = None if needs_no_port else _endpoint(self.address or "")
 

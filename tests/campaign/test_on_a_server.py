@@ -1,5 +1,7 @@
 """Every campaign's arithmetic and pages with a `server`. A stand-in gives the answers."""
 
+from functools import partial
+
 import pytest
 import yaml
 
@@ -49,6 +51,14 @@ def test_a_soak_finds_a_silent_failure(session):
         result = soak(SoakPlan(loaded=campaign(server={"url": url}), trials=1), session)
     assert result.verdict == "fail" and "ended as truncated" in result.findings[0].message
     assert "Latency and /health over time" in render(open_result(result.path))
+
+
+def test_trials_on_a_url_share_one_reference(session, tmp_path):
+    with serving(stand_in := StandIn()) as url:
+        run = partial(run_server, session.cluster, tmp_path, keep=True, server={"url": url})
+        run().assert_clean()
+        stand_in.shift = lambda rank: -1.0
+        assert run(deadlines={"step": "2s"})["failure"]["kind"] == "wrong_result"
 
 
 def test_shrink_takes_away_the_load_that_does_not_matter(session, tmp_path):

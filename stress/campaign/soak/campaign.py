@@ -226,6 +226,8 @@ class _Soak:
                 if said not in record.warnings and not said.startswith("faults[")
             ),
         )
+        if result.server is not None and entry.started:
+            record.server_ranks = result.ranks
         warned, self._warnings = len(self._tally.warnings), []
         record.count(entry)
         said = "; ".join(dict.fromkeys(one.signature for one in problems)) or entry.reason

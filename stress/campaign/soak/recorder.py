@@ -45,6 +45,8 @@ class SoakRecorder:
         self.labels, self._spent_s = options.labels, 0.0
         self._started_at = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
         self.baseline: BaselineResult | None = None
+        # A server's number of ranks, once a trial has found it.
+        self.server_ranks: int | None = None
         self.ledger, self.tally = Ledger(self._writer), Tally(self._space)
         self._unstored = UnstoredFindings(self._writer, self.ledger.driver)
         self._is_kept = True
@@ -153,7 +155,7 @@ class SoakRecorder:
             cut_short=cut_short,
             backends=sorted(tally.backends),
             nodes=scenario.topology.nodes,
-            ranks=scenario.topology.ranks,
+            ranks=self.server_ranks or scenario.topology.ranks,
             **dict(tally.ran or nothing),
             versions=dict(tally.versions),
             host_trials=dict(tally.host_trials),

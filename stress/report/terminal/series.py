@@ -66,9 +66,16 @@ def finding_in_words(finding: SeriesFinding) -> str:
 
 
 def ran_in_words(ran: WhatRan, runs: int) -> str:
+    return f"{counted(runs, 'run')} of {ran.backend}{where_in_words(ran)}"
+
+
+def where_in_words(ran: WhatRan, shape: str = "") -> str:
+    """A server that was given by its url ran on no host that epstress knows."""
+    if not ran.hosts:
+        return ""
+    over = "" if ran.transport == "unknown" else f" over {ran.transport}"
     gpus = counted(ran.gpus, "shared GPU" if ran.shared_gpus else "GPU")
-    where = f"{counted(ran.hosts, 'host')} and {gpus}"
-    return f"{counted(runs, 'run')} of {ran.backend} over {ran.transport}, on {where}"
+    return f"{over}, {shape}on {counted(ran.hosts, 'host')} and {gpus}"
 
 
 def number(value: float) -> str:

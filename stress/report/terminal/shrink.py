@@ -37,7 +37,9 @@ def before_and_after(change: SettingChange) -> tuple[str, str]:
 
 
 def _kinds(faults: list[dict[str, Any]]) -> str:
-    return _value(", ".join(f"{one['kind']} at step {one['step']}" for one in faults) or None)
+    times = (one.get("at", f"step {one['step']}") for one in faults)
+    said = (f"{one['kind']} at {time}" for one, time in zip(faults, times, strict=True))
+    return _value(", ".join(said) or None)
 
 
 def _value(value: Any) -> str:

@@ -14,7 +14,7 @@ from stress.history.results.soak import (
     SoakFinding,
     SoakResult,
 )
-from stress.report.terminal.series import View
+from stress.report.terminal.series import View, where_in_words
 
 _MAX_MESSAGE_CHARACTERS = 400
 # Fewer trials share values by chance.
@@ -73,14 +73,12 @@ def _sections(result: SoakResult) -> Iterator[tuple[str, str, list[str]]]:
 
 
 def _ran(result: SoakResult) -> list[str]:
-    gpus = counted(result.gpus, "shared GPU" if result.shared_gpus else "GPU")
     shape = shape_of(result.nodes, result.ranks)
     counts = ", ".join(f"{count:,} {word}" for word, count in result.counts.items() if count)
     dispatches = f" and {result.dispatches:,} dispatches" * bool(result.dispatches)
     resumed = f", resumed {counted(result.resumes, 'time')}" * bool(result.resumes)
     return [
-        f"{', '.join(result.backends)} over {result.transport}, {shape}, "
-        f"on {counted(result.hosts, 'host')} and {gpus}",
+        ", ".join(result.backends) + where_in_words(result, f"{shape}, "),
         f"{counted(result.trials, 'trial')} ({counts}){dispatches} "
         f"in {result.duration_s:,.0f} s{resumed}",
     ]

@@ -21,7 +21,7 @@ from stress.runner.server.layout import Layout
 from stress.runner.server.load import Load
 from stress.runner.server.nodes import ServerNodes
 from stress.runner.server.requests import RequestBook
-from stress.runner.server.startup import KnownServer, Startup, start_server
+from stress.runner.server.startup import KnownServer, Startup, find_server, start_server
 from stress.runner.server.summary import add_requests, clean_run_warnings, doubts, load_warnings
 from stress.runner.server.watch import Failed, Watch
 from stress.scenario.server import Server
@@ -71,7 +71,7 @@ class ServerRun(Run):
             self._nodes = ServerNodes(fleet, record, self._tick)
         else:
             self._activity = "waiting for the server"
-            self._known = known = KnownServer(server.url, server.url)
+            self._known = known = find_server(server, self._cluster, self._options.keeps_server)
         self._is_reused = known.reference is not None
         startup = Startup(scenario, record, self._nodes)
         known.url = known.url or startup.find_url(server)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from stress.analysis.server.canaries import Reference
 from stress.analysis.server_evidence import AuditedCall
 from stress.errors import CannotStart
+from stress.launch.cluster import Cluster
 from stress.runner.recorder import Recorder
 from stress.runner.server.layout import Layout
 from stress.runner.server.nodes import ServerNodes, ended_with
@@ -27,7 +28,7 @@ _ASK_EVERY_S, _CALL_S = 0.5, 10.0
 class KnownServer:
     """What a run has learnt of a server, which the next run need not find out again."""
 
-    # What started it.
+    # The keys that must stay the same for it to be the same server.
     settings: object
     url: str | None = None
     layout: Layout | None = None
@@ -65,6 +66,17 @@ def start_server(
     ]
     fleet.begin(scenario, jobs, origin_ns, check)
     return kept
+
+
+def find_server(server: Server, cluster: Cluster, remember: bool) -> KnownServer:
+    """A campaign keeps its first reference, or a lasting fault would become the next one."""
+    assert server.url is not None
+    known = cluster.found_servers.get(server.url)
+    if not (isinstance(known, KnownServer) and known.settings == server.dp_size):
+        known = KnownServer(server.dp_size, server.url)
+    if remember:
+        cluster.found_servers[server.url] = known
+    return known
 
 
 class Startup:

@@ -51,7 +51,8 @@ class ServerCommand:
         mask = signal.pthread_sigmask(signal.SIG_SETMASK, [])
         try:
             self._shell = subprocess.Popen(
-                ["bash", "-c", job.command],
+                # The outer shell keeps the variable, even if the command clears its environment.
+                ["bash", "-c", 'bash -c "$0"; exit $?', job.command],
                 env={**env, SERVER_VARIABLE: str(folder)},
                 cwd=launch.folder,
                 stdin=subprocess.DEVNULL,

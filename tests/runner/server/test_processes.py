@@ -84,7 +84,7 @@ def test_a_rank_that_is_ended_after_a_helper_has_died_is_not_blamed(cluster, tmp
 
 def test_shared_memory_that_was_there_before_is_left_alone(cluster, tmp_path, start, shared_file):
     shared_file.touch()
-    result = run_server(cluster, tmp_path, server={"command": start})
+    result = run_server(cluster, tmp_path, server={"command": f"exec env -i {start}"})
     result.assert_clean()
     assert shared_file.exists() and all(map(is_gone, pids_of(result)))
 
