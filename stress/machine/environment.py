@@ -10,14 +10,14 @@ from pathlib import Path
 # A word of a name. `TOKENS`, as in `MAX_DISPATCH_TOKENS_PER_RANK`, is not one.
 _SECRET_WORD = re.compile(
     r"\w*(TOKEN|SECRETS?|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|APIKEY|ACCESSKEY|PRIVATEKEY)\d*"
-    r"|(KEYS?|PASS|PWD|PAT|AUTH|AUTHORIZATION|BEARER|CREDS|COOKIES?|DSN|JWT|SAS|WEBHOOK)\d*"
+    r"|(KEYS?|PASS|PWD?|PAT|AUTH|AUTHORIZATION|BEARER|CREDS|COOKIES?|DSN|JWT|SAS|WEBHOOK)\d*"
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])")
 _SECRET_VALUE = re.compile(
     r"://[^/\s@]+@"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY"
     r"|\bbearer\s"
-    r"|(token|secret|passw(or)?d|signature|\bsig|[_-]key|apikey|accountkey)\\?[\"']?\s*[=:]"
+    r"|(token|secret|passw(or)?d|signature|\bsig|[_?&-]key|apikey|accountkey)\\?[\"']?\s*[=:]"
     r"|\b(hf_|gh[pousr]_|github_pat_|sk-|xox[bap]-)[\w-]{20}",
     re.IGNORECASE,
 )

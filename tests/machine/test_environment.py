@@ -15,6 +15,7 @@ from stress.machine.environment import effective_environment, is_secret
             "PGPASSWORD=x",
             "apiKey=x",
         ),
+        *("REDIS_PW=x", "HOOK=https://host/send?key=x"),
         *("RAY_AUTH_TOKEN=x", "MYSQL_PWD=x", "PIP_INDEX_URL=https://me:pw@index/simple"),
         'RAY_JOB_CONFIG_JSON_ENV_VAR={"env_vars": {"HF_TOKEN": "x"}}',
         "EXTRA=-----BEGIN RSA PRIVATE KEY-----",
