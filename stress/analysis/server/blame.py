@@ -173,5 +173,5 @@ def _by_audit(evidence: Evidence, server: ServerEvidence) -> Blame:
     if len(changed) == 1:
         return blame_ranks(evidence, changed, *reasons, "no other rank's experts had changed")
     if changed or any(rank.audits for rank in server.ranks):
-        return blame_nobody(changed, *reasons, "no one rank's experts were seen to have changed")
+        return blame_nobody(changed, *reasons, "a second look at the experts singled out no rank")
     return blame_nobody((), "every rank has a part in each answer, and only the plugin sees which")

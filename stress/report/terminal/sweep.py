@@ -19,7 +19,8 @@ def print_sweep(result: SweepResult, console: Console) -> None:
 
 
 def times_shown(arms: list[ArmResult]) -> tuple[str, str]:
-    has_server = any("first_token_us" in arm.speed for arm in arms)
+    """A server's runs count no dispatches."""
+    has_server = not any(arm.dispatches for arm in arms)
     return ("first_token_us", "token_gap_us") if has_server else ("dispatch_us", "combine_us")
 
 

@@ -29,10 +29,11 @@ AUDITED_CALLS, FEWEST_AUDITED_ROWS, MOST_AUDITED_ROWS = 8, 16, 64
 _LOOK_S = 0.01
 
 _MOE = "vllm.model_executor.layers.fused_moe.modular_kernel"
-# vLLM has two model runners, each with its own vote on the step's batch sizes.
+# vLLM has two model runners, each with its own vote on the step's batch sizes. A vote is
+# [fields, DP ranks], and the number here is the field that has each rank's tokens.
 _VOTES = (
-    ("vllm.v1.worker.dp_utils", "_run_ar"),
-    ("vllm.v1.worker.gpu.dp_utils", "sync_cudagraph_and_dp_padding"),
+    ("vllm.v1.worker.dp_utils", "_run_ar", 1),
+    ("vllm.v1.worker.gpu.dp_utils", "sync_cudagraph_and_dp_padding", 0),
 )
 
 
@@ -107,9 +108,9 @@ def _install() -> None:
         (worker, "execute_dummy_batch", _dummy_batch),
     ]
     votes = []
-    for module, name in _VOTES:
+    for module, name, field in _VOTES:
         with contextlib.suppress(ImportError):
-            votes.append((importlib.import_module(module), name, _sync))
+            votes.append((importlib.import_module(module), name, functools.partial(_sync, field)))
     if not votes:
         raise AttributeError("it has no DP sync that the plugin knows")
     for owner, name, hook in hooks + votes:
@@ -189,16 +190,15 @@ def _dummy_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         _dummy_is_corrupt.clear()
 
 
-def _sync(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _sync(field: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     todo = _fire("sync")
     marker = contextlib.nullcontext() if todo == "skip" else _marked(Slot.SYNC)
-    with marker, _vote_changed(todo) if todo else contextlib.nullcontext():
+    with marker, _vote_changed(todo, field) if todo else contextlib.nullcontext():
         return original(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def _vote_changed(todo: str) -> Iterator[None]:
-    """The votes are [fields, DP ranks], and the first field is the number of tokens."""
+def _vote_changed(todo: str, field: int) -> Iterator[None]:
     distributed: Any = importlib.import_module("torch.distributed")
     all_reduce = distributed.all_reduce
 
@@ -207,7 +207,7 @@ def _vote_changed(todo: str) -> Iterator[None]:
         if todo == "skip":
             votes[:] = votes[:, own, None].clone()
         else:
-            votes[0, own] += 1
+            votes[field, own] += 1
             all_reduce(votes, group=group)
 
     distributed.all_reduce = vote
