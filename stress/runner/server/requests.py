@@ -161,6 +161,9 @@ class RequestBook:
     def _take(self, update: Update) -> None:
         if update.problem_status in (401, 403):
             raise CannotStart(f"{update.problem}: export the server's key as {API_KEY_VARIABLE}")
+        owner = update.identity.owner if update.identity else None
+        if owner in ("vllm", "sglang") and owner != self._engine:
+            raise CannotStart(f"server.engine is {self._engine}, and the server is {owner}")
         self.identity = self.identity or update.identity
         self.problem, self.waited_s = update.problem or self.problem, update.waited_s
         self.unserved_since_s = update.unserved_since_s

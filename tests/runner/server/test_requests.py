@@ -147,6 +147,14 @@ def test_a_refused_long_context_is_no_pass(load):
     assert [row["dp_rank"] for row in result.rows("requests", role="long_context")] == [1]
 
 
+@pytest.mark.parametrize(
+    ("server", "said"), [({"dp_size": 8}, "no such DP rank"), ({"engine": "sglang"}, "is vllm")]
+)
+def test_a_scenario_that_does_not_fit_the_server_is_inconclusive(load, server, said):
+    result = load(server=server)
+    assert result["verdict"] == "inconclusive" and said in result["reason"]
+
+
 def test_a_key_is_asked_for_by_name_and_then_used(load, stand_in, monkeypatch):
     stand_in.key = "sesame"
     assert "EPSTRESS_API_KEY" in load()["reason"]

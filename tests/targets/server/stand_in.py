@@ -46,7 +46,7 @@ class StandIn:
     async def _models(self, request):
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.Response(status=401)
-        return web.json_response({"data": [{"id": "stand-in"}]})
+        return web.json_response({"data": [{"id": "stand-in", "owned_by": "vllm"}]})
 
     async def _echo(self):
         async with self._step:
@@ -74,6 +74,9 @@ class StandIn:
         async def send(event):
             await response.write(f"data: {json.dumps(event)}\n\n".encode())
 
+        if dp_rank == "7":
+            await send({"error": {"message": "there is no such DP rank", "code": 400}})
+            return
         wanted, drawn = body["max_tokens"], random.Random(str(body["prompt"][:32]))
         count = {"complete": wanted, "endless": 10**9}.get(behaviour, 1)
         for index in range(count):

@@ -149,7 +149,12 @@ class LoadGenerator:
                     return None
             # vLLM has the first of these, and SGLang the second.
             about = (await self._get("/version"))[1] or (await self._get("/server_info"))[1] or {}
-            return Identity(model=str(models["data"][0]["id"]), version=about.get("version"))
+            model, version = models["data"][0], about.get("version")
+            return Identity(
+                model=str(model["id"]),
+                version=version and str(version),
+                owner=model.get("owned_by"),
+            )
         except _ASKING_ERRORS as error:
             self._update.problem = str(error) or "it does not answer"
         except (ValueError, LookupError, TypeError, AttributeError):

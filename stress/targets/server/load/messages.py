@@ -64,6 +64,8 @@ class Identity:
 
     model: str
     version: str | None
+    # Both engines give their own names here.
+    owner: str | None
 
 
 @dataclass(kw_only=True)

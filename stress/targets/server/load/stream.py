@@ -58,8 +58,11 @@ async def _read_events(
         try:
             event = json.loads(data)
             if "error" in event or event.get("object") == "error":
-                reply.message = json.dumps(event.get("error", event))[:_MAX_MESSAGE]
-                return Ending.ERROR_EVENT
+                error = event.get("error", event)
+                reply.message = json.dumps(error)[:_MAX_MESSAGE]
+                # vLLM refuses some requests only after it has begun the stream.
+                is_refusal = isinstance(error, dict) and error.get("code") in range(400, 500)
+                return Ending.REJECTED if is_refusal and not reply.tokens else Ending.ERROR_EVENT
             for choice in event.get("choices") or ():
                 finish_reason = choice.get("finish_reason") or finish_reason
                 ids = choice.get("token_ids")
