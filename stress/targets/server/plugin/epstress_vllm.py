@@ -207,8 +207,9 @@ def _vote_changed(todo: str, field: int) -> Iterator[None]:
         if todo == "skip":
             votes[:] = votes[:, own, None].clone()
         else:
-            votes[field, own] += 1
+            # A wrong count that every rank sees would only be padding.
             all_reduce(votes, group=group)
+            votes[field, own] += 1
 
     distributed.all_reduce = vote
     try:
