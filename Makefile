@@ -14,7 +14,7 @@ demo-gpu: $(ENVIRONMENT)
 	$(PYTHON) -m stress run incident-001-kernels $(ARGS)
 
 test: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -n 2 --dist loadgroup $(ARGS)
+	$(PYTHON) -m pytest -n 3 --dist loadgroup $(ARGS)
 
 test-gpu: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -m gpu $(GPU_TESTS) $(ARGS)

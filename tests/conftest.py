@@ -52,7 +52,7 @@ def _is_alone(item):
 
 
 def _group_of(item):
-    """`make test` has two processes. Tests that share a Ray, a lab or a file stay in one."""
+    """`make test` has three processes. Tests that share a Ray, a lab or a file stay in one."""
     if "cluster" in item.fixturenames:
         return "embedded"
     return "lab" if item.path.parent.name == "lab" else item.module.__name__

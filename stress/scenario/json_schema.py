@@ -80,6 +80,7 @@ _VALIDATORS: dict[str, Callable[[Schema], Schema]] = {
     "_from_number": _or(_COUNT),
     "_from_json": _or(_FILE),
     "_text": lambda inner: {**inner, **_TEXT},
+    "_commands": _or({"type": "string"}),
     "_words": lambda inner: {**inner, "items": _TEXT},
 }
 # The key that a section's short form stands for.

@@ -1,5 +1,7 @@
 """What is made of loads, of disagreeing ranks and of a rerun, on small histories."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -58,8 +60,10 @@ def test_a_rank_with_another_count_is_a_mismatch(monkeypatch):
             tokens = batch.tokens + (rank == 2)
             part[:] = torch.tensor([0, tokens, batch.requests, len(batch.prefills), own[4]])
 
-    step, sync = next(Plan(planned())), object.__new__(StepSync)
-    sync._rank, sync._size, sync._everyone = 0, 1, None
+    scenario = planned()
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "new_group", lambda **options: None)
+    step, sync = next(Plan(scenario)), StepSync(SimpleNamespace(rank=0), scenario.scheduler, 1.0)
     monkeypatch.setattr(torch.distributed, "all_gather", gather)
     with pytest.raises(BatchMismatch, match=r"rank 2 has .* where rank 0 planned"):
         sync.agree_on(step)

@@ -38,7 +38,6 @@ def add_fault(draft: Draft, case: TriageCase, failure: Observation) -> bool:
     if kind is None:
         return False
     target = job_shape.suspect(case, failure, draft.ranks)
-    values["reproduction"] = ScenarioValue("injected")
     draft.put("faults", {"kind": ScenarioValue(kind), "rank": target})
     _place(draft, case, failure, kind)
     if failure.kind is Kind.CUBLAS_FAILURE:
