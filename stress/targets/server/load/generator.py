@@ -7,6 +7,7 @@ when its connection to the driver closes.
 import asyncio
 import contextlib
 import gc
+import itertools
 import os
 import queue
 import resource
@@ -36,6 +37,7 @@ _UPDATE_S = 0.05
 _LONGEST_TICK_S = 0.25
 _HEALTH_EVERY_S, _HEALTH_TIMEOUT_S = 0.5, 5.0
 _READY_EVERY_S = 0.25
+_TICKS_PER_FULL_COLLECTION, _FEW_STREAMS = 600, 500
 _ASKING_ERRORS = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 # One event may hold the ids of a whole prompt.
 _MAX_LINE_BYTES = 2**25
@@ -118,7 +120,7 @@ class LoadGenerator:
             self._unserved_since_s = self._unserved_since_s if reply.ending.is_failure else None
 
     async def _report(self) -> None:
-        while True:
+        for tick in itertools.count():
             before_s, was_waiting = self._now_s(), bool(self._open)
             await asyncio.sleep(_UPDATE_S)
             self._update.waited_s = self._waited_s
@@ -127,6 +129,10 @@ class LoadGenerator:
                 self._waited_s += min(self._now_s() - before_s, _LONGEST_TICK_S)
             update, self._update = self._update, Update()
             self._outbox.put(update)
+            # Python's own collections would stop the sending for 50 ms once thousands of streams
+            # are open. Young objects are few each time, and old ones wait until streams are few.
+            is_due = tick % _TICKS_PER_FULL_COLLECTION == 0 and len(self._open) < _FEW_STREAMS
+            gc.collect(2 if is_due else 0)
 
     async def _watch_health(self) -> None:
         while (identity := await self._identify()) is None:
@@ -193,8 +199,7 @@ async def _serve(driver: Connection) -> None:
 def main(descriptor: int) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # With thousands of open streams, a full collection would stop the sending for 100 ms.
     gc.freeze()
-    gc.set_threshold(2000, 2, 10_000)
+    gc.disable()
     sys.setswitchinterval(0.001)
     asyncio.run(_serve(Connection(descriptor)))
