@@ -91,10 +91,12 @@ class TimedFaults(FaultTracker):
 
     def tick(self, load_s: float) -> None:
         """`load_s` is the time since the load began."""
+        # A fault must not take the credit for a stall that began without it.
+        is_stalling = not self._started and self._watch.book.waited_s > self._watch.deadline_s / 2
+        may_fire = not (self._record.observations or is_stalling)
         for entry in self._tracked.values():
             self._listen(entry)
-            # A fault that fired after a failure would only muddle its evidence.
-            if not (entry.started or self._record.observations) and load_s >= (entry.fault.at or 0):
+            if may_fire and not entry.started and load_s >= (entry.fault.at or 0):
                 self._fire(entry)
 
     def _pause(self) -> None:

@@ -88,6 +88,18 @@ def test_a_rank_whose_answers_have_changed_is_a_wrong_result(load, stand_in, shi
     assert "DP rank 1" in result["failure"]["message"]
 
 
+def test_a_fault_takes_no_credit_for_a_stall_that_began_before_it(load, stand_in):
+    stand_in.behaviour = "keep_alive"
+    result = load(
+        server={"canary_every": "1h"},
+        workload={"duration": "10s", "requests": {"rate": 0, "burst": {"size": 2}}},
+        deadlines={"step": "4s"},
+        faults=[{"kind": "command", "at": "3.7s", "inject": ["true"], "heal": ["true"]}],
+        expect={"failure": "stall"},
+    )
+    assert result["verdict"] == "inconclusive" and "never fired" in result["reason"]
+
+
 def test_a_wrong_answer_after_an_expected_stall_is_no_pass(load, stand_in):
     stand_in.behaviour = "keep_alive"
     after_the_calibration(stand_in, lambda rank: 1.0 if rank == "1" else 0.0)
