@@ -14,11 +14,14 @@ import sys
 import tempfile
 import zipfile
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 # What drives the GPU back ends, and Ray's Jobs API.
 EXTRAS = ("deepep", "lab")
 _EXTRA = re.compile(r"\s*;\s*extra == ['\"]([\w-]+)['\"]$")
+# Images also have these modules from other distributions, such as pytorch-triton or pynvml.
+_MODULES = {"triton": "triton", "cuda-bindings": "cuda.cuda", "nvidia-ml-py": "pynvml"}
 _NAME = re.compile(r"[\w.-]+")
 
 
@@ -27,7 +30,7 @@ def install(source: str, scratch: Path) -> None:
     (wheel,) = scratch.glob("*.whl")
     pins = scratch / "installed.txt"
     pins.write_text(pip("list", "--format=freeze", "--exclude", "epstress", capture=True))
-    wanted = requirements_of(wheel)
+    wanted = [one for one in requirements_of(wheel) if not comes_under_another_name(one)]
     present = [requirement for requirement in wanted if is_present(requirement)]
     lacking = [requirement for requirement in wanted if requirement not in present]
     if present:
@@ -53,6 +56,15 @@ def is_present(requirement: str) -> bool:
     """One with an extra, such as `ray[default]`, may lack its parts though it is installed."""
     name = _NAME.match(requirement)[0]
     return "[" not in requirement and any(metadata.distributions(name=name))
+
+
+def comes_under_another_name(requirement: str) -> bool:
+    """pip does not know that, and would write over the other distribution's files."""
+    module = _MODULES.get(_NAME.match(requirement)[0])
+    try:
+        return bool(module and not is_present(requirement) and find_spec(module))
+    except ImportError:
+        return False
 
 
 def pip(*arguments: object, capture: bool = False) -> str:

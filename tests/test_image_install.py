@@ -77,3 +77,10 @@ def test_a_package_that_is_too_old_stops_the_install(tmp_path, wheel):  # noqa: 
     done = image.python(ROOT / "cluster/install.py", wheel)
     assert (done.returncode, image.packages) == (1, before)
     assert "numpy" in done.stderr
+
+
+def test_a_module_that_came_under_another_name_is_left_alone(tmp_path, wheel):  # noqa: F811
+    image = Image(tmp_path, wheel, TORCH, RAY, (NCCL, "2.31.2"), ("pytorch-triton", "3.2.0"))
+    assert image.python("-c", "open('triton.py', 'w')").returncode == 0
+    done = image.python(ROOT / "cluster/install.py", wheel)
+    assert done.returncode == 0 and "triton" not in image.packages, done.stderr

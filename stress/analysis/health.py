@@ -80,7 +80,10 @@ def check_up(
     if fabric and fabric.findings:
         reason += f"; the RDMA probe found {counted(len(fabric.findings), 'fault')}"
     elif verdict is Verdict.PASS and (fabric is None or fabric.gaps):
-        if must_probe or (len(nodes) > 1 and any(node.rdma_ports for node in nodes.values())):
+        has_paths = len(nodes) > 1 and any(node.rdma_ports for node in nodes.values())
+        if must_probe and not has_paths and fabric is None:
+            reason += "; --probe needs two hosts with RDMA ports, so nothing was probed"
+        elif must_probe or has_paths:
             reason += (
                 f"; {'some' if fabric and fabric.cleared else 'the'} RDMA paths are not cleared"
             )

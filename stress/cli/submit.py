@@ -78,7 +78,7 @@ def command(
             arguments = _gather_files(arguments, inner, upload)
             if upload.files:
                 working_dir, start_in = upload.folder, upload.start_in
-        entrypoint = _entrypoint(job_id, arguments, inner.params.get("out"), start_in)
+        entrypoint = _entrypoint(job_id, arguments, inner, start_in, working_dir is None)
         ending: Answer | NoVerdict
         try:
             client = JobClient(address, job_id, interrupt.check)
@@ -138,10 +138,17 @@ def _gather_files(words: list[str], inner: click.Context, upload: "Upload") -> l
     return [renamed.get(word, word) for word in words]
 
 
-def _entrypoint(job_id: str, words: list[str], out: str | None, start_in: Path | None) -> str:
+def _entrypoint(
+    job_id: str, words: list[str], inner: click.Context, start_in: Path | None, has_no_files: bool
+) -> str:
     options = [f"--job-id={job_id}", f"--submitted-from={Path.cwd()}"]
-    if out is not None and _is_relative(out):
-        options.append(f"--out={out}")
+    for parameter in inner.command.params:
+        value = inner.params.get(parameter.name or "")
+        for flag in {"--out", "--results"} & set(parameter.opts):
+            if value is not None and _is_relative(value):
+                options += [f"--out={value}", f"--out-flag={flag}"]
+    if has_no_files:
+        options.append("--start-empty")
     if start_in is not None:
         options.append(f"--start-in={start_in}")
     # Ray gives this to a shell, and its signals must reach Python.

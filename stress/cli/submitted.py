@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import click
@@ -14,12 +15,23 @@ from stress.launch.jobs.log import Answer, marked
 @click.command()
 @click.option("--job-id", required=True)
 @click.option("--out", help="The command's --out, if that is a relative path.")
+@click.option("--out-flag", default="--out", help="What the command calls that option.")
+@click.option("--start-empty", is_flag=True, help="No file was uploaded.")
 @click.option("--submitted-from", "origin", type=Path, required=True)
 @click.option("--start-in", type=Path, help="Among the uploaded files, the submitter's folder.")
 @click.argument("words", nargs=-1)
 def command(
-    job_id: str, out: str | None, origin: Path, start_in: Path | None, words: tuple[str, ...]
+    job_id: str,
+    out: str | None,
+    out_flag: str,
+    start_empty: bool,
+    origin: Path,
+    start_in: Path | None,
+    words: tuple[str, ...],
 ) -> None:
+    if start_empty:
+        # A file that the submitter lacks must not be found in the folder where Ray was started.
+        start_in = Path(click.get_current_context().with_resource(tempfile.TemporaryDirectory()))
     if start_in is not None:
         start_in.mkdir(parents=True, exist_ok=True)
         os.chdir(start_in)
@@ -28,8 +40,9 @@ def command(
         # The job's own folder is Ray's, and is deleted after the job. The submitter's is on the
         # head too if they share a disk.
         folder = (origin if os.access(origin, os.W_OK) else Path.home()) / out
-        click.echo(f"submit: results go to {folder}, on the cluster's head", err=True)
-        arguments = with_option(arguments, f"--out={folder}")
+        verb = "go to" if out_flag == "--out" else "are read from"
+        click.echo(f"submit: results {verb} {folder}, on the cluster's head", err=True)
+        arguments = with_option(arguments, f"{out_flag}={folder}")
     sys.argv[1:] = arguments
     log, kept = sys.stdout, io.BytesIO()
     sys.stdout = stdout = io.TextIOWrapper(kept, "utf-8", "backslashreplace", write_through=True)

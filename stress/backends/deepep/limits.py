@@ -175,7 +175,7 @@ def _rules_of_any_config(config: ChunkConfig) -> list[_Rule]:
         ),
         (
             config.num_max_rdma_chunked_send_tokens > config.rdma_ring_tokens // 2,
-            "the RDMA send chunk must be smaller than the receive chunk",
+            "the RDMA send chunk must be at most half the receive chunk",
             "send fewer tokens at once",
         ),
     ]

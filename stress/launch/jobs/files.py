@@ -59,6 +59,8 @@ class Upload:
         for name in names:
             if not Path(name).is_absolute() and _is_file(path := _absolute(folder, name)):
                 self._copy(path, _mirrored(path))
+            elif not Path(name).is_absolute() and _is_file(config := path / "config.json"):
+                self._copy(config, _mirrored(config))
             elif named := _CLASS.fullmatch(name):
                 # The top of the upload is on the Python path of every node.
                 module, package = self._here / f"{named[1]}.py", self._here / named[1]
