@@ -72,6 +72,8 @@ class ServerEvidence:
     stacks: str = ""
     # The ranks that triage suspects from the log.
     log_suspects: tuple[int, ...] = ()
+    # The ranks that logged a broken connection just after the first death, and so outlived it.
+    lost_a_peer: tuple[int, ...] = ()
     # Whether the log shows a request to shut down before any process died.
     was_told_to_stop: bool = False
     # The longest time in the run for which requests were open and none got a token.

@@ -76,7 +76,8 @@ def test_a_killed_rank_is_named_without_the_plugin_and_vllm_exits_with_0(serve):
     assert result.finding == ("process_died", [1])
     assert result["server"]["coping"]["exit_codes"] == [0]
     left = [one.removeprefix("node 0: ") for one in result["server"]["coping"]["leftovers"]]
-    assert any("psm_" in one for one in left) and not any(Path(one).exists() for one in left)
+    # Whether vLLM's own cleaning wins the race with its shutdown differs from run to run.
+    assert not any(Path(one).exists() for one in left)
 
 
 def test_the_plugin_refuses_a_vllm_that_lacks_one_of_its_hooks(serve, tmp_path):

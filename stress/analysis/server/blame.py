@@ -115,6 +115,10 @@ def _by_deaths(evidence: Evidence, server: ServerEvidence, first: FailureRow) ->
     times_s = {one: one.died_s for one in server.processes if one.died_s is not None}
     end_s = min(times_s.values(), default=math.inf) + _DEATH_LEAD_S + server.clock_error_s
     earliest = [one for one, time_s in times_s.items() if time_s <= end_s]
+    # SGLang's ranks can follow within milliseconds, but first say that they have lost a peer.
+    silent = [one for one in earliest if not set(one.ranks) & set(server.lost_a_peer)]
+    if len(silent) == 1 and times_s[silent[0]] == min(times_s.values()):
+        earliest = silent
     ranks = [rank for one in earliest for rank in one.ranks]
     names = " and ".join(one.title for one in earliest[:4]) or "the server's command"
     if len(earliest) != 1 or not ranks:

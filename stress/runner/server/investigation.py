@@ -10,7 +10,7 @@ from stress.analysis.server.coping import health_wrong_s
 from stress.analysis.server_evidence import AuditedCall, ServerEvidence, ServerRank
 from stress.history.records import FailureRow
 from stress.history.results.server import Coping
-from stress.kinds import Ending, Phase
+from stress.kinds import Ending, FailureKind, Phase
 from stress.markers.position import Schedule
 from stress.markers.status import RankStatus
 from stress.runner.link_probe import LinkProbe
@@ -53,6 +53,7 @@ class ServerInvestigation:
         self._audit: list[tuple[AuditedCall, ...]] = []
         self._stacks = ""
         self._was_told_to_stop = False
+        self._lost_a_peer: tuple[int, ...] = ()
         self._paths: tuple[NetworkPath, ...] = ()
         self._log_suspects: tuple[int, ...] = ()
         self.first: FailureRow | None = None
@@ -156,6 +157,10 @@ class ServerInvestigation:
         deaths = (one.died_s for one in self._nodes.processes() if one.died_s is not None)
         until_s = min(deaths, default=math.inf)
         diagnosis = self._nodes.triage(until_s)
+        if math.isfinite(until_s):
+            later = self._nodes.triage(until_s + _REPORTS_S).evidence
+            broken = {one.rank for one in later if one.kind is FailureKind.NETWORK_ERROR}
+            self._lost_a_peer = tuple(sorted(rank for rank in broken if rank is not None))
         self._was_told_to_stop = any(one.signature == "asked_to_stop" for one in diagnosis.evidence)
         if (failure := diagnosis.failure) is None:
             return
@@ -225,6 +230,7 @@ class ServerInvestigation:
             stood_still=min(self._book.waited_s, 2 * self._watch.still_s) >= self._watch.deadline_s,
             stacks=self._stacks,
             log_suspects=self._log_suspects,
+            lost_a_peer=self._lost_a_peer,
             was_told_to_stop=self._was_told_to_stop,
             longest_wait_s=self._book.longest_wait_s,
             clock_error_s=2 * max(e for _, e in nodes.fleet.offsets_ns) / 1e9

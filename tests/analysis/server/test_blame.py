@@ -99,6 +99,12 @@ def test_a_rank_that_dies_complaining_is_a_victim(kind):
     assert blamed(seen, processes=({"died_s": 1.0}, {"stopped_s": 5.0})) == (kind, "rank", [1])
 
 
+@pytest.mark.parametrize(("lost_a_peer", "ranks"), [((0,), [1]), ((1,), []), ((0, 1), [])])
+def test_of_two_deaths_together_the_one_that_logged_the_other_is_cleared(lost_a_peer, ranks):
+    processes = ({"died_s": 1.016}, {"died_s": 1.0})
+    assert blamed([DEATH], processes=processes, lost_a_peer=lost_a_peer)[2] == ranks
+
+
 def test_the_first_rank_that_a_stopping_server_ends_is_not_named():
     processes = ({"died_s": 1.0}, {"died_s": 1.5})
     assert blamed([DEATH], processes=processes, was_told_to_stop=True)[1] == "unknown"
