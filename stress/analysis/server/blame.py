@@ -38,7 +38,7 @@ def conclude_server(evidence: Evidence, server: ServerEvidence) -> tuple[int, Fa
     first = _first_cause(evidence)
     index, markers = evidence.observations.index(first), _markers(server)
     if not server.ranks:
-        return index, first, blame_nobody((), "a server that is given by its url shows no ranks")
+        return index, first, blame_nobody((), "with server.url, no rank can be examined")
     if first.kind == FailureKind.WRONG_RESULT:
         return index, first, _by_gaps(evidence, markers) or _by_audit(evidence, server)
     culprit = (
@@ -134,7 +134,7 @@ def _by_the_log(evidence: Evidence, server: ServerEvidence, first: FailureRow) -
     named = [rank for rank in named if rank < len(server.ranks)]
     if first.kind not in _COMPLAINTS and server.log_suspects == (first.rank,) and named:
         return blame_ranks(evidence, named, f"rank {first.rank} alone failed: {first.message}")
-    return blame_nobody(named, "no process was stopped or died first, and the error proves no rank")
+    return blame_nobody(named, "the error does not show which rank is at fault")
 
 
 def _by_arrival(evidence: Evidence, server: ServerEvidence, markers: list[EngineMarkers]) -> Blame:
@@ -148,7 +148,7 @@ def _by_arrival(evidence: Evidence, server: ServerEvidence, markers: list[Engine
         gave_up = "the server gave up waiting first: set deadlines.step below its own timeout"
         return blame_nobody(absent, *said, gave_up)
     if not server.stood_still or any(one.stopped_s for one in server.processes):
-        return blame_nobody((), "the ranks did not stand still, so where each was shows nothing")
+        return blame_nobody((), "the ranks were moving or paused when they were examined")
     if stacks.reason is Reason.STOPPED:
         # That process has gone on since, so it had only paused.
         stacks = replace(stacks, culprits=[], awaited=[])
@@ -178,4 +178,4 @@ def _by_audit(evidence: Evidence, server: ServerEvidence) -> Blame:
         return blame_ranks(evidence, changed, *reasons, "no other rank's experts had changed")
     if changed or any(rank.audits for rank in server.ranks):
         return blame_nobody(changed, *reasons, "a second look at the experts singled out no rank")
-    return blame_nobody((), "every rank has a part in each answer, and only the plugin sees which")
+    return blame_nobody((), "every rank works on each answer: set server.plugin to tell them apart")

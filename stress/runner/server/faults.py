@@ -112,7 +112,7 @@ class TimedFaults(FaultTracker):
         count = len(layout.ranks) if layout else self._url_dp_size
         if fault.rank >= count:
             raise CannotStart(
-                f"faults[{index}] is on rank {fault.rank}, and the server has {count}"
+                f"faults[{index}] is on rank {fault.rank}, and the last rank is {count - 1}"
             )
         rank = layout.ranks[fault.rank] if layout else None
         active: ActiveFault

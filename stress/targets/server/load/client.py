@@ -38,10 +38,6 @@ class LoadClient:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._tell(Endpoint(url=url, headers=headers, origin_ns=origin_ns))
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
     def submit(self, orders: list[Order]) -> None:
         self._tell(orders)
 
