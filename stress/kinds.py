@@ -38,10 +38,13 @@ class Phase(Word):
     WARMUP = "warmup"
     GRAPH_CAPTURE = "graph_capture"
     GRAPH_REPLAY = "graph_replay"
+    IDLE = "idle"
+    REBALANCE = "rebalance"
     SYNC = "sync"
     ATTENTION = "attention"
     DISPATCH = "dispatch"
     EXPERTS = "experts"
+    SIDE_TRAFFIC = "side_traffic"
     COMBINE = "combine"
     # Only logs and servers have these.
     PREFILL = "prefill"

@@ -125,6 +125,13 @@ class Exchange(ABC):
         """For a library with two modes: the one that carries a step. All ranks call it together."""
         return self
 
+    def experts_moved(self, physical_to_logical: Sequence[int]) -> None:
+        """With `workload.rebalance`: the map at the start, and after each switch between steps.
+
+        `topk_idx` always names physical experts, so only a library with a map of its own needs it.
+        """
+        return
+
     def masked(self) -> torch.Tensor | None:
         """For a library that survives a dead peer: int32 [R], 1 for each that it has dropped."""
         return None

@@ -36,6 +36,10 @@ class Slot(IntEnum):
     PROGRESS = 8
     # The batches of the steps that went through every check.
     CHECKED_BATCHES = 9
+    # 1 from the start of a round's side traffic to its end. On a GPU the streams write it.
+    SIDE_TRAFFIC_OPEN = 20
+    # How often the rank has switched its expert map.
+    MAP_SWITCHES = 21
 
 
 class FaultEvent(IntEnum):

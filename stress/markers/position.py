@@ -28,41 +28,48 @@ class Stage(IntEnum):
 class Point(IntEnum):
     """In the order in which they are passed. `_B` is the second batch of `two_batch`.
 
-    Those between `STAGE_ENTER` and `REPLAY_ENTER` exist only with requests. `SYNC` is passed once
-    in a step, and `_TP` is the all-reduce of an attention group.
+    `IDLE` and `REBALANCE` come before some steps. From `SYNC` to `_TP` they exist only with
+    requests: `SYNC` is passed once in a step, and `_TP` is the all-reduce of an attention group.
+    `SIDE` is the wait for a round's side traffic to end.
     """
 
     STAGE_ENTER = 0
-    SYNC_ENTER = 1
-    SYNC_EXIT = 2
-    ATTENTION_ENTER = 3
-    ATTENTION_EXIT = 4
-    SYNC_ENTER_TP = 5
-    SYNC_EXIT_TP = 6
-    REPLAY_ENTER = 7
-    DISPATCH_ENTER = 8
-    DISPATCH_EXIT = 9
-    DISPATCH_ENTER_B = 10
-    DISPATCH_LAUNCHED_B = 11
-    EXPERTS_ENTER = 12
-    EXPERTS_EXIT = 13
-    DISPATCH_AWAIT_B = 14
-    DISPATCH_EXIT_B = 15
-    COMBINE_ENTER = 16
-    COMBINE_LAUNCHED = 17
-    EXPERTS_ENTER_B = 18
-    EXPERTS_EXIT_B = 19
-    COMBINE_AWAIT = 20
-    COMBINE_EXIT = 21
-    COMBINE_ENTER_B = 22
-    COMBINE_EXIT_B = 23
-    REPLAY_EXIT = 24
-    STAGE_EXIT = 25
+    IDLE_ENTER = 1
+    IDLE_EXIT = 2
+    REBALANCE_ENTER = 3
+    REBALANCE_EXIT = 4
+    SYNC_ENTER = 5
+    SYNC_EXIT = 6
+    ATTENTION_ENTER = 7
+    ATTENTION_EXIT = 8
+    SYNC_ENTER_TP = 9
+    SYNC_EXIT_TP = 10
+    REPLAY_ENTER = 11
+    DISPATCH_ENTER = 12
+    DISPATCH_EXIT = 13
+    DISPATCH_ENTER_B = 14
+    DISPATCH_LAUNCHED_B = 15
+    EXPERTS_ENTER = 16
+    EXPERTS_EXIT = 17
+    DISPATCH_AWAIT_B = 18
+    DISPATCH_EXIT_B = 19
+    SIDE_ENTER = 20
+    SIDE_EXIT = 21
+    COMBINE_ENTER = 22
+    COMBINE_LAUNCHED = 23
+    EXPERTS_ENTER_B = 24
+    EXPERTS_EXIT_B = 25
+    COMBINE_AWAIT = 26
+    COMBINE_EXIT = 27
+    COMBINE_ENTER_B = 28
+    COMBINE_EXIT_B = 29
+    REPLAY_EXIT = 30
+    STAGE_EXIT = 31
 
     @property
     def phase(self) -> Phase:
         word = self.name.partition("_")[0].lower()
-        return Phase.GRAPH_REPLAY if word == "replay" else Phase(word)
+        return Phase({"replay": "graph_replay", "side": "side_traffic"}.get(word, word))
 
     @property
     def microbatch(self) -> int:
@@ -72,7 +79,10 @@ class Point(IntEnum):
 SYNC_POINTS = (Point.SYNC_ENTER, Point.SYNC_EXIT)
 _ATTENTION = (Point.ATTENTION_ENTER, Point.ATTENTION_EXIT)
 _ALL_REDUCE = (Point.SYNC_ENTER_TP, Point.SYNC_EXIT_TP)
-_TWO_BATCHES = tuple(Point(n) for n in range(Point.DISPATCH_ENTER, Point.REPLAY_EXIT))
+_SIDE = (Point.SIDE_ENTER, Point.SIDE_EXIT)
+_TWO_BATCHES = tuple(
+    Point(n) for n in range(Point.DISPATCH_ENTER, Point.REPLAY_EXIT) if n not in _SIDE
+)
 _ONE_BATCH = tuple(
     Point[f"{phase}_{edge}"]
     for phase in ("DISPATCH", "EXPERTS", "COMBINE")
@@ -86,7 +96,7 @@ _WAITS = {
     point
     for point in _TWO_BATCHES
     if point.phase is not Phase.EXPERTS and ("ENTER" in point.name or "AWAIT" in point.name)
-} | {Point.SYNC_ENTER, Point.SYNC_ENTER_TP}
+} | {Point.SYNC_ENTER, Point.SYNC_ENTER_TP, Point.REBALANCE_ENTER, Point.SIDE_ENTER}
 # After these, a rank has an exchange in flight but is not waiting for it.
 _OVERLAPS = {
     *range(Point.DISPATCH_LAUNCHED_B, Point.DISPATCH_AWAIT_B),
@@ -146,6 +156,9 @@ class Schedule:
     captures: bool = False
     # The ranks of an attention group. 0 in a run with no requests.
     attention_tp: int = 0
+    side_traffic: bool = False
+    # How long a rank rests after an `IDLE_ENTER`.
+    quiet_s: float = 0.0
 
     @classmethod
     def of(cls, scenario: "Scenario") -> "Schedule":
@@ -161,7 +174,8 @@ class Schedule:
     @property
     def round_points(self) -> tuple[Point, ...]:
         attention = _ATTENTION * (self.attention_tp > 0) + _ALL_REDUCE * (self.attention_tp > 1)
-        return attention + (_TWO_BATCHES if self.microbatches == 2 else _ONE_BATCH)
+        exchange = _TWO_BATCHES if self.microbatches == 2 else _ONE_BATCH
+        return tuple(sorted(attention + exchange + _SIDE * self.side_traffic))
 
     @property
     def _first_phase(self) -> Phase:
@@ -185,9 +199,9 @@ class Schedule:
             return self._place_before_steps(stage, point)
         if point is Point.STAGE_EXIT:
             return Place(Phase.UNKNOWN)
-        if point in _WAITS:
+        if point in _WAITS or point is Point.IDLE_ENTER:
             return Place(point.phase, step, layer)
-        if point is Point.STAGE_ENTER:
+        if point < Point.SYNC_ENTER:
             return Place(self._first_phase, step, layer)
         later = [other for other in self.round_points if other > point]
         if later:

@@ -74,6 +74,12 @@ class DeviceWork(Work):
         shared["tokens"].copy_(torch.from_numpy(self._recipe.tokens))
         self._takes.clear()
 
+    def reroute(self) -> None:
+        """In place, since graphs hold the addresses."""
+        for on_device, table in zip(self._pool_tables, self._recipe.pool.tables, strict=True):
+            on_device.copy_(torch.from_numpy(table))
+        self._shared["gains"].copy_(torch.from_numpy(self._recipe.gains))
+
     def mark_now(self, layer: int, point: Point, value: int = -1) -> None:
         self.flush()
         offset = layer << at.LAYER_SHIFT | point
@@ -293,6 +299,7 @@ class DeviceWork(Work):
             self._board.slots[Slot.GPU_BYTES] = torch.cuda.memory_reserved()
 
     def _collect(self) -> None:
+        self.on_collect()
         slots = self._board.slots
         untold = slots[Slot.PROGRESS] & at.POINT_MASK & ~slots[Slot.REPORTED_MISMATCHES]
         for check in Check if untold else ():

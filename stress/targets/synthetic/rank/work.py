@@ -29,6 +29,8 @@ class Work(ABC):
         self._rank = exchange.setup.rank
         # Those that the end of this step adds to the board. A graph adds its own at each replay.
         self.checked_batches = 0
+        # Called whenever the host looks for what the device has found, also while it waits.
+        self.on_collect: Callable[[], None] = lambda: None
         self._adopt(exchange)
 
     def _adopt(self, exchange: Exchange) -> None:
@@ -45,6 +47,10 @@ class Work(ABC):
         """
         self._recipe.tokens[:] = tokens
         self._adopt(exchange)
+
+    def reroute(self) -> None:
+        """Between steps, after `drain`: the recipe's `pool.tables` and `gains` have changed."""
+        return
 
     @abstractmethod
     def mark_now(self, layer: int, point: Point, value: int = -1) -> None:
