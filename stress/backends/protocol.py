@@ -50,6 +50,21 @@ class Setup:
     drops: Sequence[tuple[int, int, Callable[[], bool]]] = ()
     # Whether the nodes are joined by the soft NIC, in place of NVSHMEM's or NCCL's host code.
     soft_nic: bool = False
+    # With `fp8`: whether each scale is an exponent byte, packed with three others in an int32.
+    ue8m0: bool = False
+    # 2 if a second batch is dispatched before the first is combined.
+    microbatches: int = 1
+
+    @property
+    def scale_words(self) -> int:
+        """S: the 32-bit words that hold the scales of an FP8 row."""
+        return self.hidden // (512 if self.ue8m0 else 128)
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        import torch
+
+        return torch.int32 if self.ue8m0 else torch.float32
 
 
 @dataclass(frozen=True)
@@ -58,7 +73,7 @@ class Batch:
 
     # BF16 [T, H], or with `scales` float8_e4m3fn.
     x: torch.Tensor
-    # Float32 [T, H / 128].
+    # [T, S] of `Setup.scale_dtype`: float32 [T, H / 128], or for UE8M0 int32 [T, H / 512].
     scales: torch.Tensor | None
     # Int64 [T, K]: distinct global expert indices.
     topk_idx: torch.Tensor
@@ -80,7 +95,7 @@ class Received:
     """
 
     x: torch.Tensor
-    # For FP8: float32, shaped like `x` with H / 128 last, with any strides.
+    # For FP8: as a `Batch` has them, shaped like `x` with S last, with any strides.
     scales: torch.Tensor | None = None
     # Layout "token": [N, K], local expert indices or -1, and the weights of the local ones.
     topk_idx: torch.Tensor | None = None
@@ -101,9 +116,14 @@ class Exchange(ABC):
 
     protocol_version: ClassVar[int] = PROTOCOL_VERSION
     needs_gpu: ClassVar[bool] = True
-    layout: ClassVar[Literal["token", "expert"]] = "token"
-    # True: FP8 dispatch is given BF16 rows, and casts them with a scale of amax / 448.
-    casts_to_fp8: ClassVar[bool] = False
+    # The constructor may set the next three, if they depend on the options.
+    layout: Literal["token", "expert"] = "token"
+    # True: FP8 dispatch is given BF16 rows, and casts them with a scale of amax / 448. For UE8M0
+    # it rounds that up to a power of two.
+    casts_to_fp8: bool = False
+    # In layout "token", a row's local experts keep their sender's slots. True: they come first
+    # instead, in ascending order.
+    sorts_topk: bool = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

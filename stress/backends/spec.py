@@ -45,6 +45,8 @@ class BackendSpec:
     has_token_capacity: ClassVar[bool] = True
     # Whether its output has the same shape for every batch, so that its GPU memory should not grow.
     has_fixed_shapes: ClassVar[bool] = False
+    # Whether it takes `model.dtype: fp8-ue8m0`.
+    takes_ue8m0_scales: ClassVar[bool] = False
 
     # Whether it always sends over TCP sockets.
     uses_tcp: ClassVar[bool] = False

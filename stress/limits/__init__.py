@@ -18,6 +18,9 @@ def violations(scenario: Scenario, gpu_bytes: int = DEFAULT_GPU_BYTES) -> Iterat
     if scenario.server is not None:
         return
     yield from scenario.backend_info.limits(scenario)
+    if scenario.model.has_ue8m0_scales and not scenario.backend_info.takes_ue8m0_scales:
+        message = f"{scenario.backend} is not known to take UE8M0 scales"
+        yield Violation("dtype", "model.dtype", message, "use fp8")
     yield from memory.violations(scenario, gpu_bytes)
     if scenario.workload.requests is not None:
         yield from requests.walk(scenario, gpu_bytes).violations

@@ -24,8 +24,9 @@ class Model(Section):
     num_topk: Annotated[Count, Field(le=MAX_TOPK)]
     groups: Count
     topk_groups: Count
-    # Of dispatch. Combine is always BF16.
-    dtype: Annotated[Literal["bf16", "fp8"], AnyCase] = "bf16"
+    # Of dispatch. Combine is always BF16. FP8 has a scale for each 128 elements: a float32, or
+    # with `fp8-ue8m0` an exponent byte, as on Blackwell.
+    dtype: Annotated[Literal["bf16", "fp8", "fp8-ue8m0"], AnyCase] = "bf16"
     # The rest count only with `workload.requests`.
     intermediate: _Width = 2048
     shared_experts: Annotated[Index, Field(le=16)] = 1
@@ -40,6 +41,19 @@ class Model(Section):
     # Of GQA.
     kv_heads: Annotated[Count, Field(le=1024)] = 8
     head_dim: _Width = 128
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype != "bf16"
+
+    @property
+    def has_ue8m0_scales(self) -> bool:
+        return self.dtype == "fp8-ue8m0"
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of one dispatched row."""
+        return self.hidden // 128 * (1 if self.has_ue8m0_scales else 4) if self.is_fp8 else 0
 
     @property
     def qk_dim(self) -> int:
@@ -79,6 +93,10 @@ class Model(Section):
             raise FieldError(
                 ("num_topk",), f"cannot choose {self.num_topk} of {self.num_experts} experts"
             )
-        if self.dtype == "fp8" and self.hidden % 128:
+        if self.has_ue8m0_scales and self.hidden % 512:
+            raise FieldError(
+                ("hidden",), "must be a multiple of 512: four UE8M0 scales of 128 share a word"
+            )
+        if self.is_fp8 and self.hidden % 128:
             raise FieldError(("hidden",), "must be a multiple of 128: FP8 has a scale for each 128")
         return self

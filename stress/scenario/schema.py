@@ -125,7 +125,7 @@ class Scenario(Section):
     def row_bytes(self) -> tuple[int, int]:
         """A row's logical size in dispatch, with its scales, and in combine."""
         hidden = self.model.hidden
-        return hidden + hidden // 32 if self.model.dtype == "fp8" else 2 * hidden, 2 * hidden
+        return hidden + self.model.scale_bytes if self.model.is_fp8 else 2 * hidden, 2 * hidden
 
     @property
     def survives(self) -> bool:

@@ -20,6 +20,7 @@ CASES = {
         "model": {"dtype": "fp8"},
         "workload": {"tokens_per_rank": [16, 0, 1, 9], "routing": {"kind": "zipf", "alpha": 2}},
     },
+    "fp8-ue8m0": {"model": {"dtype": "fp8-ue8m0", "hidden": 2048}},
     "two-batches-one-hot-rank": {
         "workload": {"overlap": "two_batch", "routing": {"kind": "hot_rank", "rank": 2, "share": 1}}
     },

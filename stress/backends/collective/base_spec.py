@@ -21,6 +21,7 @@ class CollectiveSpec(BackendSpec):
     # Dispatch waits on the host for the row counts, and sizes its buffers from them.
     can_capture = False
     has_token_capacity = False
+    takes_ue8m0_scales = True
 
     def group_timeout_s(self, scenario: Scenario) -> float | None:
         options: CollectiveOptions = scenario.options

@@ -54,13 +54,13 @@ def pack_rows(batch: Batch) -> torch.Tensor:
 def unpack_rows(rows: torch.Tensor, setup: Setup, handle: object) -> Received:
     """The inverse of `pack_rows`, with expert indices made local."""
     hidden, slots = setup.hidden, 4 * setup.num_topk
-    sizes = [hidden, hidden // 32] if setup.fp8 else [2 * hidden, 0]
+    sizes = [hidden, 4 * setup.scale_words] if setup.fp8 else [2 * hidden, 0]
     x, scales, topk_idx, weights = rows.split([*sizes, slots, slots], dim=1)
     local = _typed(topk_idx, torch.int32).long() - setup.rank * setup.experts_per_rank
     foreign = (local < 0) | (local >= setup.experts_per_rank)
     return Received(
         x=_typed(x, torch.float8_e4m3fn if setup.fp8 else torch.bfloat16),
-        scales=_typed(scales, torch.float32) if setup.fp8 else None,
+        scales=_typed(scales, setup.scale_dtype) if setup.fp8 else None,
         topk_idx=local.masked_fill(foreign, -1),
         topk_weights=_typed(weights, torch.float32).masked_fill(foreign, 0),
         handle=handle,

@@ -26,6 +26,7 @@ class V1Spec(BackendSpec):
     packages = ("deep_ep",)
     needs_gpu = True
     uses_rdma = True
+    takes_ue8m0_scales = True
     soft_nic_library = "nvshmem"
 
     def timeout_s(self, scenario: Scenario) -> float:

@@ -7,6 +7,7 @@ import torch
 
 from stress.backends.deepep_common import install
 from stress.backends.protocol import Batch, Exchange, Received, Setup
+from stress.errors import CannotStart
 
 _CONSTRUCTOR_OPTIONS = (
     "allow_nvlink_for_low_latency_mode",
@@ -35,6 +36,10 @@ class LowLatency(Exchange):
             "async_finish": options["async_finish"] and not hooked,
         }
         self._casting = install.given(buffer.low_latency_dispatch, options, "round_scale")
+        if setup.ue8m0:
+            if not install.offers(buffer.low_latency_dispatch, "use_ue8m0"):
+                raise CannotStart(f"{install.describe()} has no use_ue8m0: use model.dtype: fp8")
+            self._casting = {"round_scale": True, "use_ue8m0": True}
         self._waits = {
             phase: torch.zeros(setup.num_ranks, dtype=torch.int64, device=setup.device)
             for phase in ("dispatch", "combine")

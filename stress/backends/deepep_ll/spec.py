@@ -56,7 +56,7 @@ class LowLatencySpec(LowLatencyBufferSpec):
         return True
 
     def row_header_bytes(self, scenario: Scenario) -> int:
-        return _FP8_HEADER_BYTES if scenario.model.dtype == "fp8" else 0
+        return _FP8_HEADER_BYTES if scenario.model.is_fp8 else 0
 
 
 SPEC = LowLatencySpec

@@ -23,6 +23,7 @@ class ElasticSpec(BackendSpec):
     options = ElasticOptions
     needs_gpu = True
     uses_rdma = True
+    takes_ue8m0_scales = True
     soft_nic_library = "nccl"
 
     def limits(self, scenario: Scenario) -> Iterable[Violation]:

@@ -39,6 +39,9 @@ class Token:
             self.values[element] = (1 + nibble % 8 / 8) * (-1 if nibble >= 8 else 1)
         blocks = range(recipe.hidden // 128)
         self.scales = torch.tensor([2.0 ** (((key >> 28) + 3 * b) % 8 - 4) for b in blocks])
+        self.scale_words = self.scales
+        if recipe.ue8m0:
+            self.scale_words = (self.scales.log2() + 127).to(torch.uint8).view(torch.int32)
         pool = recipe.pool
         table = pool.tables[layer % len(pool.tables)]
         chosen = table[(key >> 14) % len(table)].tolist()
@@ -52,7 +55,7 @@ class Bench:
 
     def __init__(self, scenario, device, kernels, layout="token", rank=1, masked=None):
         self.recipe, self.rank, self.device = Recipe(scenario), rank, torch.device(device)
-        self.scenario = scenario
+        self.scenario, self.sorts = scenario, layout == "sorted"
         self.by_expert, self.masked = layout == "expert", masked or ()
         self.board, self.found = Board.create(scenario.topology.ranks), []
         _BOARDS.append(self.board)
@@ -86,14 +89,18 @@ class Bench:
         shape = (experts, int(recipe.tokens.sum()) + 2)
         x = torch.full((*shape, recipe.hidden), 3.0)
         # Column-major, as DeepEP's low-latency scales are.
-        scales = torch.zeros(experts, recipe.hidden // 128, shape[1]).transpose(1, 2)
+        dtype = torch.int32 if recipe.ue8m0 else torch.float32
+        scales = torch.zeros(experts, recipe.scale_words, shape[1], dtype=dtype).transpose(1, 2)
         indices = torch.zeros(*shape, recipe.num_topk, dtype=torch.int64)
         weights, counts = torch.zeros(indices.shape), [0] * experts
         for token, expert in arrivals:
             slot = expert, counts[expert]
             local = [e - self.local.start if e in self.local else -1 for e in token.experts]
-            x[slot], scales[slot] = token.values, token.scales
-            indices[slot], weights[slot] = torch.tensor(local), torch.tensor(token.weights)
+            x[slot], scales[slot] = token.values, token.scale_words[: recipe.scale_words]
+            listed = list(zip(local, token.weights, strict=True))
+            if self.sorts:
+                listed.sort(key=lambda pair: (pair[0] < 0, pair[0]))
+            indices[slot], weights[slot] = torch.tensor(listed).T
             counts[expert] += 1
         parts = {"x": x.to(torch.float8_e4m3fn if recipe.fp8 else torch.bfloat16)}
         parts |= {"scales": scales} if recipe.fp8 else {}
@@ -140,6 +147,7 @@ class Bench:
         class Absent(Exchange):
             layout = "expert" if self.by_expert else "token"
             casts_to_fp8 = self.by_expert
+            sorts_topk = self.sorts
             dispatch = combine = None
 
             def masked(self):
@@ -157,6 +165,7 @@ class Bench:
             num_topk=scenario.model.num_topk,
             max_tokens=scenario.capacity,
             fp8=self.recipe.fp8,
+            ue8m0=self.recipe.ue8m0,
             cuda_graph=False,
             share_gpus=False,
             options={},

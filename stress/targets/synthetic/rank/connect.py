@@ -48,7 +48,9 @@ def connect(
         experts_per_rank=scenario.experts_per_rank,
         num_topk=scenario.model.num_topk,
         max_tokens=scenario.capacity,
-        fp8=scenario.model.dtype == "fp8",
+        fp8=scenario.model.is_fp8,
+        ue8m0=scenario.model.has_ue8m0_scales,
+        microbatches=scenario.workload.microbatches,
         cuda_graph=scenario.workload.cuda_graph,
         share_gpus=job.nic_socket is not None
         or (backend.needs_gpu and job.ranks_on_host > torch.cuda.device_count()),

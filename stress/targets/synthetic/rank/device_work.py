@@ -13,7 +13,7 @@ from stress.markers.board import DEVICE_RING_RECORDS, Board, Slot
 from stress.markers.position import Point
 from stress.targets.synthetic.rank import kernel_parts, kernels
 from stress.targets.synthetic.rank.mismatches import Check, Exhibit
-from stress.targets.synthetic.rank.recipe import SCALE_BLOCK, STAMP_ELEMENTS, Recipe
+from stress.targets.synthetic.rank.recipe import STAMP_ELEMENTS, Recipe
 from stress.targets.synthetic.rank.work import Work, blank_batch
 
 _PORTABLE_AND_MAPPED = 3
@@ -133,6 +133,7 @@ class DeviceWork(Work):
             out=out.view(torch.int32),
             checksums=checksums,
             CHECKED=checked,
+            SORTED=self._exchange.sorts_topk,
         )
         self._unsettled = (layer, microbatch) if checked else None
         return out
@@ -197,8 +198,8 @@ class DeviceWork(Work):
             "MAX_T": max(1, int(recipe.tokens.max())),
             "H2": pairs,
             "BLOCK": min(_MAX_BLOCK_PAIRS, _power_of_2(pairs - STAMP_ELEMENTS // 2)),
-            "SP": _power_of_2(recipe.hidden // SCALE_BLOCK),
-            "FP8": recipe.fp8,
+            "SP": _power_of_2(recipe.scale_words),
+            "FP8": 4 if recipe.ue8m0 else int(recipe.fp8),
             "CASTS": self._casts,
             "BY_EXPERT": self._by_expert,
             "SHRINKS": self._exchange.masked() is not None,
@@ -323,7 +324,7 @@ class DeviceWork(Work):
             row=row,
             expert=expert if has_expert else None,
             elements=pairs.astype(np.int16).view(np.uint8) if as_fp8 else pairs.view(np.uint16),
-            scales=rest[: recipe.hidden // SCALE_BLOCK].view(np.float32) if as_fp8 else None,
+            scales=rest[: recipe.scale_words].view(np.float32) if as_fp8 else None,
             topk_idx=routing[: recipe.num_topk] if routed else None,
             topk_weights=routing[recipe.num_topk :].view(np.float32) if routed else None,
             masked=tuple(masked.tolist()),

@@ -17,7 +17,14 @@ from stress.markers.pace import Starvation
 from stress.markers.position import Point, Stage
 from stress.markers.ring import RingWriter
 from stress.targets.synthetic.rank.mismatches import Check, Exhibit
-from stress.targets.synthetic.rank.recipe import TOKEN_BITS, Elements, Recipe, Round, bf16_values
+from stress.targets.synthetic.rank.recipe import (
+    TOKEN_BITS,
+    Elements,
+    Recipe,
+    Round,
+    bf16_values,
+    sorted_topk,
+)
 from stress.targets.synthetic.rank.work import Work
 
 _MEMCMP = ctypes.CDLL(None).memcmp
@@ -176,8 +183,10 @@ class HostWork(Work):
         if self._by_expert:
             claims += arrived.topk_idx[:, 0]
         else:
-            local = self._local(recipe.experts(keys, now))
-            reweighted = (arrived.topk_weights != recipe.weights(keys)) & (local >= 0)
+            local, weights = self._local(recipe.experts(keys, now)), recipe.weights(keys)
+            if self._exchange.sorts_topk:
+                local, weights = sorted_topk(local, weights)
+            reweighted = (arrived.topk_weights != weights) & (local >= 0)
             wrong |= _any_in_row((arrived.topk_idx != local) | reweighted)
         due = self._due(now)
         order = claims.argsort(kind="stable")

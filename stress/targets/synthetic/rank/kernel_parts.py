@@ -127,6 +127,30 @@ def scale_exponents(key, blocks):
 
 
 @triton.jit
+def scale_words(key, words, FP8: tl.constexpr):
+    """The bits of float32 scales, or if FP8 is 4, of four UE8M0 scales each."""
+    if FP8 == 4:
+        bits = scale_exponents(key, 4 * words)
+        for byte in tl.static_range(1, 4):
+            bits |= scale_exponents(key, 4 * words + byte) << (8 * byte)
+    else:
+        bits = scale_exponents(key, words) << 23
+    return bits
+
+
+@triton.jit
+def as_listed(local, weights, slots, SORTED: tl.constexpr):
+    """A row's local experts and their weights: if SORTED, first and in ascending order."""
+    if SORTED:
+        before = (local[None, :] >= 0) & (local[None, :] < local[:, None])
+        place = tl.where(local >= 0, tl.sum(before.to(tl.int32), axis=1), -1)
+        moves = place[:, None] == slots[None, :]
+        weights = tl.max(tl.where(moves, weights[:, None], 0), axis=0)
+        local = tl.max(tl.where(moves, local[:, None], -1), axis=0)
+    return local, weights
+
+
+@triton.jit
 def load_pairs(pointers, mask, FP8: tl.constexpr):
     pairs = tl.load(pointers, mask=mask, other=0).to(tl.int32)
     if FP8:

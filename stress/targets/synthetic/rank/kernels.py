@@ -5,7 +5,8 @@ Nothing here is read back by the host. The step comes from the device's own stat
 graph makes fresh rows, and writes true markers, at every replay. Floats are passed as their bits.
 
 Shapes: H2 pairs in a row, K top-k, L local experts, E experts, R ranks, T this rank's tokens, and
-MAX_T the most that any rank has. KP is K, and SP the number of scales, rounded up to a power of 2.
+MAX_T the most that any rank has. KP is K, and SP the words of scales, rounded up to a power of 2.
+FP8 is 0 for BF16, and else the scales in a word: 1 float32, or 4 of UE8M0.
 """
 
 import triton
@@ -131,8 +132,9 @@ def _sent_row(
         wrong += _put(row + pairs, body, pairs < H2, WRITE)
     if FP8 and not CASTS:
         blocks = tl.arange(0, SP)
-        bits = parts.scale_exponents(key, blocks) << 23
-        wrong += _put(scales + token * (H2 // 64) + blocks, bits, blocks < H2 // 64, WRITE)
+        bits = parts.scale_words(key, blocks, FP8)
+        words: tl.constexpr = H2 // 64 // FP8
+        wrong += _put(scales + token * words + blocks, bits, blocks < words, WRITE)
     chosen = parts.experts_of(pool, key, shift, slots, POOL, K, E)
     weights = parts.weights_of(key, slots).to(tl.float32).to(tl.int32, bitcast=True)
     wrong += _put(topk_idx + token * K + slots, chosen, slots < K, WRITE)
@@ -185,7 +187,7 @@ def experts(
     RING: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr, KP: tl.constexpr, E: tl.constexpr,
     L: tl.constexpr, R: tl.constexpr, MAX_T: tl.constexpr, H2: tl.constexpr, BLOCK: tl.constexpr,
     SP: tl.constexpr, FP8: tl.constexpr, BY_EXPERT: tl.constexpr, SHRINKS: tl.constexpr,
-    EXHIBIT: tl.constexpr, COUNTED: tl.constexpr, CHECKED: tl.constexpr,
+    EXHIBIT: tl.constexpr, COUNTED: tl.constexpr, CHECKED: tl.constexpr, SORTED: tl.constexpr,
 ):  # fmt: skip
     """Checks each received row and makes its expert output, reading it once for both.
 
@@ -215,7 +217,7 @@ def experts(
                 topk_idx + index * K, topk_weights + index * K, out + index * H2, checksums + index,
                 layer, microbatch, rank, expert, row,
                 POOL, K, KP, E, L, R, MAX_T, H2, BLOCK, SP, FP8, BY_EXPERT, SHRINKS, EXHIBIT,
-                CHECKED,
+                CHECKED, SORTED,
             )  # fmt: skip
 
 
@@ -224,7 +226,7 @@ def _expert_row(
     state, plan, pool, table, gains, notes, exhibits, tokens, mask, seen, peer_rows,
     x, scales, scale_stride, topk_idx, topk_weights, out, checksum,
     layer, microbatch, rank, expert, row,
-    POOL, K, KP, E, L, R, MAX_T, H2, BLOCK, SP, FP8, BY_EXPERT, SHRINKS, EXHIBIT, CHECKED,
+    POOL, K, KP, E, L, R, MAX_T, H2, BLOCK, SP, FP8, BY_EXPERT, SHRINKS, EXHIBIT, CHECKED, SORTED,
 ):  # fmt: skip
     head, slots = tl.arange(0, STAMP_PAIRS), tl.arange(0, KP)
     stamp = parts.load_pairs(x + head, head < H2, FP8)
@@ -261,8 +263,8 @@ def _expert_row(
         tl.store(checksum, total)
         if FP8:
             blocks = tl.arange(0, SP)
-            bits = parts.scale_exponents(key, blocks) << 23
-            wrong += _put(scales + blocks * scale_stride, bits, blocks < H2 // 64, False)
+            bits = parts.scale_words(key, blocks, FP8)
+            wrong += _put(scales + blocks * scale_stride, bits, blocks < H2 // 64 // FP8, False)
         sender = (token_id >> parts.TOKEN_BITS).to(tl.int32)
         token = (token_id & parts.TOKEN_MASK).to(tl.int32)
         exists = token < tl.load(tokens + sender, mask=sender < R, other=0)
@@ -275,7 +277,8 @@ def _expert_row(
             tag = tag * K + slot
         else:
             exists &= tl.max(due) >= 0
-            reweighted = (due >= 0) & (weights != parts.weights_of(key, slots))
+            due, due_weights = parts.as_listed(due, parts.weights_of(key, slots), slots, SORTED)
+            reweighted = (due >= 0) & (weights != due_weights)
             wrong += tl.sum(((local != due) | reweighted).to(tl.int32))
         good = exists & (wrong == 0)
         if good:
@@ -291,7 +294,7 @@ def _expert_row(
             exhibit = exhibits + RECEIVED * EXHIBIT
             parts.copy_words(exhibit, x, H2)
             if FP8:
-                parts.copy_words(exhibit + H2, scales, H2 // 64, scale_stride)
+                parts.copy_words(exhibit + H2, scales, H2 // 64 // FP8, scale_stride)
             if not BY_EXPERT:
                 parts.copy_words(exhibit + H2 + SP, topk_idx, K)
                 parts.copy_words(exhibit + H2 + SP + K, topk_weights, K)
@@ -334,8 +337,8 @@ def verify(
             if parts.claim(state, notes, SENT, layer, microbatch, token, token * 0):
                 parts.copy_words(exhibits + SENT * EXHIBIT, x + token.to(tl.int64) * H2, H2)
                 if FP8 and not CASTS:
-                    own_scales = scales + token * (H2 // 64)
-                    parts.copy_words(exhibits + SENT * EXHIBIT + H2, own_scales, H2 // 64)
+                    own_scales = scales + token * (H2 // 64 // FP8)
+                    parts.copy_words(exhibits + SENT * EXHIBIT + H2, own_scales, H2 // 64 // FP8)
     else:
         expert, lane = (program - 2 * T) // lanes, (program - 2 * T) % lanes
         for row in range(lane, _valid_rows(counts, expert, N, COUNTED), lanes):

@@ -12,11 +12,13 @@ from stress.markers import position as at
 from stress.targets.synthetic.rank.recipe import (
     BF16_SIGN,
     FP8_SIGN,
+    SCALE_BLOCK,
     Elements,
     Recipe,
     Round,
     bf16_bits,
     bf16_values,
+    sorted_topk,
     split_id,
 )
 
@@ -53,7 +55,10 @@ class Exhibit:
 
 
 class MismatchExplainer:
-    def __init__(self, recipe: Recipe, rank: int, by_expert: bool, casts: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, rank: int, by_expert: bool, casts: bool, sorts_topk: bool
+    ) -> None:
+        self._sorts_topk = sorts_topk
         self._recipe = recipe
         self._rank = rank
         self._by_expert = by_expert
@@ -123,10 +128,12 @@ class MismatchExplainer:
         if (local < 0).all() or (exhibit.expert is not None and exhibit.expert not in local):
             return {"mismatch": "misrouted", "message": f"{where} was not routed here"}
         if exhibit.topk_idx is not None and exhibit.topk_weights is not None:
-            weights = recipe.weights(keys)[0][local >= 0]
+            weights = recipe.weights(keys)[0]
+            if self._sorts_topk:
+                local, weights = sorted_topk(local, weights)
             for name, seen, due in (
                 ("topk_idx", exhibit.topk_idx, local),
-                ("topk_weights", exhibit.topk_weights[local >= 0], weights),
+                ("topk_weights", exhibit.topk_weights[local >= 0], weights[local >= 0]),
             ):
                 if not np.array_equal(seen, due):
                     message = f"{where} has {name} {seen.tolist()}, not {due.tolist()}"
@@ -278,7 +285,8 @@ def _difference(
     wrong = np.flatnonzero(seen != due)
     element = int(wrong[0]) if len(wrong) else None
     if element is None:
-        detail = f"in scale {(int(bits[0]) // 8 - seen.nbytes) // 4}"
+        scale_bytes = (len(changes) - seen.nbytes) * SCALE_BLOCK // len(seen)
+        detail = f"in scale {(int(bits[0]) // 8 - seen.nbytes) // scale_bytes}"
     else:
         detail = f"at element {element} ({seen[element]:#x}, not {due[element]:#x})"
     bit = int(bits[0]) if len(bits) == 1 else None

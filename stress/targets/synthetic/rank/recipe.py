@@ -28,6 +28,7 @@ TOKEN_BITS = 20
 SCALE_BLOCK = 128
 ROUND_FACTOR, MIX_FIRST, MIX_SECOND = 0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35
 BF16_SIGN, BF16_ONE, FP8_SIGN, FP8_ONE, FP8_MAX = 0x8000, 0x3F80, 0x80, 0x38, 0x7E
+_FP8_240 = 0x77
 
 Ids = NDArray[np.uint32]
 # BF16 as uint16, or FP8 as uint8.
@@ -52,13 +53,15 @@ class Recipe:
     def __init__(self, scenario: Scenario) -> None:
         model = scenario.model
         self.hidden, self.num_topk, self.layers = model.hidden, model.num_topk, model.layers
-        self.fp8 = model.dtype == "fp8"
+        self.fp8, self.ue8m0 = model.is_fp8, model.has_ue8m0_scales
+        self.scale_words = model.scale_bytes // 4
         self.experts_per_rank = scenario.experts_per_rank
         self.tokens = np.array(scenario.tokens, np.int32)
         self.pool = draw_pool(scenario)
         rng = np.random.default_rng([scenario.seed, 2])
         self.seed = int(rng.integers(2**31))
-        self.table = _draw_table(rng, (WINDOW_STEP << WINDOW_BITS) + self.hidden, self.fp8)
+        size = (WINDOW_STEP << WINDOW_BITS) + self.hidden
+        self.table = _draw_table(rng, size, self.fp8, self.ue8m0)
         slots = self.experts_per_rank * len(self.tokens)
         self.gains = rng.integers(1, 128 // self.num_topk, slots, np.int32, endpoint=True)
         self._windows = np.lib.stride_tricks.sliding_window_view(self.table, self.hidden)
@@ -99,15 +102,18 @@ class Recipe:
         ids, rounds = halves.sum(axis=2, dtype=np.uint32).T
         return rounds, ids
 
-    def scales(self, keys: Ids) -> NDArray[np.float32]:
-        """[n, H / 128]. Powers of two, so that a library's own cast to FP8 is exact."""
+    def scales(self, keys: Ids) -> NDArray[Any]:
+        """[n, S] as they travel. Powers of two, so that a library's own cast to FP8 is exact."""
         blocks = np.arange(self.hidden // SCALE_BLOCK, dtype=np.uint32)
-        exponents = ((keys[:, None] >> 28) + 3 * blocks) & 7
-        return ((exponents + 123) << 23).astype(np.uint32).view(np.float32)
+        exponents = (((keys[:, None] >> 28) + 3 * blocks) & 7) + 123
+        if self.ue8m0:
+            return exponents.astype(np.uint8).view(np.int32)
+        return (exponents << 23).astype(np.uint32).view(np.float32)
 
-    def uncast(self, rows: Elements, scales: NDArray[np.float32]) -> Elements:
+    def uncast(self, rows: Elements, scales: NDArray[Any]) -> Elements:
         """The BF16 rows that a cast with a scale of amax / 448 turns into these FP8 rows."""
-        bias = np.repeat((scales.view(np.uint32) >> 23) - 7, SCALE_BLOCK, axis=1) << 7
+        exponents = scales.view(np.uint8) if self.ue8m0 else scales.view(np.uint32) >> 23
+        bias = np.repeat(exponents.astype(np.uint32) - 7, SCALE_BLOCK, axis=1) << 7
         wide = rows.astype(np.uint32)
         return np.asarray(wide >> 7 << 15 | ((wide & 0x7F) << 4) + bias, np.uint16)
 
@@ -129,6 +135,12 @@ class Recipe:
         words = signs.view(np.uint64)
         words |= (bf16_bits(magnitudes).astype(np.uint64) * np.uint64(0x0001000100010001))[:, None]
         return signs
+
+
+def sorted_topk(local: NDArray[Any], weights: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each row's local experts in ascending order, then its -1s; and its weights to match."""
+    order = local.astype(np.uint32).argsort(axis=-1)
+    return np.take_along_axis(local, order, -1), np.take_along_axis(weights, order, -1)
 
 
 def bf16_bits(values: NDArray[Any]) -> NDArray[np.uint16]:
@@ -166,12 +178,14 @@ def _mix(words: Ids) -> Ids:
     return np.asarray(words ^ words >> 16, np.uint32)
 
 
-def _draw_table(rng: np.random.Generator, size: int, fp8: bool) -> Elements:
+def _draw_table(rng: np.random.Generator, size: int, fp8: bool, ue8m0: bool) -> Elements:
     """Finite, non-zero values in which every bit varies."""
     signs = rng.integers(0, 2, size, np.uint16)
     if not fp8:
         return np.asarray(signs << 15 | rng.integers(112 << 7, 144 << 7, size), np.uint16)
     magnitudes = rng.integers(0x08, FP8_MAX, size, np.uint16, endpoint=True)
-    # Every block of 128 holds a 448, whichever window it is in.
-    magnitudes[::WINDOW_STEP] = FP8_MAX
+    # Every block of 128 holds a 448, whichever window it is in. For UE8M0 any peak above 224 gives
+    # the same scale, but only if the library rounds it up.
+    peaks = magnitudes[::WINDOW_STEP]
+    peaks[:] = np.maximum(peaks, _FP8_240) if ue8m0 else FP8_MAX
     return np.asarray(signs << 7 | magnitudes, np.uint8)

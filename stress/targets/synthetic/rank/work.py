@@ -10,7 +10,7 @@ from stress.backends.protocol import Batch, Exchange, Received
 from stress.markers.board import Board, Slot
 from stress.markers.position import Point
 from stress.targets.synthetic.rank.mismatches import Exhibit, MismatchExplainer
-from stress.targets.synthetic.rank.recipe import SCALE_BLOCK, Recipe
+from stress.targets.synthetic.rank.recipe import Recipe
 
 
 class Work(ABC):
@@ -38,7 +38,9 @@ class Work(ABC):
         self._exchange = exchange
         self._by_expert = exchange.layout == "expert"
         self._casts = recipe.fp8 and exchange.casts_to_fp8
-        self._diagnosis = MismatchExplainer(recipe, self._rank, self._by_expert, self._casts)
+        self._diagnosis = MismatchExplainer(
+            recipe, self._rank, self._by_expert, self._casts, exchange.sorts_topk
+        )
 
     def reshape(self, exchange: Exchange, tokens: Sequence[int]) -> None:
         """Between steps, after `drain`: each rank's tokens from now on, and what carries them.
@@ -119,7 +121,11 @@ class Work(ABC):
         parts: dict[str, tuple[torch.Tensor | None, int, torch.dtype | None]] = {}
         parts["x"] = (received.x, recipe.hidden, wire)
         if recipe.fp8:
-            parts["scales"] = (received.scales, recipe.hidden // SCALE_BLOCK, torch.float32)
+            parts["scales"] = (
+                received.scales,
+                recipe.scale_words,
+                self._exchange.setup.scale_dtype,
+            )
         if not self._by_expert:
             parts["topk_idx"] = (received.topk_idx, recipe.num_topk, None)
             parts["topk_weights"] = (received.topk_weights, recipe.num_topk, torch.float32)
@@ -141,9 +147,10 @@ def blank_batch(exchange: Exchange, tokens: int) -> Batch:
     setup = exchange.setup
     as_fp8, device = setup.fp8 and not exchange.casts_to_fp8, setup.device
     dtype = torch.float8_e4m3fn if as_fp8 else torch.bfloat16
+    scales = torch.ones(tokens, setup.scale_words, dtype=setup.scale_dtype, device=device)
     return Batch(
         torch.zeros(tokens, setup.hidden, dtype=dtype, device=device),
-        torch.ones(tokens, setup.hidden // SCALE_BLOCK, device=device) if as_fp8 else None,
+        scales if as_fp8 else None,
         torch.arange(setup.num_topk, device=device).repeat(tokens, 1),
         torch.ones(tokens, setup.num_topk, device=device),
     )
