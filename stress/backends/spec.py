@@ -120,6 +120,14 @@ def rail_peers(scenario: Scenario, rank: int) -> list[int]:
     return [peer for peer in range(rank % size, ranks, size) if peer != rank]
 
 
+def domain_ranks(scenario: Scenario) -> int:
+    """How many ranks can map each other's GPU memory, as far as the scenario says."""
+    topology = scenario.topology
+    if topology.colocate or topology.share_gpus:
+        return topology.ranks
+    return min(topology.ranks, topology.nvlink_domain or topology.ranks_per_node)
+
+
 def engine_capacity(scenario: Scenario) -> int | None:
     """The tokens per rank that the scheduler's engine makes a buffer for, if it has a rule."""
     has_rule = scenario.workload.requests is not None and scenario.scheduler.buffer_holds_a_chunk

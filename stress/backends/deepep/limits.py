@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from stress.backends import shape_limits
 from stress.backends.deepep.options import ChunkConfig, NormalOptions
 from stress.backends.deepep_common import limits as common
 from stress.backends.deepep_common.limits import INT32_MAX, NVLINK_RANKS
@@ -29,8 +30,8 @@ _Rule = tuple[bool, str, str]
 def violations(scenario: Scenario) -> Iterator[Violation]:
     ranks, model = scenario.topology.ranks, scenario.model
     yield from _topology(scenario)
-    yield from common.experts_divide(scenario)
-    yield from common.topk_at_most(scenario, 32)
+    yield from shape_limits.experts_divide(scenario)
+    yield from shape_limits.topk_at_most(scenario, 32)
     if scenario.row_bytes[0] > _MAX_DISPATCH_ROW_BYTES:
         message = f"a {model.dtype} row of {model.hidden} overflows the TMA staging buffer"
         yield Violation(
@@ -40,7 +41,7 @@ def violations(scenario: Scenario) -> Iterator[Violation]:
         yield from _internode(scenario)
         yield from _padding_in_a_graph(scenario)
     else:
-        yield from common.experts_at_most(scenario.experts_per_rank, 128, "on a rank")
+        yield from shape_limits.experts_at_most(scenario.experts_per_rank, 128, "on a rank")
     yield from _chunks(scenario)
     nvl_bytes, rdma_bytes = buffer_bytes(scenario)
     options, limit = scenario.options, INT32_MAX - 1 if ranks > NVLINK_RANKS else None
@@ -114,8 +115,10 @@ def _topology(scenario: Scenario) -> Iterator[Violation]:
 
 def _internode(scenario: Scenario) -> Iterator[Violation]:
     model, nodes = scenario.model, scenario.topology.ranks // NVLINK_RANKS
-    yield from common.hidden_multiple_of(scenario, 256)
-    yield from common.experts_at_most(scenario.experts_per_rank * NVLINK_RANKS, 512, "on a node")
+    yield from shape_limits.hidden_multiple_of(scenario, 256)
+    yield from shape_limits.experts_at_most(
+        scenario.experts_per_rank * NVLINK_RANKS, 512, "on a node"
+    )
     reached = min(nodes, model.num_topk)
     if scenario.workload.routing.group_limited and not model.redundant_experts:
         reached = min(

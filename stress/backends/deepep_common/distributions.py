@@ -1,22 +1,12 @@
 """What the names of the installed distributions say about DeepEP. It imports no torch."""
 
 import functools
-from importlib import metadata
+
+from stress.backends.libraries import installed
 
 # The distributions that may provide each module.
 PROVIDERS = {"deep_ep": ("deep_ep", "sgl-deep-ep"), "deep_ep_v25": ("sgl-deep-ep-v25",)}
 UPSTREAM_TIMEOUT_S, SGLANG_TIMEOUT_S = 100.0, 1000.0
-
-
-def installed(*names: str) -> dict[str, str]:
-    """The version of each of these distributions that this Python has."""
-    found = {}
-    for name in names:
-        try:
-            found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return found
 
 
 @functools.cache

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import inspect
 import itertools
-import os
 from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import Any
@@ -12,8 +11,9 @@ from typing import Any
 import torch
 
 from stress.backends.collective.direct import join_group
-from stress.backends.deepep_common.distributions import PROVIDERS, installed
+from stress.backends.deepep_common.distributions import PROVIDERS
 from stress.backends.deepep_common.nvshmem_start import shared_start
+from stress.backends.libraries import installed, load
 from stress.backends.protocol import Setup
 from stress.errors import CannotStart
 
@@ -83,16 +83,8 @@ def topk_idx(deep_ep: Any, indices: torch.Tensor) -> torch.Tensor:
     return indices.to(getattr(deep_ep, "topk_idx_t", torch.int64))
 
 
-def default_environment(settings: Mapping[str, str]) -> None:
-    for name, value in settings.items():
-        os.environ.setdefault(name, value)
-
-
 def _import(module: str) -> Any:
-    try:
-        deep_ep = importlib.import_module(module)
-    except Exception as error:
-        raise CannotStart(f"{module} cannot be imported: {error!r}") from error
+    deep_ep = load(module)
     for distribution, version in installed(*PROVIDERS[module]).items():
         # SGLang's builds import under another torch than their own, and then misread tensors.
         pinned = _pinned_torch(distribution)

@@ -16,53 +16,6 @@ _ALIGNMENT_BYTES = 128
 _MAX_BUFFER_BYTES = 16 * INT32_MAX
 
 
-def experts_divide(scenario: Scenario) -> Iterator[Violation]:
-    experts, ranks = scenario.model.physical_experts, scenario.topology.ranks
-    if experts % ranks:
-        spare = scenario.model.redundant_experts + -experts % ranks
-        yield Violation(
-            "experts_per_rank",
-            "model.num_experts",
-            f"{experts} experts do not divide among {ranks} ranks",
-            f"set model.redundant_experts to {spare}",
-        )
-
-
-def topk_at_most(scenario: Scenario, limit: int) -> Iterator[Violation]:
-    if scenario.model.num_topk > limit:
-        message = f"{scenario.backend} takes a top-k of at most {limit}"
-        yield Violation("num_topk", "model.num_topk", message, f"use {limit} or fewer")
-
-
-def experts_at_most(count: int, limit: int, where: str) -> Iterator[Violation]:
-    if count > limit:
-        message = f"{count} experts {where} are more than the kernels' {limit}"
-        yield Violation("num_experts", "model.num_experts", message, "use fewer experts")
-
-
-def hidden_multiple_of(scenario: Scenario, multiple: int) -> Iterator[Violation]:
-    hidden = scenario.model.hidden
-    if hidden % multiple:
-        message = f"these kernels need a multiple of {multiple}"
-        yield Violation("hidden", "model.hidden", message, f"use {hidden + -hidden % multiple}")
-
-
-def tokens_fit(scenario: Scenario) -> Iterator[Violation]:
-    for index, fault in enumerate(scenario.faults):
-        if fault.excess_tokens:
-            tokens = scenario.capacity + fault.excess_tokens
-            message = f"{tokens} tokens do not fit a buffer made for {scenario.capacity}"
-            yield Violation("capacity", f"faults[{index}]", message, "none, if that is the test")
-    # With requests, the walk over the plan says whether they fit.
-    if scenario.workload.requests is None and max(scenario.tokens) > scenario.capacity:
-        yield Violation(
-            "capacity",
-            "workload.tokens_per_rank",
-            f"{max(scenario.tokens)} tokens do not fit a buffer made for {scenario.capacity}",
-            "raise workload.max_tokens_per_rank",
-        )
-
-
 def v1_buffer(
     option: str, given: int | None, needed: int, limit: int | None
 ) -> Iterator[Violation]:

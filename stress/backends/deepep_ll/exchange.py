@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from stress.backends.deepep_common import install
+from stress.backends.libraries import default_environment
 from stress.backends.protocol import Batch, Exchange, Received, Setup
 from stress.errors import CannotStart
 
@@ -26,7 +27,7 @@ class LowLatency(Exchange):
         super().__init__(setup)
         if (setup.share_gpus or setup.num_ranks == 1) and not setup.soft_nic:
             # All peers are on this GPU, and the host may have no NIC to initialise.
-            install.default_environment({"NVSHMEM_REMOTE_TRANSPORT": "none"})
+            default_environment({"NVSHMEM_REMOTE_TRANSPORT": "none"})
         self._deep_ep = install.load_v1()
         buffer, options = self._deep_ep.Buffer, setup.options
         given = install.given(buffer.__init__, options, *_CONSTRUCTOR_OPTIONS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from stress.backends import shape_limits
 from stress.backends.deepep_common import limits as common
 from stress.backends.deepep_common.limits import NVLINK_RANKS
 from stress.backends.violation import Violation
@@ -27,10 +28,10 @@ def violations(scenario: Scenario) -> Iterator[Violation]:
         message = f"the low-latency kernels are not built for {scenario.model.hidden}"
         sizes = ", ".join(map(str, HIDDEN_SIZES))
         yield Violation("hidden", "model.hidden", message, f"use one of {sizes}")
-    yield from common.experts_divide(scenario)
-    yield from common.experts_at_most(scenario.model.physical_experts, _MAX_EXPERTS, "in all")
-    yield from common.topk_at_most(scenario, 11)
-    yield from common.tokens_fit(scenario)
+    yield from shape_limits.experts_divide(scenario)
+    yield from shape_limits.experts_at_most(scenario.model.physical_experts, _MAX_EXPERTS, "in all")
+    yield from shape_limits.topk_at_most(scenario, 11)
+    yield from shape_limits.tokens_fit(scenario)
     if ranks * capacity % 4:
         yield Violation(
             "capacity_alignment",

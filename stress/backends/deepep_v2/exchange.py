@@ -9,6 +9,7 @@ import torch
 from stress.backends.collective.direct import nccl_versions
 from stress.backends.deepep_common import install
 from stress.backends.deepep_v2.sm_count import agreed_num_sms
+from stress.backends.libraries import NCCL_ON_ONE_GPU, default_environment
 from stress.backends.protocol import Batch, Exchange, Received, Setup
 
 _CONSTRUCTOR_OPTIONS = (
@@ -21,7 +22,7 @@ _CONSTRUCTOR_OPTIONS = (
     "num_allocated_qps",
 )
 # All peers are on this GPU: there is no NIC to use and no NVLink speed to size the SM count by.
-_ONE_GPU_ENV = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "EP_DISABLE_GIN": "1", "NCCL_NVLS_ENABLE": "0"}
+_ONE_GPU_ENV = {**NCCL_ON_ONE_GPU, "EP_DISABLE_GIN": "1"}
 _ONE_GPU_OPTIONS = {"allow_hybrid_mode": False, "num_sms": 16}
 # The soft NIC has no rate to size the SM count by.
 _SOFT_NIC_OPTIONS = {"num_sms": 16}
@@ -35,7 +36,7 @@ class Elastic(Exchange):
         if setup.soft_nic:
             defaults = _SOFT_NIC_OPTIONS
         elif setup.share_gpus or setup.num_ranks == 1:
-            install.default_environment(_ONE_GPU_ENV)
+            default_environment(_ONE_GPU_ENV)
             defaults = _ONE_GPU_OPTIONS
         options |= {name: value for name, value in defaults.items() if options[name] is None}
         self._deep_ep, buffer = install.load_v2(options["module"])

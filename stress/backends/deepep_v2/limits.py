@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from stress.backends.deepep_common import limits as common
+from stress.backends import shape_limits
 from stress.backends.deepep_v2.options import ElasticOptions
 from stress.backends.violation import Violation
 
@@ -26,13 +26,13 @@ def violations(scenario: Scenario) -> Iterator[Violation]:
         yield Violation(
             "rank_count", "topology", message, "set backend_options.allow_hybrid_mode: false"
         )
-    yield from common.hidden_multiple_of(scenario, 256)
-    yield from common.experts_divide(scenario)
-    yield from common.experts_at_most(scenario.model.physical_experts, 2048, "in all")
+    yield from shape_limits.hidden_multiple_of(scenario, 256)
+    yield from shape_limits.experts_divide(scenario)
+    yield from shape_limits.experts_at_most(scenario.model.physical_experts, 2048, "in all")
     most_on_a_rank = 512 if options.module == "deep_ep_v25" else 256
-    yield from common.experts_at_most(scenario.experts_per_rank, most_on_a_rank, "on a rank")
-    yield from common.topk_at_most(scenario, 32)
-    yield from common.tokens_fit(scenario)
+    yield from shape_limits.experts_at_most(scenario.experts_per_rank, most_on_a_rank, "on a rank")
+    yield from shape_limits.topk_at_most(scenario, 32)
+    yield from shape_limits.tokens_fit(scenario)
     if (
         options.num_qps
         and options.num_allocated_qps
