@@ -75,9 +75,9 @@ def run(
     )
     with Interrupt() as interrupt, Cluster(address) as cluster:
         document = run_scenario(loaded, options, cluster, interrupt)
-    if interrupt.reason is not None:
+    if interrupt.signal is not None:
         # The run is saved and its ranks are gone. The signal was meant for the caller too.
-        signal.raise_signal(signal.Signals[interrupt.reason.rpartition(" ")[2]])
+        signal.raise_signal(interrupt.signal)
     return Result(Folder.at(options.out or ".", check=False).child(document["run_id"]), document)
 
 

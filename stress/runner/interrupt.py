@@ -18,6 +18,8 @@ class Interrupt:
 
     def __init__(self) -> None:
         self.reason: str | None = None
+        # The first signal that came.
+        self.signal: signal.Signals | None = None
         self._raises = False
         self._before: dict[int, Any] = {}
 
@@ -49,7 +51,7 @@ class Interrupt:
         try:
             yield
         except SystemExit:
-            self.reason = "interrupted by SIGTERM"
+            self._note(signal.SIGTERM)
             raise Interrupted from None
         finally:
             self._raises = False
@@ -59,8 +61,12 @@ class Interrupt:
         for number in self._before:
             signal.signal(number, self._handle)
 
+    def _note(self, number: int) -> None:
+        self.signal = self.signal or signal.Signals(number)
+        self.reason = self.reason or f"interrupted by {self.signal.name}"
+
     def _handle(self, number: int, frame: object) -> None:
-        self.reason = self.reason or f"interrupted by {signal.Signals(number).name}"
+        self._note(number)
         if self._raises:
             self._raises = False
             raise Interrupted

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+RUNNING = "running"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -22,3 +24,8 @@ class Progress:
     steps: int
     elapsed_s: float
     warnings: tuple[str, ...]
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the start is over and the load is on."""
+        return self.activity == RUNNING

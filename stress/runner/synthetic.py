@@ -15,6 +15,7 @@ from stress.kinds import Outcome
 from stress.markers.position import Schedule
 from stress.runner.investigation import Investigation
 from stress.runner.lifecycle import HURRIED_STOP_S, STOP_S, CannotGoOn, Run
+from stress.runner.options import RUNNING
 from stress.runner.rerun import RUN_ID, find_faulty_operation
 from stress.runner.soft_nic import NicFailed, SoftNic
 from stress.scenario.schema import Scenario
@@ -94,7 +95,7 @@ class SyntheticRun(Run):
         statuses = self._record.statuses
         place = Schedule.of(self._scenario).place(min(status.position for status in statuses))
         activity = self._activity if self._investigation is None else self._investigation.activity
-        activity = activity or (place.phase if place.phase in START_PHASES else "running")
+        activity = activity or (place.phase if place.phase in START_PHASES else RUNNING)
         return activity, min(status.steps for status in statuses)
 
     def _again(self, scenario: Scenario) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class ResourceMonitor:
     def during(self, progress: Progress) -> None:
         """Sample the ranks, since a leak in the library ends with them. This never blocks."""
         fleet = self._cluster.fleet
-        if fleet is None or progress.activity != "running":
+        if fleet is None or not progress.is_running:
             return
         for usage in fleet.collect(self._pending).values():
             for rank, held in usage.ranks.items():

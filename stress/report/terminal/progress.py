@@ -41,7 +41,7 @@ class ProgressView:
         for warning in progress.warnings[self._warned :]:
             self._console.print(Text(f"warning: {printable(warning)}", "yellow"), soft_wrap=True)
         self._warned = len(progress.warnings)
-        if self._running_since_s is None and progress.activity == "running":
+        if self._running_since_s is None and progress.is_running:
             self._running_since_s = progress.elapsed_s
         interval_s = min(_LAST_INTERVAL_S, max(_FIRST_INTERVAL_S, progress.elapsed_s / 10))
         if self._live is not None:
@@ -54,7 +54,7 @@ class ProgressView:
 
     def _line(self, progress: Progress) -> str:
         line = f"[{progress.elapsed_s:6.1f} s] {progress.activity}"
-        if progress.activity != "running":
+        if not progress.is_running:
             return line
         if self._has_server:
             return f"{line}, {counted(progress.steps, 'request')} ended"
@@ -67,6 +67,6 @@ class ProgressView:
             total = self._workload.duration
             done = progress.elapsed_s - (self._running_since_s or progress.elapsed_s)
         row = Table.grid(padding=(0, 1))
-        bar = ProgressBar(total, done, width=24, pulse=progress.activity != "running")
+        bar = ProgressBar(total, done, width=24, pulse=not progress.is_running)
         row.add_row(bar, Text(self._line(progress)))
         return row

@@ -14,6 +14,7 @@ from stress.history.results.server import ServerResult
 from stress.kinds import Ending, FailureKind, Outcome
 from stress.runner.hardware import Hardware
 from stress.runner.lifecycle import HURRIED_STOP_S, STOP_S, CannotGoOn, Run
+from stress.runner.options import RUNNING
 from stress.runner.server.canaries import Canaries
 from stress.runner.server.faults import TimedFaults
 from stress.runner.server.investigation import ServerInvestigation, audit
@@ -123,7 +124,7 @@ class ServerRun(Run):
         known.reference = canaries.reference
 
     def _load(self, watch: Watch, canaries: Canaries, faults: TimedFaults) -> None:
-        self._activity, watch.stage, watch.book.longest_wait_s = "running", "step", 0.0
+        self._activity, watch.stage, watch.book.longest_wait_s = RUNNING, "step", 0.0
         requests, every_s = self._scenario.workload.requests, self._server.canary_every
         assert requests is not None
         with _once_begun():
