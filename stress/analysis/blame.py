@@ -10,6 +10,7 @@ from stress.analysis.first_cause import has_rechecked
 from stress.analysis.links import name_links
 from stress.analysis.load import in_attention, may_be_attending
 from stress.analysis.masks import MASKED
+from stress.analysis.neighbours import late_to_switch
 from stress.analysis.pauses import is_frozen, lost_nodes
 from stress.analysis.software import failed_in_the_library, software
 from stress.analysis.wording import numbered
@@ -22,6 +23,12 @@ from stress.markers.status import RankStatus
 # A rank whose experts have this many times the median load may simply be busy.
 HEAVY_LOAD = 2.0
 _MIN_ABSENCE_S = 0.5
+# For each buffer that can be wrong, the one in which its senders recheck what they sent.
+_RECHECKED_IN = {
+    **dict.fromkeys(("expert_output", "combined"), "expert_output"),
+    **dict.fromkeys(("side_sent", "side_received"), "side_sent"),
+    **dict.fromkeys(("weights_sent", "weights_received"), "weights_sent"),
+}
 
 
 def blame(evidence: Evidence, first: FailureRow) -> Blame:
@@ -157,8 +164,7 @@ def _wrong_data(evidence: Evidence, first: FailureRow) -> Blame:
         for row in causes.wrong_results(evidence)
         if (row.step, row.layer) == (first.step, first.layer)
     ]
-    on_return = first.buffer in ("expert_output", "combined")
-    own = [row for row in alike if row.buffer == ("expert_output" if on_return else "sent")]
+    own = [row for row in alike if row.buffer == _RECHECKED_IN.get(first.buffer or "", "sent")]
     if own:
         reasons = [f"rank {row.rank} rechecked what it had sent: {row.message}" for row in own]
         return blame_ranks(evidence, [row.rank for row in own], *reasons)
@@ -166,6 +172,8 @@ def _wrong_data(evidence: Evidence, first: FailureRow) -> Blame:
     observers = {row.rank for row in seen}
     senders = {sender for row in seen for sender in row.senders}
     said = f"rank {first.rank} saw that {first.message}"
+    if first.mismatch == causes.STALE_MAP and (late := late_to_switch(evidence, alike)):
+        return blame_ranks(evidence, late, said, "no other rank's tokens came back wrong")
     if first.mismatch == MASKED:
         return blame_nobody(observers, said, "no agent had seen that peer die or stall")
     if first.buffer is None or not _have_rechecked(evidence, senders, first):

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from stress.analysis.blame import blame
 from stress.analysis.evidence import Blame, Evidence
-from stress.analysis.first_cause import first_cause
+from stress.analysis.first_cause import TIMEOUTS, first_cause, trapped_while_waiting
 from stress.analysis.links import blame_links
+from stress.analysis.neighbours import in_side_traffic
 from stress.analysis.pauses import lost_nodes
 from stress.analysis.rdma_blame import with_rdma_probes
 from stress.analysis.server.blame import conclude_server
@@ -33,6 +34,9 @@ def conclude(evidence: Evidence) -> Conclusion:
     index, culprit = evidence.observations.index(first), blame(evidence, first)
     if links_may_tell(evidence, culprit):
         culprit = with_rdma_probes(evidence, _by_the_links(evidence, first) or culprit)
+    timed_out = first.kind in TIMEOUTS or trapped_while_waiting(evidence, first)
+    if timed_out and culprit.kind is not CulpritKind.RANK:
+        culprit = replace(culprit, evidence=(*culprit.evidence, *in_side_traffic(evidence)))
     without_queues = None if evidence.nic is None else _without_queues(evidence, first)
     if first.source == "watchdog" and culprit.kind is CulpritKind.RANK:
         # The victims may be a call ahead or behind. The stall is where the culprit is.

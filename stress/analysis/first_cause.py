@@ -19,7 +19,12 @@ _COMPLAINTS = (
     FailureKind.UNKNOWN,
 )
 # The order in which one bad row would be seen. The receiver's account names the row's sender.
-_BUFFERS = ("received", "sent", "expert_output", "combined", None)
+_BUFFERS = (
+    *("loads", "weights_received", "weights_sent"),
+    *("received", "sent", "side_received", "side_sent", "expert_output", "combined", None),
+)
+# The mismatch of a row that was routed by the expert map from before the last switch.
+STALE_MAP = "stale_map"
 # A kernel that traps after waiting this long has timed out, even if its message was lost.
 _LONG_WAIT_S = 10.0
 
@@ -104,5 +109,6 @@ def _call_order(row: FailureRow) -> tuple[tuple[float, float], int]:
     return _round(row), list(Phase).index(Phase(row.phase or Phase.UNKNOWN))
 
 
-def _path_order(row: FailureRow) -> tuple[tuple[float, float], int, int]:
-    return _round(row), _BUFFERS.index(row.buffer), row.rank or 0
+def _path_order(row: FailureRow) -> tuple[tuple[float, float], int, bool, int]:
+    """A stale map also makes rows go missing, which says less."""
+    return _round(row), _BUFFERS.index(row.buffer), row.mismatch != STALE_MAP, row.rank or 0

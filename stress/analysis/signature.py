@@ -17,6 +17,8 @@ _CALL_OF_BUFFER = {
     "sent": Phase.DISPATCH,
     "expert_output": Phase.COMBINE,
     "combined": Phase.COMBINE,
+    **dict.fromkeys(("side_received", "side_sent"), Phase.SIDE_TRAFFIC),
+    **dict.fromkeys(("loads", "weights_received", "weights_sent"), Phase.REBALANCE),
 }
 _EXCEPTION_TYPE = re.compile(r"([A-Za-z_][\w.]*)(?::|$)")
 # The kinds that say little of a failure, so that two bugs may have one signature.

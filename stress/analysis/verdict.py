@@ -93,6 +93,8 @@ def judge(scenario: Scenario, happened: RunFacts) -> tuple[Verdict, str]:
     checks = "every row checked" if every == 1 else f"only 1 step in {every} checked"
     if happened.rows_checked == 0:
         checks = "with no row to check"
+    if switches := happened.statuses[0].map_switches:
+        checks += f", across {counted(switches, 'rebalance')}"
     if scenario.hunt:
         return Verdict.PASS, f"not reproduced in {_dispatches(scenario, happened)}, {checks}"
     return Verdict.PASS, f"{counted(happened.statuses[0].steps, 'clean step')}, {checks}"
@@ -157,6 +159,11 @@ def _doubts(scenario: Scenario, happened: RunFacts) -> Iterator[str]:
                 yield f"rank {status.rank} checked {status.checked_batches} of {due} batches"
         if left_out := load_left_out(scenario, steps):
             yield left_out
+        workload = scenario.workload
+        if workload.rebalance and not all(status.map_switches for status in happened.statuses):
+            yield "the run ended before the experts were rebalanced: give it more time"
+        if workload.idle and steps <= workload.idle.every:
+            yield "the run ended before its first idle gap: give it more time"
     else:
         for status in happened.statuses:
             due = batches_due(scenario, status.steps)

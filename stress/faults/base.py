@@ -230,7 +230,7 @@ class Fault(Section):
 
     @classmethod
     def draws_layer(cls, phase: str) -> bool:
-        return phase != Phase.SYNC
+        return phase not in (Phase.SYNC, Phase.REBALANCE)
 
     @classmethod
     def draw_target(cls, draw: TrialDraw, when: Keys) -> Keys:

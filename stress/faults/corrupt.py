@@ -9,6 +9,7 @@ from pydantic import model_validator
 from stress.faults.base import Effect, Keys, ServerAccess, Symptom, TrialDraw
 from stress.faults.rank_fault import RankFault, Trigger
 from stress.fields.problems import FieldError, require_below
+from stress.fields.steps import NEIGHBOUR_PHASES
 from stress.fields.units import AnyCase, Index, Seconds
 from stress.kinds import FailureKind, Phase
 
@@ -28,7 +29,7 @@ class Corrupt(RankFault):
     the run ends, since only canaries are checked there.
     """
 
-    phases = (Phase.DISPATCH, Phase.COMBINE)
+    phases = (Phase.DISPATCH, Phase.COMBINE, *NEIGHBOUR_PHASES)
     effect = Effect.LETHAL
     expected_failure = FailureKind.WRONG_RESULT
     spoils_data = True
@@ -110,7 +111,7 @@ class Corrupt(RankFault):
         if not ranks:
             raise FieldError(("faults",), "no rank has a row to corrupt")
         # Only a rank's own tokens are sure to be there.
-        side = "sent" if when["phase"] == Phase.DISPATCH else "received"
+        side = "received" if when["phase"] == Phase.COMBINE else "sent"
         return {"step": step, "side": side, "rank": draw.random.choice(ranks)}
 
     @classmethod
@@ -126,6 +127,8 @@ class Corrupt(RankFault):
         for field in ("bit", "from_rank"):
             if self.side == "sent" and getattr(self, field) is not None:
                 raise FieldError((field,), f"{field} needs side: received")
+        if self.phase in NEIGHBOUR_PHASES and self.side != "sent":
+            raise FieldError(("side",), f"in {self.phase} only what is sent can be corrupted")
         if self.phase is Phase.COMBINE and self.from_rank is not None:
             raise FieldError(("from_rank",), "a combined row has many senders: leave from_rank out")
         return self

@@ -11,7 +11,14 @@ from pydantic import model_validator
 
 from stress.faults.base import Fault, Keys, ServerAccess, Symptom, TrialDraw
 from stress.fields.problems import FieldError, require_below
-from stress.fields.steps import PLUGIN_PHASES, ROUND_PHASES, START_PHASES, STEP_PHASES, Operation
+from stress.fields.steps import (
+    NEIGHBOUR_PHASES,
+    PLUGIN_PHASES,
+    ROUND_PHASES,
+    START_PHASES,
+    STEP_PHASES,
+    Operation,
+)
 from stress.fields.units import AnyCase, Index
 from stress.kinds import Phase
 
@@ -34,12 +41,14 @@ class Trigger(Enum):
     CAPTURE = auto()
     # The scheduler puts the fault's `added_request` in a batch.
     PLAN = auto()
+    # The rank switches its expert map.
+    SWITCH = auto()
 
 
 class RankFault(Fault):
     """Fires just before its rank enters the given step, layer and phase."""
 
-    phases: ClassVar[tuple[Phase, ...]] = START_PHASES + STEP_PHASES
+    phases: ClassVar[tuple[Phase, ...]] = START_PHASES + STEP_PHASES + NEIGHBOUR_PHASES
     trigger: ClassVar[Trigger] = Trigger.CALL
     # Whether a CUDA graph can hold it at its exact place. Otherwise it fires between replays.
     can_capture: ClassVar[bool] = False
@@ -99,6 +108,13 @@ class RankFault(Fault):
                 raise FieldError((), f"there is no {self.phase} without workload.requests")
             if self.awaited_operation is not None:
                 raise FieldError(("operation",), "has no effect without workload.requests")
+        if self.phase in NEIGHBOUR_PHASES and getattr(scenario.workload, self.phase) is None:
+            raise FieldError((), f"there is no {self.phase} without workload.{self.phase}")
+        rebalance = scenario.workload.rebalance
+        is_at_a_start = self.phase is Phase.REBALANCE and self.trigger is not Trigger.SWITCH
+        if rebalance is not None and is_at_a_start and self.step not in rebalance.starts:
+            steps = ", ".join(map(str, rebalance.starts[:2]))
+            raise FieldError(("step",), f"rebalancing begins only in steps {steps}, and so on")
         require_below(("rank",), self.rank, scenario.topology.ranks, "rank")
         super().check_against(scenario)
 
@@ -116,7 +132,9 @@ class RankFault(Fault):
     @classmethod
     def draw_phases(cls, draw: TrialDraw) -> list[Phase]:
         """Start-up is avoided, since a stall there waits out the deadlines that compilers need."""
-        in_a_step = STEP_PHASES if draw.scenario.workload.requests else ROUND_PHASES
+        workload = draw.scenario.workload
+        in_a_step: tuple[Phase, ...] = STEP_PHASES if workload.requests else ROUND_PHASES
+        in_a_step += (Phase.SIDE_TRAFFIC,) if workload.side_traffic else ()
         return [phase for phase in cls.phases if phase in in_a_step] or list(cls.phases)
 
     @classmethod
@@ -144,8 +162,8 @@ class RankFault(Fault):
     @model_validator(mode="after")
     def _fits_its_phase(self) -> RankFault:
         self.check_phase()
-        if self.phase is Phase.SYNC and self.layer:
-            raise FieldError(("layer",), "sync comes before the layers: leave layer out")
+        if not self.draws_layer(self.phase) and self.layer:
+            raise FieldError(("layer",), f"{self.phase} comes before the layers: leave layer out")
         return self
 
 

@@ -6,6 +6,8 @@ START_PHASES = (Phase.INIT, Phase.WARMUP, Phase.GRAPH_CAPTURE)
 ROUND_PHASES = (Phase.DISPATCH, Phase.EXPERTS, Phase.COMBINE)
 # The first two exist only with `workload.requests`.
 STEP_PHASES = (Phase.SYNC, Phase.ATTENTION, *ROUND_PHASES)
+# Each exists only with the key of `workload` that has its name.
+NEIGHBOUR_PHASES = (Phase.REBALANCE, Phase.SIDE_TRAFFIC)
 # The calls inside a server's rank that its plugin sees.
 PLUGIN_PHASES = (Phase.SYNC, Phase.DISPATCH, Phase.COMBINE, Phase.DUMMY_BATCH)
 

@@ -152,9 +152,12 @@ class FailureRow(Record):
     time_s: float | None = optional("When, in seconds")
     awaited: list[int] = column("The ranks that the observer waited for", default_factory=list)
     operation: str | None = optional("With requests: the operation in which an error came up")
-    buffer: str | None = optional("Of wrong data: received, sent, expert_output or combined")
+    buffer: str | None = optional(
+        "Of wrong data: received, sent, expert_output, combined, side_received, side_sent, "
+        "weights_received, weights_sent or loads"
+    )
     mismatch: str | None = optional(
-        "altered, stale, lost, doubled, misrouted, unplanned or garbled"
+        "altered, stale, lost, doubled, misrouted, stale_map, unplanned or garbled"
     )
     row: int | None = optional("The wrong row's index in that buffer")
     sender: int | None = optional("The rank that sent the wrong row")

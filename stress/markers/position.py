@@ -159,12 +159,23 @@ class Schedule:
     side_traffic: bool = False
     # How long a rank rests after an `IDLE_ENTER`.
     quiet_s: float = 0.0
+    # The first step before which the experts are rebalanced, and the steps from one to the next.
+    rebalances: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, scenario: "Scenario") -> "Schedule":
         workload = scenario.workload
         attention_tp = 0 if workload.requests is None else scenario.scheduler.attention_tp
-        return cls(scenario.model.layers, workload.microbatches, workload.cuda_graph, attention_tp)
+        rebalance = workload.rebalance
+        return cls(
+            scenario.model.layers,
+            workload.microbatches,
+            workload.cuda_graph,
+            attention_tp,
+            side_traffic=workload.side_traffic is not None,
+            quiet_s=0.0 if workload.idle is None else workload.idle.duration,
+            rebalances=None if rebalance is None else (rebalance.starts[0], rebalance.every),
+        )
 
     @property
     def step_points(self) -> tuple[Point, ...]:
@@ -201,13 +212,20 @@ class Schedule:
             return Place(Phase.UNKNOWN)
         if point in _WAITS or point is Point.IDLE_ENTER:
             return Place(point.phase, step, layer)
-        if point < Point.SYNC_ENTER:
+        if point is Point.REBALANCE_EXIT:
             return Place(self._first_phase, step, layer)
+        if point < Point.REBALANCE_ENTER:
+            return self._start_of(step)
         later = [other for other in self.round_points if other > point]
         if later:
             return Place(later[0].phase, step, layer)
         step, layer = divmod(step * self.layers + layer + 1, self.layers)
-        return Place(self.round_points[0].phase if layer else self._first_phase, step, layer)
+        return Place(self.round_points[0].phase, step, layer) if layer else self._start_of(step)
+
+    def _start_of(self, step: int) -> Place:
+        first, every = self.rebalances or (step + 1, 1)
+        rebalances = step >= first and (step - first) % every == 0
+        return Place(Phase.REBALANCE if rebalances else self._first_phase, step, 0)
 
     def _place_before_steps(self, stage: Stage, point: Point) -> Place:
         if point is not Point.STAGE_EXIT:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stress.fields.steps import STEP_PHASES
+from stress.fields.steps import NEIGHBOUR_PHASES, STEP_PHASES
 from stress.kinds import Phase
 from stress.markers import position as at
 from stress.markers.position import Point, Schedule, Stage
@@ -21,7 +21,7 @@ _EXIT_POINT = np.full(len(Point), -1, np.int64)
 _EXIT_POINT[list(at.EXITS)] = list(at.EXITS.values())
 _PHASE_POINTS = {
     phase: [point for point in at.EXITS if point and point.phase is phase]
-    for phase in (*STEP_PHASES, Phase.GRAPH_REPLAY)
+    for phase in (*STEP_PHASES, *NEIGHBOUR_PHASES, Phase.IDLE, Phase.GRAPH_REPLAY)
 }
 
 

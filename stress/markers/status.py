@@ -55,6 +55,9 @@ class RankStatus:
     masked: tuple[int, ...] = ()
     # For each of those: the position of its last marker when that was first seen.
     masked_at: tuple[int, ...] = ()
+    # It has started a round's side traffic, which has not ended.
+    side_traffic_open: bool = False
+    map_switches: int = 0
 
     @property
     def done(self) -> bool:

@@ -81,6 +81,7 @@ _VALIDATORS: dict[str, Callable[[Schema], Schema]] = {
     "_from_json": _or(_FILE),
     "_text": lambda inner: {**inner, **_TEXT},
     "_commands": _or({"type": "string"}),
+    "_listed": lambda inner: {"anyOf": [inner, inner["items"]]},
     "_words": lambda inner: {**inner, "items": _TEXT},
 }
 # The key that a section's short form stands for.

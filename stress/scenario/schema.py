@@ -14,6 +14,7 @@ from stress.kinds import FailureKind
 from stress.scenario import consistency, server_rules
 from stress.scenario.expect import Expect, ExpectedCulprit
 from stress.scenario.model import Model
+from stress.scenario.neighbours import check_neighbours
 from stress.scenario.rdma_schedule import RdmaSchedule
 from stress.scenario.server import Server, ServerSpec
 from stress.scenario.serving import Compute, Scheduler, Sizes
@@ -206,6 +207,7 @@ class Scenario(Section):
         )
         consistency.check_tokens(self.tokens, topology)
         consistency.check_routing(workload.routing, model, topology, self.experts_per_rank)
+        check_neighbours(self)
         spec.check_against(self)
         for index, fault in enumerate(self.faults):
             with inside("faults", index):

@@ -16,7 +16,7 @@ SYNTHETIC_KEYS: tuple[Path, ...] = (
     *((key,) for key in ("guard_pages", "rdma_schedule")),
     *(("workload", key) for key in ("steps", "tokens_per_rank", "max_tokens_per_rank", "routing")),
     *(("workload", key) for key in ("scheduler", "compute", "overlap", "cuda_graph")),
-    ("workload", "check_every"),
+    *(("workload", key) for key in ("check_every", "side_traffic", "rebalance", "idle")),
     ("workload", "requests", "step_time"),
     *(("topology", key) for key in ("rdma", "nvlink_domain")),
     *(("expect", key) for key in ("step", "operation", "stragglers")),

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from stress.fields.problems import FieldError, one_or_many
 from stress.fields.units import AnyCase, Count, Seconds, Section
+from stress.scenario.neighbours import Idle, Rebalance, SideTraffic
 from stress.scenario.routing import Routing, Uniform, non_negative
 from stress.scenario.server import ServedRequests
 from stress.scenario.serving import Compute, Scheduler
@@ -30,6 +31,9 @@ class Workload(Section):
     overlap: Annotated[Literal["none", "two_batch"], AnyCase] = "none"
     cuda_graph: bool = False
     check_every: Annotated[Count, Field(le=2**30)] = 1
+    side_traffic: SideTraffic | None = None
+    rebalance: Rebalance | None = None
+    idle: Idle | None = None
 
     @property
     def microbatches(self) -> int:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from stress.scenario import routing
 from stress.scenario.schema import Scenario
+from stress.traffic.placement import first_map, to_physical
 
 _MIN_POOL_ROWS = 4096
 _ROWS_AT_ONCE = 512
@@ -27,6 +28,9 @@ class RoutingPool:
     # After each `shift_every` steps, all choices move on by `shift_by` experts.
     shift_every: int = 1
     shift_by: int = 0
+    # With `workload.rebalance`: the same choices as logical experts. The hot spot moves among
+    # those, and `tables` is rewritten whenever it or the map does.
+    logical: "RoutingPool | None" = None
 
     @property
     def experts(self) -> NDArray[np.int32]:
@@ -44,10 +48,14 @@ def draw_pool(scenario: Scenario) -> RoutingPool:
     model, spec = scenario.model, scenario.workload.routing
     rng = np.random.default_rng([scenario.seed, 1])
     tables = np.stack([_draw_table(scenario, one, rng) for one in _layer_weights(scenario, rng)])
-    if not isinstance(spec, routing.MovingHotspot):
-        return RoutingPool(tables, model.physical_experts)
     stride = model.num_experts // model.groups if spec.group_limited else scenario.experts_per_rank
-    return RoutingPool(tables, model.physical_experts, spec.every, stride)
+    shifts = (spec.every, stride) if isinstance(spec, routing.MovingHotspot) else (1, 0)
+    if scenario.workload.rebalance is None:
+        return RoutingPool(tables, model.physical_experts, *shifts)
+    logical = RoutingPool(tables, model.num_experts, *shifts)
+    return RoutingPool(
+        to_physical(tables, first_map(model)), model.physical_experts, logical=logical
+    )
 
 
 def _draw_table(
@@ -57,7 +65,8 @@ def _draw_table(
     # Enough rows for each expert to be drawn 32 times or more, as far as memory allows.
     rows = max(_MIN_POOL_ROWS, 1 << (32 * model.num_experts // model.num_topk).bit_length())
     chunks = [_choose(scenario, weights, rng) for _ in range(min(rows, 2**14) // _ROWS_AT_ONCE)]
-    return _spread_over_replicas(np.concatenate(chunks), weights, model.redundant_experts, rng)
+    redundant = model.redundant_experts if scenario.workload.rebalance is None else 0
+    return _spread_over_replicas(np.concatenate(chunks), weights, redundant, rng)
 
 
 def _layer_weights(scenario: Scenario, rng: np.random.Generator) -> list[NDArray[np.float64]]:

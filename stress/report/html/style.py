@@ -25,6 +25,9 @@ PHASE_COLORS = {
     "combine": "#2aa198",
     "attention": "#c2a878",
     "sync": "#27406b",
+    "side_traffic": "#8a63b8",
+    "rebalance": "#d98c3f",
+    "idle": "#eef1f4",
     "graph_replay": "#dfe4ea",
 }
 STAGE_COLOR = "#6b7280"

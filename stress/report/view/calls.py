@@ -12,8 +12,9 @@ STAGES = ("init", "warmup", "graph_capture")
 # The all-reduce of an attention group is a `sync` too, but it comes after attention.
 _GROUP_SYNC = ("group_sync", 0)
 _ROUND = [
+    *(("idle", 0), ("rebalance", 0)),
     *(("sync", 0), ("attention", 0), _GROUP_SYNC, ("graph_replay", 0)),
-    *(("dispatch", 0), ("dispatch", 1), ("experts", 0), ("combine", 0)),
+    *(("dispatch", 0), ("dispatch", 1), ("experts", 0), ("side_traffic", 0), ("combine", 0)),
     *(("experts", 1), ("combine", 1)),
 ]
 _TURNS = {call: turn for turn, call in enumerate(_ROUND)}

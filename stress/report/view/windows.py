@@ -10,9 +10,9 @@ from stress.report.view.scan import codes
 
 Floats = NDArray[np.float64]
 
-PHASES = ("sync", "attention", "dispatch", "experts", "combine")
+PHASES = ("rebalance", "sync", "attention", "dispatch", "experts", "side_traffic", "combine")
 # The calls in which a rank needs its peers.
-WAITING = ("sync", "dispatch", "combine")
+WAITING = ("rebalance", "sync", "dispatch", "side_traffic", "combine")
 BINS = 128
 _MEANS = ("duration_s", "p50_s", "p99_s", "rows")
 # A summary spans about half a second. Until bins are wide, it is spread over all that it covers.

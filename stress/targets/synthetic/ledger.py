@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stress.faults.base import Fault
-from stress.fields.steps import STEP_PHASES
+from stress.fields.steps import NEIGHBOUR_PHASES, STEP_PHASES
 from stress.history.records import FaultRow
 from stress.markers.board import Board, FaultEvent
 from stress.scenario.schema import Scenario
@@ -85,7 +85,7 @@ def fault_row(
     nodes: list[int],
     rank: int | None = None,
 ) -> FaultRow:
-    in_a_step = fault.phase in STEP_PHASES
+    in_a_step = fault.phase in (*STEP_PHASES, *NEIGHBOUR_PHASES)
     return FaultRow(
         fault=index,
         kind=fault.kind,

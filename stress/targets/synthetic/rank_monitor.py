@@ -255,6 +255,8 @@ class RankMonitor:
             rows=timeline.rows_received,
             load=timeline.load,
             gpu_bytes=slots[Slot.GPU_BYTES],
+            side_traffic_open=bool(slots[Slot.SIDE_TRAFFIC_OPEN]),
+            map_switches=slots[Slot.MAP_SWITCHES],
             masked=tuple(sorted(self._masked_at)),
             masked_at=tuple(position for _, position in sorted(self._masked_at.items())),
         )

@@ -43,6 +43,7 @@ class PhaseTimeline:
         self._rows: list[PhaseRow] = []
         self.progress_ns = self.rows_received = 0
         self._attends = schedule.attention_tp > 0
+        self._quiet_ns = round(schedule.quiet_s * 1e9)
         self.load = Load()
 
     @property
@@ -70,7 +71,10 @@ class PhaseTimeline:
             markers[:, TIME] -= self._origin_ns
             # A GPU's clock drifts, but its marker was written between this look and the last.
             written_ns = max(int(markers[-1, TIME]), self._drained_ns)
-            self.progress_ns = max(self.progress_ns, min(written_ns, now_ns))
+            self.progress_ns = max(min(self.progress_ns, now_ns), min(written_ns, now_ns))
+            if markers[-1, POSITION] & at.POINT_MASK == Point.IDLE_ENTER:
+                # A planned rest counts as progress, so deadlines run from its end.
+                self.progress_ns += self._quiet_ns
             self._keep(self.spans.add(markers, self.overruns > overruns))
         if self._attends:
             loads = markers[markers[:, POSITION] & at.POINT_MASK == Point.ATTENTION_ENTER, VALUE]

@@ -36,7 +36,8 @@ class Injector:
         self._steps = [
             (index, fault.step, fault.last_step)
             for index, fault in self._faults.items()
-            if fault.phase in STEP_PHASES and self._trigger(index) is not Trigger.PLAN
+            if fault.phase in (*STEP_PHASES, Phase.SIDE_TRAFFIC)
+            and self._trigger(index) is not Trigger.PLAN
         ]
         # The faults whose place has been passed, and that wait for their operation.
         self._waiting: dict[Operation, int] = {}
@@ -85,6 +86,14 @@ class Injector:
         steps = self._steps
         return tuple((i, step == last) for i, first, last in steps if first <= step <= last)
 
+    def due_in_rebalance(self, step: int) -> Due:
+        """Apart from the step's own, since no graph holds a rebalance."""
+        return tuple(
+            (index, step == fault.last_step)
+            for index, fault in self._own.items()
+            if fault.phase is Phase.REBALANCE and fault.step <= step <= fault.last_step
+        )
+
     def fire_at_start(self, phase: Phase) -> None:
         for index, fault in self._faults.items():
             if fault.phase is phase and self._trigger(index) is Trigger.CALL:
@@ -117,12 +126,18 @@ class Injector:
                 continue
             if (fault.tampered_side, fault.phase, fault.layer) == (side, phase, layer):
                 self._flush()
-                found = fault.tamper(rows, counts, scales)
-                if self._gpu is not None:
-                    self._gpu.note_if(index, found)
-                elif found:
-                    self._note(index, FaultEvent.FIRED)
-                    self._note(index, FaultEvent.UNDONE)
+                self.fired_if(index, fault.tamper(rows, counts, scales))
+
+    def fired_if(self, index: int, found: torch.Tensor) -> None:
+        """For an instant fault. `found` is a bool [1] that says whether it changed anything."""
+        if self._gpu is not None:
+            self._gpu.note_if(index, found)
+        elif found:
+            self._note(index, FaultEvent.FIRED)
+            self._note(index, FaultEvent.UNDONE)
+
+    def has_fired(self, index: int) -> bool:
+        return bool(self._board.faults[index, FaultEvent.FIRED])
 
     def prompt_started(self, index: int) -> None:
         """A fault that adds a request has fired once its prompt is in a batch."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from stress.backends.protocol import Exchange
@@ -15,6 +16,7 @@ from stress.targets.synthetic.rank.connect import connect, facts_of, group_timeo
 from stress.targets.synthetic.rank.host_work import HostWork
 from stress.targets.synthetic.rank.injector import Injector
 from stress.targets.synthetic.rank.job import Job
+from stress.targets.synthetic.rank.neighbours.schedule import Neighbours
 from stress.targets.synthetic.rank.recipe import Recipe
 from stress.targets.synthetic.rank.rounds import Rounds
 from stress.targets.synthetic.rank.serving import Serving
@@ -32,6 +34,7 @@ class Loop:
         self._board = board
         self._send = send
         self._injector = Injector(job.scenario, rank, board)
+        self._neighbours: Neighbours
 
     def run(self, listener_fd: int | None) -> None:
         scenario, injector = self._job.scenario, self._injector
@@ -40,7 +43,7 @@ class Loop:
             self._serve(exchange, work, serving)
             return
         rounds = Rounds(exchange, work, injector, scenario.workload.microbatches == 2)
-        self._stage(work, Stage.WARMUP, lambda: _warm_up(rounds, scenario.workload.check_every))
+        self._warm_up(work, rounds, lambda: _plain_rounds(rounds, scenario.workload.check_every))
         # Only now has every library that loads lazily been loaded.
         self._send("facts", facts_of(exchange))
         if scenario.workload.cuda_graph:
@@ -54,7 +57,7 @@ class Loop:
             self._steps(work, lambda checked, due: rounds.step(scenario.model.layers, checked, due))
 
     def _serve(self, exchange: Exchange, work: Work, serving: Serving) -> None:
-        self._stage(work, Stage.WARMUP, serving.warm_up)
+        self._warm_up(work, serving, serving.warm_up)
         self._send("facts", facts_of(exchange, libraries.versions(self._job.scenario)))
         if self._job.scenario.workload.cuda_graph:
             self._stage(work, Stage.GRAPH_CAPTURE, serving.capture)
@@ -76,7 +79,8 @@ class Loop:
         # With no requests, a batch that the low-latency buffer cannot hold counts as a prefill.
         exchange = library.for_step(not serves and max(scenario.tokens) > scenario.capacity)
         self._send("facts", facts_of(exchange, libraries.versions(scenario)))
-        shared = (self._recipe, exchange, self._board, lambda found: self._send("mismatch", found))
+        report = partial(self._send, "mismatch")
+        shared = (self._recipe, exchange, self._board, report)
         work: Work
         if exchange.needs_gpu:
             from stress.targets.synthetic.rank.device_work import DeviceWork
@@ -89,8 +93,18 @@ class Loop:
         if serves:
             sync = StepSync(library.setup, scenario.scheduler, group_timeout_s(scenario))
             serving = Serving(scenario, library, work, self._injector, sync)
+        self._neighbours = Neighbours(
+            scenario, library, self._recipe, work, self._injector, self._board, report
+        )
         work.mark_stage(at.stage_exit(Stage.INIT))
         return exchange, work, serving
+
+    def _warm_up(self, work: Work, rounds: Rounds, of_rounds: Callable[[], None]) -> None:
+        def both() -> None:
+            of_rounds()
+            self._neighbours.warm_up(rounds)
+
+        self._stage(work, Stage.WARMUP, both)
 
     def _stage(self, work: Work, stage: Stage, body: Callable[[], Any]) -> Any:
         self._injector.fire_at_start(Phase[stage.name])
@@ -106,8 +120,10 @@ class Loop:
         step = 0
         while self._may_start(step, work):
             work.keep_pace(step)
+            self._neighbours.before_step(step)
             run_step(step % check_every == 0, due_in(step))
             step += 1
+        self._neighbours.finish()
         work.drain()
         work.mark_stage(at.stage_exit(Stage.STEPS), step)
         work.drain()
@@ -126,7 +142,7 @@ class Loop:
         return True
 
 
-def _warm_up(rounds: Rounds, check_every: int) -> None:
+def _plain_rounds(rounds: Rounds, check_every: int) -> None:
     """Compiles every kernel that the steps will use, those of an unchecked step too."""
     for step in range(at.WARMUP_STEPS):
         rounds.step(layers=1, checked=step % check_every == 0)

@@ -124,6 +124,9 @@ class MismatchExplainer:
     def _wrong_routing(self, exhibit: Exhibit, keys: NDArray[Any], where: str) -> dict[str, Any]:
         recipe = self._recipe
         local = recipe.experts(keys, exhibit.round)[0] - self._rank * recipe.experts_per_rank
+        if (switched := self._switch_that_it_missed(exhibit, keys)) is not None:
+            message = f"{where} was routed by the expert map that held until step {switched}"
+            return {"mismatch": "stale_map", "message": message}
         local[(local < 0) | (local >= recipe.experts_per_rank)] = -1
         if (local < 0).all() or (exhibit.expert is not None and exhibit.expert not in local):
             return {"mismatch": "misrouted", "message": f"{where} was not routed here"}
@@ -139,6 +142,29 @@ class MismatchExplainer:
                     message = f"{where} has {name} {seen.tolist()}, not {due.tolist()}"
                     return {"mismatch": "altered", "message": message}
         return {"mismatch": "doubled", "message": f"{where} arrived twice"}
+
+    def _switch_that_it_missed(self, exhibit: Exhibit, keys: NDArray[Any]) -> int | None:
+        """The step of the last switch, if the row is in slots that had its experts until then."""
+        recipe = self._recipe
+        if recipe.last_switch is None:
+            return None
+        old, step = recipe.last_switch
+        first = self._rank * recipe.experts_per_rank
+        held = dict(enumerate(old[first : first + recipe.experts_per_rank].tolist()))
+        slots = recipe.experts(keys, exhibit.round)[0]
+        chosen, due = recipe.expert_map[slots].tolist(), (slots - first).tolist()
+        if exhibit.topk_idx is None:
+            fits = exhibit.expert not in due and held.get(exhibit.expert or 0) in chosen
+            return step if fits else None
+        seen = exhibit.topk_idx.tolist()
+        differs = seen != [slot if slot in held else -1 for slot in due]
+        # An expert that it did not come here for must have been on another rank too.
+        elsewhere = {*old[:first].tolist(), *old[first + len(held) :].tolist()}
+        fits = all(
+            expert in elsewhere if slot == -1 else held.get(slot) == expert
+            for slot, expert in zip(seen, chosen, strict=True)
+        )
+        return step if differs and fits else None
 
     def _lost(self, exhibit: Exhibit) -> dict[str, Any]:
         sender, token = split_id(exhibit.row)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from stress.markers import position as at
 from stress.markers.position import Stage
 from stress.scenario.schema import Scenario
+from stress.traffic.placement import ExpertMap, first_map, to_physical
 from stress.traffic.routing import draw_pool
 
 STAMP_ELEMENTS = 16
@@ -66,6 +67,28 @@ class Recipe:
         self.gains = rng.integers(1, 128 // self.num_topk, slots, np.int32, endpoint=True)
         self._windows = np.lib.stride_tricks.sliding_window_view(self.table, self.hidden)
         self._spellings = _spellings(self.fp8)
+        # These count only with `workload.rebalance`. A gain then follows its logical expert.
+        self.expert_map = first_map(model)
+        # The map that held until the last switch, and the step before which that came.
+        self.last_switch: tuple[ExpertMap, int] | None = None
+        self._logical_gains = self.gains[: model.num_experts].copy()
+        if self.pool.logical is not None:
+            self.route_by(self.expert_map, 0)
+
+    def route_by(self, expert_map: ExpertMap, step: int) -> None:
+        """Rewrites the pool's tables and the gains, in place, as they are from this step on."""
+        logical = self.pool.logical
+        assert logical is not None
+        if not np.array_equal(expert_map, self.expert_map):
+            self.last_switch, self.expert_map = (self.expert_map, step), expert_map
+        choices = (logical.tables + logical.shift(step)) % logical.num_experts
+        self.pool.tables[:] = to_physical(choices, expert_map)
+        self.gains[: len(expert_map)] = self._logical_gains[expert_map]
+
+    def hot_spot_moves(self, step: int) -> bool:
+        """Whether this step needs `route_by`, even with no new map."""
+        logical = self.pool.logical
+        return logical is not None and logical.shift(step) != logical.shift(max(0, step - 1))
 
     def round_at(self, position: int, microbatch: int) -> Round:
         stage, step, layer, _ = at.unpack(position)

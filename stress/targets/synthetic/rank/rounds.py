@@ -1,15 +1,20 @@
 """One step: the library's calls in order, the markers around them and the faults before them."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from stress.backends.protocol import Batch, Exchange, Received
 from stress.kinds import Phase
 from stress.markers.position import Point
+from stress.scenario.neighbours import When
 from stress.targets.synthetic.rank.injector import Due, Injector
 from stress.targets.synthetic.rank.work import Work
+
+if TYPE_CHECKING:
+    from stress.targets.synthetic.rank.neighbours.rebalance import Rebalancer
+    from stress.targets.synthetic.rank.neighbours.side_traffic import Side
 
 T = TypeVar("T")
 
@@ -23,6 +28,12 @@ class Rounds:
         self._layer = 0
         self._checked = True
         self._due: Due = ()
+        self._side: Side | None = None
+        self._rebalancer: Rebalancer | None = None
+
+    def add_neighbours(self, side: "Side | None", rebalancer: "Rebalancer | None") -> None:
+        """They take part in every round from now on."""
+        self._side, self._rebalancer = side, rebalancer
 
     def step(self, layers: int, checked: bool, due: Due = (), replayed: bool = False) -> None:
         self._checked, self._due = checked, due
@@ -35,11 +46,12 @@ class Rounds:
         self._work.end_step()
 
     def _one_batch(self) -> None:
-        batch = self._work.prepare(self._layer, 0)
+        batch = self._prepare(0)
         received = self._first_dispatch(batch)
         if received is None:
             return
         rows = self._first_experts(received)
+        self._end_side_traffic()
         if self._skips_combine(rows, received):
             return
         combined = self._call(
@@ -52,7 +64,7 @@ class Rounds:
     def _two_batches(self) -> None:
         """Each batch's experts run while the other batch is in flight."""
         exchange, call = self._exchange, self._call
-        batch, other = (self._work.prepare(self._layer, microbatch) for microbatch in (0, 1))
+        batch, other = self._prepare(0), self._prepare(1)
         received = self._first_dispatch(batch)
         if received is None:
             return
@@ -61,6 +73,7 @@ class Rounds:
         )
         rows = self._first_experts(received)
         other_received = call(Point.DISPATCH_AWAIT_B, arriving, Point.DISPATCH_EXIT_B)
+        self._end_side_traffic()
         if self._skips_combine(rows, received):
             return
         returning = call(
@@ -78,15 +91,44 @@ class Rounds:
         )
         self._verify(1, other, other_received, other_rows, combined)
 
+    def _prepare(self, microbatch: int) -> Batch:
+        batch = self._work.prepare(self._layer, microbatch)
+        if self._rebalancer is not None:
+            self._rebalancer.route(batch)
+        return batch
+
     def _first_dispatch(self, batch: Batch) -> Received | None:
         if self._skips(Phase.DISPATCH):
             return None
         self._tamper("sent", Phase.DISPATCH, batch.x)
-        received = self._call(
-            Point.DISPATCH_ENTER, lambda: self._exchange.dispatch(batch)(), Point.DISPATCH_EXIT
-        )
+        if self._side is not None:
+            self._tamper("sent", Phase.SIDE_TRAFFIC, self._side.prepare())
+        self._start_side_traffic(When.BEFORE)
+
+        def dispatch() -> Received:
+            arriving = self._exchange.dispatch(batch)
+            self._start_side_traffic(When.DURING)
+            return arriving()
+
+        received = self._call(Point.DISPATCH_ENTER, dispatch, Point.DISPATCH_EXIT)
+        self._start_side_traffic(When.AFTER)
         self._tamper("received", Phase.DISPATCH, received.x, received.counts, received.scales)
         return received
+
+    def _start_side_traffic(self, now: When) -> None:
+        if self._side is not None and self._side.when is now:
+            self._work.flush()
+            self._side.start()
+
+    def _end_side_traffic(self) -> None:
+        if self._side is not None:
+            self._skips(Phase.SIDE_TRAFFIC)
+            self._mark(Point.SIDE_ENTER)
+            self._work.flush()
+            self._side.join()
+            self._mark(Point.SIDE_EXIT)
+            self._work.flush()
+            self._side.check()
 
     def _first_experts(self, received: Received) -> torch.Tensor:
         if self._skips(Phase.EXPERTS):

@@ -1,0 +1,149 @@
+"""What goes on beside the rounds: side traffic, the rebalancing of experts, and idle gaps."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from stress.fields.problems import FieldError, Path
+from stress.fields.units import AnyCase, Bytes, Count, Seconds, Section
+from stress.kinds import Word
+
+if TYPE_CHECKING:
+    from stress.scenario.schema import Scenario
+
+
+class Transfer(Word):
+    ALL_GATHER = "all_gather"
+    ALL_REDUCE = "all_reduce"
+    REDUCE_SCATTER = "reduce_scatter"
+    ALL_TO_ALL = "all_to_all"
+    # To the next rank, and from the one before.
+    SEND_RECV = "send_recv"
+    # To the host's memory and back.
+    COPY = "copy"
+
+
+class When(Word):
+    """When a rank starts its side traffic, counted from its dispatch."""
+
+    BEFORE = "before"
+    # Between the call that sends and the call that receives.
+    DURING = "during"
+    AFTER = "after"
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_Size = Annotated[Bytes, Field(ge=16, le=2**30)]
+
+
+class SideTraffic(Section):
+    """In every round, on a stream and a communicator of its own. It ends before combine."""
+
+    operations: Annotated[
+        list[Annotated[Transfer, AnyCase]],
+        Field(min_length=1, max_length=16),
+        BeforeValidator(_listed),
+    ] = [Transfer.ALL_GATHER]
+    # What one rank has for one peer.
+    size: _Size = 2**16
+    # A list is dealt out to the ranks in turn.
+    when: Annotated[
+        list[Annotated[When, AnyCase]], Field(min_length=1), BeforeValidator(_listed)
+    ] = [When.AFTER]
+
+    @property
+    def needs_peers(self) -> bool:
+        return any(operation is not Transfer.COPY for operation in self.operations)
+
+    def when_on(self, rank: int) -> When:
+        return self.when[rank % len(self.when)]
+
+
+class Rebalance(Section):
+    """EPLB: the loads are gathered, the experts' weights move, and the expert map switches."""
+
+    every: Count = 1000
+    # By default `every`.
+    first_step: Count | None = None
+    # In the background the steps go on while the weights move.
+    mode: Annotated[Literal["blocking", "background"], AnyCase] = "blocking"
+    # Of one expert's weights in one layer.
+    expert_size: _Size = 2**16
+    # By default as in vLLM: NCCL when it blocks on a GPU, and otherwise Gloo.
+    transport: Annotated[Literal["gloo", "nccl"], AnyCase] | None = None
+
+    @property
+    def starts(self) -> range:
+        """The steps before which one begins."""
+        return range(self.first_step or self.every, 2**63 - 1, self.every)
+
+    def library(self, on_gpu: bool) -> str:
+        return self.transport or ("nccl" if on_gpu and self.mode == "blocking" else "gloo")
+
+
+class Idle(Section):
+    """A quiet spell on every rank, after each `every` steps."""
+
+    every: Count = 100
+    duration: Seconds = 1.0
+
+
+def check_neighbours(scenario: "Scenario") -> None:
+    for broken, path, message in _rules(scenario):
+        if broken:
+            raise FieldError(("workload", *path), message)
+
+
+def _rules(scenario: "Scenario") -> Iterator[tuple[object, Path, str]]:
+    """For each rule: whether it is broken, the key at fault and the message."""
+    workload, spec, ranks = scenario.workload, scenario.backend_info, scenario.topology.ranks
+    side, rebalance, idle, steps = (
+        workload.side_traffic,
+        workload.rebalance,
+        workload.idle,
+        workload.steps,
+    )
+    needs_all = "needs every rank, and backend_options.enable_shrink goes on without one"
+    nccl_is_replaced = scenario.topology.has_soft_nic and spec.soft_nic_library == "nccl"
+    no_nccl = f"the soft NIC stands in for NCCL under {spec.name}"
+    too_late = f"must be below workload.steps, {steps}, or the run ends first"
+    if side is not None:
+        path: Path = ("side_traffic",)
+        yield side.needs_peers and scenario.survives, path, needs_all
+        yield (
+            side.needs_peers and nccl_is_replaced,
+            (*path, "operations"),
+            f"{no_nccl}, so only copy can run beside it",
+        )
+        yield (
+            ranks == 1 and Transfer.SEND_RECV in side.operations,
+            (*path, "operations"),
+            "send_recv needs two ranks",
+        )
+        yield len(side.when) > ranks, (*path, "when"), f"has more entries than the {ranks} ranks"
+        yield (
+            scenario.compute.sync and side.needs_peers and len(set(side.when)) > 1,
+            (*path, "when"),
+            "must be the same on every rank with workload.compute.sync, or the syncs deadlock",
+        )
+    if rebalance is not None:
+        path = ("rebalance",)
+        yield scenario.survives, path, needs_all
+        yield (
+            rebalance.transport == "nccl" and spec.needs_gpu is False,
+            (*path, "transport"),
+            f"nccl needs a GPU back end, not {spec.name}",
+        )
+        yield (
+            nccl_is_replaced and rebalance.library(on_gpu=True) == "nccl",
+            (*path, "transport"),
+            f"{no_nccl}: give gloo",
+        )
+        first = "first_step" if rebalance.first_step else "every"
+        yield steps and rebalance.starts[0] >= steps, (*path, first), too_late
+    if idle is not None:
+        yield steps and idle.every >= steps, ("idle", "every"), too_late
