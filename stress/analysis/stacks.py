@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from stress.analysis.stacks_findings import Motion, Position, Reason, StackFinding
+from stress.analysis.stacks_findings import Doubt, Motion, Position, Reason, StackFinding
 from stress.analysis.stacks_places import (
     BATCH_SYNC,
     REQUEST_LOOP,
@@ -16,7 +16,7 @@ from stress.analysis.stacks_places import (
 )
 from stress.analysis.stacks_ranks import RankRecord, rank_records
 from stress.analysis.stacks_text import ProcessSample
-from stress.analysis.stacks_wording import caveats, describe, summary
+from stress.analysis.stacks_wording import caveats, describe, doubt_summary, summary
 from stress.kinds import Phase
 from stress.machine.rank_processes import has_replicas
 
@@ -36,12 +36,18 @@ class _Odd:
 def diagnose_stacks(samples: Iterable[ProcessSample], known_stalled: bool = False) -> StackFinding:
     """Judge one or more samples of each process of one job.
 
-    `known_stalled` says that a watchdog has seen no progress, which one sample cannot show.
+    `known_stalled` says that a watchdog has seen no progress, which pasted dumps cannot show.
     """
     records = sorted(rank_records(samples, known_stalled), key=lambda r: (r.rank is None, r.rank))
     numbers = [record.rank for record in records if record.rank is not None]
     is_one_job = len(set(numbers)) == len(numbers)
     motion, odd = _judge(records, known_stalled) if is_one_job else (Motion.UNKNOWN, None)
+    # A healthy job's slowest rank stands apart in dump after dump. Only watching tells it from a
+    # hung one.
+    is_proven = known_stalled or all(record.was_watched for record in records)
+    doubt = _doubt(records, motion, odd) if is_one_job and not known_stalled else None
+    if doubt is Doubt.AWAITS_INPUT:
+        motion, odd = Motion.UNKNOWN, None
     awaited = odd.records if odd else []
     apart = set(map(id, awaited))
     waiters = [record for record in _waiters(records) if id(record) not in apart]
@@ -54,7 +60,8 @@ def diagnose_stacks(samples: Iterable[ProcessSample], known_stalled: bool = Fals
     return StackFinding(
         motion=motion,
         reason=reason,
-        culprits=_numbers(awaited) if earned else [],
+        is_proven=is_proven,
+        culprits=_numbers(awaited) if earned and is_proven else [],
         awaited=_numbers(awaited),
         waiting=_numbers(waiters),
         phase=phases[0][0] if phases else Phase.UNKNOWN,
@@ -68,9 +75,29 @@ def diagnose_stacks(samples: Iterable[ProcessSample], known_stalled: bool = Fals
             for place, group in sorted(places.items(), key=lambda item: -len(item[1]))
         ],
         samples=max((len(record.samples) for record in records), default=0),
-        summary=summary(motion, reason, awaited, waiters),
-        caveats=caveats(records, motion, awaited, earned, is_one_job, known_stalled),
+        summary=doubt_summary(doubt)
+        if doubt
+        else summary(motion, reason, awaited, waiters, is_proven),
+        caveats=caveats(records, motion, awaited, earned, is_one_job, is_proven),
     )
+
+
+def _doubt(records: list[RankRecord], motion: Motion, odd: _Odd | None) -> Doubt | None:
+    """Why the stacks cannot tell whether the job moves, if there is a reason to give."""
+    waiters = [record for record in records if record.place.is_wait]
+    if odd and odd.reason is Reason.OWN_CODE and waiters:
+        # Only of vLLM and SGLang is it known where they wait for work.
+        leads = all(r.name.engine is None and not r.rank for r in odd.records)
+        is_fed = all(record.place.call.startswith("broadcast") for record in waiters)
+        return Doubt.AWAITS_INPUT if leads and is_fed else None
+    if motion is not Motion.UNKNOWN or not all(record.was_watched for record in records):
+        return None
+    activities = {place.activity for record in records for place in record.places}
+    if activities == {Activity.UNSEEN}:
+        return Doubt.NO_STACKS
+    if activities == {Activity.OWN_CODE}:
+        return Doubt.NOBODY_WAITS
+    return Doubt.WAITS_WAKE if waiters and all(r.has_woken for r in waiters) else None
 
 
 def _judge(records: list[RankRecord], known_stalled: bool) -> tuple[Motion, _Odd | None]:

@@ -26,6 +26,15 @@ class Reason(Word):
     DEVICE = "device"
 
 
+class Doubt(Word):
+    """Why the motion is unknown."""
+
+    NO_STACKS = "no_stacks"
+    NOBODY_WAITS = "nobody_waits"
+    WAITS_WAKE = "waits_wake"
+    AWAITS_INPUT = "awaits_input"
+
+
 @dataclass(frozen=True)
 class Position:
     """The ranks that were last seen in one place."""
@@ -40,6 +49,8 @@ class Position:
 class StackFinding:
     motion: Motion
     reason: Reason | None
+    is_proven: bool
+    """False if `motion` rests on pasted dumps alone, which only show what a hang would be like."""
     culprits: list[int]
     """The awaited ranks, if the stacks also show that they are not victims themselves."""
     awaited: list[int]

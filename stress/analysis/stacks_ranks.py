@@ -1,10 +1,11 @@
 """Samples of processes, gathered into one record for each rank."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from stress.analysis.stacks_places import Activity, Place, place_of
-from stress.analysis.stacks_text import ProcessSample
+from stress.analysis.stacks_text import ProcessSample, Seen
 from stress.machine.rank_processes import RankName, Role, Status, global_ranks
 
 # A wait that wakes this often is polling. One that wakes less often has ended and begun again.
@@ -28,7 +29,13 @@ class RankRecord:
     def process(self) -> str:
         last = self.samples[-1]
         host = f" on {last.seen.host}" if last.seen.host else ""
-        return f"{last.title[:60]} (pid {last.pid}{host})"
+        title = re.sub(r"^/\S*/", "", last.title)
+        return f"{title[:60]} (pid {last.pid}{host})"
+
+    @property
+    def was_watched(self) -> bool:
+        """Whether it has several samples with notes. A pasted dump has no time and no state."""
+        return sum(sample.seen != Seen() for sample in self.samples) > 1
 
     @property
     def has_passed_a_wait(self) -> bool:

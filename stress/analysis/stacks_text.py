@@ -15,6 +15,7 @@ _PROCESS = re.compile(r"\bProcess (\d{1,10}): (\S.*)")
 _THREAD = re.compile(r"\bThread (\w{1,20}) \((?:active|idle)[+\w]{0,8}\)(?:: \"(.*)\")?$")
 _LOCATION = re.compile(r"(\S+\.py|<[\w .]+>)(?::(\d{1,9}))?\)|(\S+\.so[.\d]*)\)")
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}m")
+_MAIN = '"MainThread"'
 _MAX_LINE = 2000
 # A dump is over after this many lines in a row that are no part of it.
 _MAX_STRAY_LINES = 8
@@ -84,15 +85,19 @@ def parse_stacks(text: str | Iterable[str]) -> list[ProcessSample]:
     samples: list[ProcessSample] = []
     strays = _MAX_STRAY_LINES
     for number, whole in enumerate(text.split("\n") if isinstance(text, str) else text, 1):
-        if strays >= _MAX_STRAY_LINES and "Process " not in whole:
+        if strays >= _MAX_STRAY_LINES and "Process " not in whole and _MAIN not in whole:
             continue
         line = _COLOUR.sub("", whole[:_MAX_LINE]).replace("\xa0", " ").rstrip()
         if found := _PROCESS.search(line):
             samples.append(ProcessSample(int(found[1]), found[2], number))
             strays = 0
-        elif strays < _MAX_STRAY_LINES and '"MainThread"' in line and samples[-1].main:
-            # This is the dump of another process, whose title was cut off.
-            strays = _MAX_STRAY_LINES
+        elif _MAIN in line and (strays >= _MAX_STRAY_LINES or samples[-1].main):
+            # This dump's title was cut off. A main thread has the id of its process.
+            found, strays = _THREAD.search(line), _MAX_STRAY_LINES
+            if found and found[1].isdecimal():
+                samples.append(ProcessSample(int(found[1]), "python", number))
+                samples[-1].threads.append(ThreadStack(is_main=True))
+                strays = 0
         elif strays < _MAX_STRAY_LINES:
             strays = 0 if _add_line(samples[-1], line) else strays + bool(line)
     return [sample for sample in samples if sample.threads or sample.seen.status]

@@ -1,9 +1,10 @@
 """The sentences of a finding about stacks."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
-from stress.analysis.stacks_findings import Motion, Reason
+from stress.analysis.stacks_findings import Doubt, Motion, Reason
 from stress.analysis.stacks_places import Activity, Place
 from stress.analysis.stacks_ranks import RankRecord
 from stress.analysis.wording import numbered
@@ -28,22 +29,48 @@ _MOTIONS = {
     Motion.STALLED: "The job stands still, and no rank can be singled out.",
     Motion.UNKNOWN: "The stacks do not show whether the job moves, and single out no rank.",
 }
+_DOUBTS = {
+    Doubt.NO_STACKS: "No rank's stack could be read, and no rank is stopped.",
+    Doubt.NOBODY_WAITS: (
+        "No rank was seen to wait for another. The job is idle, in a long step, or stuck in its "
+        "own code. If it has work, watch for longer with --duration."
+    ),
+    Doubt.WAITS_WAKE: (
+        "The waiting ranks wake now and then, but were never seen outside their collective. That "
+        "fits a healthy job with a slow rank, and also a wait that polls. Watch for longer with "
+        "--duration."
+    ),
+    Doubt.AWAITS_INPUT: (
+        "One rank is in its own code, and the others wait for its broadcast. An idle server looks "
+        "like this. If the job has work, see below where that rank stands."
+    ),
+}
+# Python's own ways to wait say nothing without their caller.
+_PLUMBING = re.compile(
+    r"(threading|queue|socket|selectors|subprocess|(multiprocessing|concurrent|asyncio)/.*)\.py"
+)
 
 
 def describe(place: Place) -> str:
     inner = next((frame for frame in place.frames if frame.name == place.call), "")
     text = _PLACES[place.activity].format(call=place.call, frame=inner)
     caller = next((frame for frame in place.frames if frame.name == place.caller), None)
+    if inner and not caller and _PLUMBING.fullmatch(place.frames[0].file):
+        caller = next((f for f in place.frames if not _PLUMBING.fullmatch(f.file)), None)
     return f"{text}, called by {caller}" if caller else text
 
 
 def _briefly(place: Place) -> str:
     if place.activity is not Activity.COLLECTIVE:
         return describe(place)
-    purpose = place.phase if place.phase in (Phase.DISPATCH, Phase.COMBINE) else place.caller
-    return f"waiting in {place.call}" + (
-        f" for {purpose}" if purpose not in ("", place.call) else ""
-    )
+    text = f"waiting in {place.call}"
+    if place.phase in (Phase.DISPATCH, Phase.COMBINE):
+        return text if place.phase == place.call else f"{text} for {place.phase}"
+    return text if place.caller in ("", place.call) else f"{text} (from {place.caller})"
+
+
+def doubt_summary(doubt: Doubt) -> str:
+    return _DOUBTS[doubt]
 
 
 def summary(
@@ -51,16 +78,19 @@ def summary(
     reason: Reason | None,
     awaited: Sequence[RankRecord],
     waiters: Sequence[RankRecord],
+    is_proven: bool,
 ) -> str:
     if not awaited:
-        return _MOTIONS[motion]
+        is_unsure = motion is Motion.STALLED and not is_proven
+        return "In these dumps, no rank stands apart." if is_unsure else _MOTIONS[motion]
     who = _subject(awaited)
-    if reason is Reason.SKIPPED_FORWARD:
+    if reason is Reason.SKIPPED_FORWARD and is_proven:
         return (
             f"A forward pass, such as a dummy batch, was left out on {_names(awaited)}: {who} "
             f"ending a step that {_subject(waiters)} still waiting to begin."
         )
-    text = f"{who[0].upper()}{who[1:]} {_briefly(awaited[0].place)}"
+    opening = f"{who[0].upper()}{who[1:]}" if is_proven else f"In these dumps, {who}"
+    text = f"{opening} {_briefly(awaited[0].place)}"
     if waiters:
         place = Counter(record.place for record in waiters).most_common(1)[0][0]
         text += f", while {_subject([r for r in waiters if r.place == place])} {_briefly(place)}"
@@ -73,7 +103,7 @@ def caveats(
     awaited: Sequence[RankRecord],
     earned: bool,
     is_one_job: bool,
-    known_stalled: bool,
+    is_proven: bool,
 ) -> list[str]:
     found = []
     if not is_one_job:
@@ -100,10 +130,10 @@ def caveats(
         )
     if motion is Motion.STALLED and not awaited:
         found.append("The cause may be a rank on a host that is not here, a GPU or the network.")
-    if records and not known_stalled and all(len(record.samples) == 1 for record in records):
+    if not is_proven:
         found.append(
-            "One dump of each process cannot tell a hang from a passing moment. "
-            "`epstress snapshot` takes several."
+            "Pasted dumps cannot tell a hang from a passing moment or a slow rank, so they make "
+            "nobody a suspect. `epstress snapshot` watches the job, and can tell."
         )
     return found
 

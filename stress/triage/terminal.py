@@ -5,7 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from stress.kinds import Phase
-from stress.triage.diagnose.findings import Diagnosis, Observation, Suspect, WaitEdge, listed
+from stress.triage.diagnose.findings import (
+    PASTED_STACKS,
+    Diagnosis,
+    Observation,
+    Suspect,
+    WaitEdge,
+    listed,
+)
 from stress.triage.read.lines import printable
 
 WIDTH = 100
@@ -22,7 +29,8 @@ def render(diagnosis: Diagnosis) -> str:
     else:
         phase = "" if failure.phase is Phase.UNKNOWN else f" in {failure.phase}"
         alike = [seen for seen in evidence if seen.relation in ("first", "same")]
-        lines = [f"First cause: {failure.kind}{phase}", *_quoted(alike, name_kinds=False)]
+        proviso = ", if the job hangs" if failure.signature == PASTED_STACKS else ""
+        lines = [f"First cause{proviso}: {failure.kind}{phase}", *_quoted(alike, name_kinds=False)]
     sections = {
         "Consequences": _quoted([seen for seen in evidence if seen.relation == "consequence"]),
         "Who waited for whom": _waits(diagnosis.waits),

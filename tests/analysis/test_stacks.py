@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 
@@ -109,12 +110,54 @@ def test_one_sample_of_two_ranks_names_one_only_if_the_stall_is_known():
     assert judged(job(DISPATCH, OWN), known_stalled=True) == ("stalled", [1], [1])
 
 
+@pytest.mark.parametrize("copies", [1, 5])
+def test_pasted_dumps_say_who_stands_apart_but_name_no_culprit(copies):
+    finding = diagnose_stacks(parse_stacks(job(DISPATCH, OWN, DISPATCH) * copies))
+    assert (finding.awaited, finding.culprits, finding.is_proven) == ([1], [], False)
+    assert finding.summary.startswith("In these dumps, rank 1 is")
+
+
+def test_a_dump_whose_title_was_cut_off_is_read():
+    text = dump("x", DISPATCH, pid=7) + dump("x", COMBINE, pid=8)
+    samples = parse_stacks(line for line in text.splitlines() if "Process" not in line)
+    assert [(one.pid, one.main.frames[0].name) for one in samples] == [
+        (7, "dispatch"),
+        (8, "combine"),
+    ]
+
+
+def torchrun(*stacks, wakeups=(5, 5), **notes):
+    text = "".join(
+        dump("python", frames, 10 + rank, rank=rank, at_s=at_s, wakeups=count, **notes)
+        for at_s, count in zip((0, 3), wakeups, strict=True)
+        for rank, frames in enumerate(stacks)
+    )
+    return diagnose_stacks(parse_stacks(text))
+
+
+def test_a_rank_that_feeds_the_others_may_only_wait_for_input():
+    accepts, fed = ["accept (socket.py:9)", "serve (app.py:3)"], [f"broadcast {C10D}"]
+    finding = torchrun(accepts, fed, fed)
+    assert (finding.motion, finding.awaited) == ("unknown", [])
+    assert "idle server" in finding.summary
+    assert finding.positions[1].where.endswith("called by serve (app.py:3)")
+    assert torchrun(fed, accepts, fed).culprits == [1]
+    assert torchrun(accepts, BATCH_SYNC, BATCH_SYNC).culprits == [0]
+
+
+def test_it_says_why_it_cannot_tell():
+    assert "No rank was seen to wait" in torchrun(OWN, OWN).summary
+    assert "slow rank" in torchrun(TP, OWN, TP, wakeups=(5, 11)).summary
+    assert "No rank's stack" in torchrun([], [], status="sleeping").summary
+
+
 def test_an_engine_core_speaks_for_its_idle_workers():
     titles = [f"VLLM::Worker_DP{n // 2}_TP{n % 2}_EP{n}" for n in range(4)]
     titles += ["VLLM::EngineCore_DP0", "VLLM::EngineCore_DP1"]
     for core, reason in ((CORE_OWN, "own_code"), (STEP_END, "skipped_forward")):
         stacks = [BATCH_SYNC, BATCH_SYNC, IDLE, IDLE, CORE_WAITS, core]
-        finding = diagnose_stacks(parse_stacks("".join(map(dump, titles, stacks)) * 2))
+        text = "".join(map(partial(dump, status="sleeping"), titles, stacks))
+        finding = diagnose_stacks(parse_stacks(text * 2))
         assert (finding.culprits, finding.reason) == ([2, 3], reason)
 
 
@@ -165,7 +208,7 @@ def test_an_engine_core_and_workers_that_wait_for_each_other_are_not_idle():
 
 
 def test_most_ranks_on_one_unknown_line_are_taken_to_wait():
-    assert judged(job(OWN, OWN, COMPILE)) == ("stalled", [2], [2])
+    assert judged(job(OWN, OWN, COMPILE)) == ("stalled", [2], [])
     assert judged(job(OWN, OWN_TOO, OWN)) == ("stalled", [1], [])
 
 

@@ -24,4 +24,5 @@ def test_a_log_comes_out_as_labelled(name):
     for field in label.keys() & {"reporters", "awaited"}:
         assert getattr(found, field) == label[field]
     suspected = [rank for suspect in found.suspects for rank in suspect.ranks]
-    assert suspected == ALSO_SUSPECTED.get(name, label.get("awaited", []))
+    awaited = [] if name.startswith("pyspy") else label.get("awaited", [])
+    assert suspected == ALSO_SUSPECTED.get(name, awaited)

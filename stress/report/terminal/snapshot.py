@@ -21,7 +21,8 @@ def print_snapshot(result: SnapshotResult, console: Console) -> None:
         view.lines("", ["--json lists the rest"])
     processes = sum(host.processes for host in result.hosts)
     taken = f"{counted(result.samples, 'sample')} in {result.duration_s:g} s"
-    view.lines("took", [f"{taken} of {processes} process{'es' * (processes != 1)}"])
+    if processes:
+        view.lines("took", [f"{taken} of {processes} process{'es' * (processes != 1)}"])
     view.footer()
 
 

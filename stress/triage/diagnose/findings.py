@@ -9,6 +9,9 @@ from stress.kinds import FailureKind, Phase
 
 FORMAT = 1
 
+# The signature of a stall that pasted stack dumps suggest, but cannot prove.
+PASTED_STACKS = "pasted_stacks"
+
 
 @dataclass(frozen=True)
 class Observation:

@@ -6,12 +6,13 @@ from stress.kinds import FailureKind
 from stress.triage.decode.evidence import MAX_MESSAGE_CHARS, LogEvent, LogEvidence
 from stress.triage.decode.signatures.model import LogSignature
 from stress.triage.decode.signatures.model import MessageRole as Role
-from stress.triage.diagnose.findings import Suspect, listed
+from stress.triage.diagnose.findings import PASTED_STACKS, Suspect, listed
 from stress.triage.read.lines import printable
 
 MAX_POSITIONS = 8
 
 _STALL = LogSignature("stack_dump", FailureKind.STALL, Role.WAIT, ())
+_LOOKS_STALLED = LogSignature(PASTED_STACKS, FailureKind.STALL, Role.WAIT, ())
 _SAY_LESS = (Role.STRAY, Role.AFTERMATH, Role.WARNING)
 
 
@@ -40,15 +41,14 @@ def read_stacks(first: LogEvent | None, evidence: LogEvidence) -> StackReading:
     found = diagnose_stacks(samples, known_stalled=timed_out)
     summary, caveats = printable(found.summary), list(map(printable, found.caveats))
     places = [
-        printable(
-            f"Stack of {listed('rank', at.ranks) if at.ranks else at.processes[0]}: {at.where}."
-        )
+        printable(f"Stack of {_who(at.ranks, at.processes)}: {at.where}.")
         for at in found.positions[:MAX_POSITIONS]
     ]
     if found.motion is not Motion.STALLED:
         return StackReading(notes=[summary, *places], caveats=caveats)
     message = summary[:MAX_MESSAGE_CHARS]
-    stall = LogEvent(_STALL, files[0], samples[0].line, message, found.phase)
+    signature = _STALL if found.is_proven else _LOOKS_STALLED
+    stall = LogEvent(signature, files[0], samples[0].line, message, found.phase)
     reason = summary[0].lower() + summary[1:].removesuffix(".")
     return StackReading(
         stall=stall if nothing_else else None,
@@ -58,3 +58,9 @@ def read_stacks(first: LogEvent | None, evidence: LogEvidence) -> StackReading:
         notes=places if nothing_else else [summary, *places],
         caveats=caveats,
     )
+
+
+def _who(ranks: list[int], processes: list[str]) -> str:
+    if ranks:
+        return listed("rank", ranks)
+    return processes[0] + (f" and {len(processes) - 1} more" if processes[1:] else "")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from stress.triage.terminal import render
 
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.5]:4431"
 START = (
@@ -101,7 +102,15 @@ def test_deepeps_versions_matter_only_if_it_is_used(case_of, lines, advised):
 def test_dumps_between_batches_are_no_stall(diagnose):
     dumps = (Path(__file__).parents[1] / "logs/pyspy-sglang-one-rank-compiles.log").read_text()
     assert diagnose(BATCH, dumps, BATCH).failure is None
-    assert accused(diagnose(BATCH, dumps)) == accused(diagnose(dumps, BATCH)) == [2]
+    assert diagnose(BATCH, dumps).awaited == diagnose(dumps, BATCH).awaited == [2]
+
+
+def test_pasted_dumps_accuse_a_rank_only_beside_a_timeout(diagnose):
+    dumps = (Path(__file__).parents[1] / "logs/pyspy-sglang-one-rank-compiles.log").read_text()
+    for found in (diagnose(dumps), diagnose(dumps, dumps), diagnose("# It hangs", dumps)):
+        assert accused(found) == []
+        assert render(found).startswith("First cause, if the job hangs: stall")
+    assert accused(diagnose(dumps, "Watchdog timeout (self.watchdog_timeout=300)")) == [2]
 
 
 def test_a_failed_capture_does_not_make_an_assertion_deepeps(diagnose):

@@ -103,12 +103,12 @@ def test_hosts_in_two_zones_with_a_timeout_of_1000_s(case_of):
 )
 def test_stack_dumps_in_any_wrapper(diagnose, wrapped):
     found = diagnose("first", *map(wrapped, DUMPS.splitlines()))
-    assert (found.failure.kind, found.failure.line, suspected(found)) == ("stall", 2, [2])
+    assert (found.failure.kind, found.failure.line, found.awaited) == ("stall", 2, [2])
 
 
 def test_stack_dumps_across_blocks(diagnose):
     filler = ["x" * 999] * 523  # the first block ends inside the dumps
-    assert suspected(diagnose(*filler, DUMPS, *filler)) == [2]
+    assert diagnose(*filler, DUMPS, *filler).awaited == [2]
 
 
 def test_stack_dumps_beside_other_messages(diagnose):
