@@ -100,6 +100,7 @@ class LogEvidence:
     starts: dict[str, list[int]] = field(default_factory=dict)  # by file, where a server starts
     # The engines' warnings that were repeated until their log ended.
     unanswered: list[LogEvent] = field(default_factory=list)
+    symptoms: list[LogEvent] = field(default_factory=list)  # as the authors of reports word them
     recovered: set[str] = field(default_factory=set)  # files in which progress followed them all
     stacks: dict[str, list["ProcessSample"]] = field(default_factory=dict)  # by file
     files: list[str] = field(default_factory=list)

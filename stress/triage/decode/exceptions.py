@@ -51,7 +51,7 @@ _ENDS_A_WORKER = (
 )
 _ONE_REQUEST = r"starlette|fastapi|serving_\w{1,30}\.py|openai_api/adapter"
 _HARMLESS = r"resource_tracker\.py:main|logging/__init__\.py:emit"
-_NO_FAILURE = r"Interrupt|SystemExit|Exception ignored|Logging error"
+NO_FAILURE = r"Interrupt|SystemExit|Exception ignored|Logging error"
 _DP_CODE = (
     r"dp_attention\.py|dp_utils\.py|dp_attn_mixin\.py|:\w*(?:_dp_|across_dp|mlp_sync)"
     r"|:(?:all_gatherv|reduce_scatterv|naive_multicast)|forward_context\.py:make"
@@ -181,7 +181,7 @@ def truncated_traceback(window: LogWindow, index: int) -> LogSignature | None:
     """A signature for the traceback at `index`, whose exception is missing, if it is a failure."""
     lines = [window[at] for at in range(max(index - 2, 0), min(index + 100, len(window)))]
     text = "\n".join(line.body for line in lines)
-    if window[index].quiet or 'File "' not in text or re.search(_NO_FAILURE, text):
+    if window[index].quiet or 'File "' not in text or re.search(NO_FAILURE, text):
         return None
     return (
         CUT_TRACEBACK

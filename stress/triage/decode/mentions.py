@@ -22,11 +22,8 @@ _CODE = re.compile(
     r"|(?:[$+] )?(?:sudo )?(?:e?grep|dmesg .{0,20}\||export) |.{0,120}\| ?e?grep "
 )
 _RAISES = re.compile(r"(?:raise|assert|throw|return) |(?:printf?|logger\.\w{1,10})\(|f?\"")
-_TITLE = re.compile(
-    r"\[(?:bug|usage|feature|question|help|misc|perf|install|rfc|doc|ci|issue|fix)[\w ]{0,12}\]"
-    r"|#{1,6} |[-*\u2022] |\d\d?\. |title:|re: ",
-    re.IGNORECASE,
-)
+_TAG = r"\[(?:bug|usage|feature|question|help|misc|perf|install|rfc|doc|ci|issue|fix)[\w ]{0,12}\]"
+_TITLE = re.compile(rf"{_TAG}|#{{1,6}} |[-*\u2022] |\d\d?\. |title:|re: ", re.IGNORECASE)
 _PRINTED = re.compile(
     r"`{0,3}(?:E {3,40})?(?:[\w.]{0,80}(?:Error|Exception)\b|what\(\)|DeepEP|Warning:|NVRM|Fatal"
     r"|Failed:|Assertion|\[?/)"
@@ -49,7 +46,23 @@ _ADVICE = re.compile(
     r"[^.:]{0,60}$",
     re.IGNORECASE,
 )
+# Indented code, a warning, a stack dump or a command.
+_PASTED = (
+    r"^(?: {4}|\t|\W?WARN|(?:Process|Thread) \d|[$+] |python[\d.]{0,5} \S{1,80}(?:\.py| -))"
+    r"|Warning: |\.py:\d{1,6}\)$"
+)
 _PLAN = r"(?i)\b(?:will|would|setting|watching for)\b[^.:]{0,40}$"
+
+
+def is_a_title(line: LogLine) -> bool:
+    return bool(re.match(rf"(?i){_TAG}|#{{1,6}} |title:", line.text))
+
+
+def is_prose(line: LogLine) -> bool:
+    """Whether a person may have written the line: it is no output, request or source code."""
+    if line.logged or _REQUEST.search(line.text) or re.search(_SOURCE_LOCATION, line.text):
+        return False
+    return not (_RAISES.match(line.body) or re.search(_PASTED, line.text))
 
 
 def quotes_a_timeout(line: LogLine) -> bool:

@@ -63,7 +63,7 @@ class RepeatedWaits:
         self._unread = 0
 
     def read(self, text: bytes) -> None:
-        if self._since_progress and _progress().search(text):
+        if self._since_progress and shows_progress(text):
             self._since_progress.clear()
 
     @property
@@ -82,6 +82,11 @@ class RepeatedWaits:
     def _read_up_to(self, window: LogWindow, stop: int) -> None:
         if self._since_progress:
             self.read(b"\n".join(window.raw[max(self._unread, window.own.start) : stop]))
+
+
+def shows_progress(text: bytes) -> bool:
+    """Whether an engine serves in these lines, or takes a step of its start."""
+    return _progress().search(text) is not None
 
 
 def _is_starting(window: LogWindow, index: int) -> bool:

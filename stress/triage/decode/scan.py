@@ -11,10 +11,12 @@ from stress.kinds import FailureKind
 from stress.triage.decode import (
     ep_timeouts,
     exceptions,
+    log_end,
     nccl_errors,
     nccl_watchdog,
     stack_dumps,
     surrounding_lines,
+    symptoms,
     versions,
 )
 from stress.triage.decode.evidence import (
@@ -33,8 +35,21 @@ from stress.triage.decode.repeats import Repeats, fingerprint
 from stress.triage.decode.signatures.expert_parallel import KERNEL_TIMEOUT
 from stress.triage.decode.signatures.model import LogSignature, squeeze
 from stress.triage.decode.signatures.model import MessageRole as Role
-from stress.triage.decode.tracebacks import Traceback, exception_after, phase_of, traceback_before
-from stress.triage.read.line_windows import Cues, LogWindow, line_windows
+from stress.triage.decode.tracebacks import (
+    Traceback,
+    exception_after,
+    last_milestone,
+    phase_of,
+    traceback_before,
+)
+from stress.triage.read.line_windows import (
+    Cues,
+    LogWindow,
+    PlainBlock,
+    first_lines,
+    last_lines,
+    line_windows,
+)
 from stress.triage.read.lines import LogLine, printable
 from stress.triage.read.sources import LogSource, Unreadable
 
@@ -59,7 +74,8 @@ def scan(sources: Iterable[LogSource]) -> LogEvidence:
     """Raises `BadInput` if a file that the user named cannot be read, or if no file can."""
     evidence = LogEvidence()
     for source in sources:
-        _Scanner(evidence, printable(source.name)).read(_blocks(source, evidence))
+        scanner = _Scanner(evidence, printable(source.name))
+        scanner.read(_blocks(source, evidence), may_be_a_report=source.named)
     if not evidence.files:
         raise Unreadable("\n".join(evidence.unread[:10]))
     return evidence
@@ -87,18 +103,36 @@ class _Scanner:
         self._evidence, self._file = evidence, file
         self._waits, self._dumps = RepeatedWaits(), stack_dumps.StackDumps()
         self._repeats, self._timeline = Repeats(), surrounding_lines.TimeoutTimeline()
+        self._has_a_cause = False
 
-    def read(self, blocks: Iterable[bytes]) -> None:
+    def read(self, blocks: Iterable[bytes], may_be_a_report: bool) -> None:
+        part, symptom = None, None
         for part in line_windows(blocks, _cues()):
-            if isinstance(part, bytes):
-                self._waits.read(part)
+            if isinstance(part, PlainBlock):
+                self._waits.read(part.data)
             else:
                 self._read_window(part)
+            if may_be_a_report and not self._has_a_cause:
+                symptom = symptoms.described(first_lines(part), self._file)
+            may_be_a_report = False
+        if part is not None and not self._has_a_cause:
+            self._read_end(last_lines(part), symptom)
         self._evidence.unanswered += self._waits.unanswered()
         if self._waits.all_answered or self._dumps.served_throughout:
             self._evidence.recovered.add(self._file)
         if samples := self._dumps.samples():
             self._evidence.stacks[self._file] = samples
+
+    def _read_end(self, window: LogWindow, symptom: LogEvent | None) -> None:
+        if symptom:
+            if symptom.kind is FailureKind.STALL:
+                # The log of a hang stops where the job did.
+                symptom.phase = last_milestone(window, len(window) - 1)
+            self._evidence.symptoms.append(symptom)
+        if stall := log_end.stopped_throughput(window, self._file):
+            self._evidence.unanswered.append(stall)
+        if cut := log_end.headless_traceback(window, self._file):
+            self._evidence.events[self._file, cut.line, cut.signature.name] = cut
 
     def _read_window(self, window: LogWindow) -> None:
         done = -1
@@ -275,6 +309,7 @@ class _Scanner:
         if signature.role is not Role.HINT:
             event.phase = phase_of(window, index, line, traceback.frames, printed)
         self._evidence.events[key] = event
+        self._has_a_cause |= signature.role in (Role.FAULT, Role.WAIT) and not mentioned
         self._evidence.signatures.add((signature.name, mentioned))
         return event
 

@@ -126,7 +126,7 @@ def phase_of(
         or (None if printed is Phase.UNKNOWN else printed)
         or _first(_STEPS, stack)
         or _first(_SAID, line.body.lower())
-        or _last_milestone(window, index)
+        or last_milestone(window, index)
     )
 
 
@@ -144,7 +144,7 @@ def _frames_after(window: LogWindow, index: int, writer: str) -> list[str]:
     return frames
 
 
-def _last_milestone(window: LogWindow, index: int) -> Phase:
+def last_milestone(window: LogWindow, index: int) -> Phase:
     for at in range(index, max(index - MAX_MILESTONE_LINES, 0) - 1, -1):
         if phase := _first(_MILESTONES, window[at].text):
             return phase

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from stress.kinds import FailureKind
 from stress.triage.decode.evidence import LogEvent, LogEvidence
+from stress.triage.decode.log_end import HEADLESS_TRACEBACK, NO_THROUGHPUT
 from stress.triage.decode.repeated_waits import REPEATED_WAITS
 from stress.triage.decode.signatures.model import MessageRole as Role
+from stress.triage.decode.symptoms import DESCRIBED
 from stress.triage.diagnose.ep_waits import EPWaits
 from stress.triage.diagnose.findings import listed
 from stress.triage.diagnose.first_cause import STALE_S, lead_s
@@ -26,7 +28,10 @@ def caveats(
         if evidence.size_bytes == 0:
             yield "The input is empty."
         elif not evidence.stacks:
-            yield "No known failure message was found. A hung job prints none until it times out."
+            yield (
+                "No known failure message was found. A hung job prints none until it times out, "
+                "so run `epstress snapshot` on it."
+            )
         if any(event.signature.name == "asked_to_stop" for event in events):
             yield "The job was told to stop. The pod's events may say by whom."
         return
@@ -49,11 +54,15 @@ def caveats(
 
 
 def _about_first(first: LogEvent, events: list[LogEvent]) -> Iterator[str]:
-    if first.mentioned:
+    if first.signature.name == DESCRIBED:
+        yield "This is only what the report's author says. No log line shows it, or its cause."
+    elif first.mentioned:
         yield "The first cause is only mentioned in prose or source code. No log line shows it."
     elif first.signature.name in ("nccl_system", "nccl_error", "nccl_cuda_error"):
         yield "This is only NCCL's error code. With NCCL_DEBUG=WARN it prints the reason."
-    elif first.signature.name in REPEATED_WAITS:
+    elif first.signature is HEADLESS_TRACEBACK:
+        yield "The traceback is cut off before its error. Give the lines that follow it."
+    elif first.signature.name in (*REPEATED_WAITS, NO_THROUGHPUT.name):
         yield "The log ends while the engine waits. It may only be slow: `epstress snapshot` tells."
     elif first.role in (Role.AFTERMATH, Role.PEER_LOST):
         yield "Another process failed before this message, and its error is not in these logs."

@@ -14,7 +14,7 @@ from stress.triage.diagnose.caveats import caveats
 from stress.triage.diagnose.collectives import compare_watchdogs, why_separate_jobs
 from stress.triage.diagnose.ep_waits import EPWaits, ep_waits
 from stress.triage.diagnose.findings import Cause, Diagnosis, Observation, Suspect
-from stress.triage.diagnose.first_cause import CLEAR_LEAD_S, first_cause, lead_s
+from stress.triage.diagnose.first_cause import CLEAR_LEAD_S, first_cause, lead_s, or_described
 from stress.triage.diagnose.global_ranks import rank_by_file_name
 from stress.triage.diagnose.harmless import count_unanswered_waits, demote_harmless
 from stress.triage.diagnose.likely_causes import likely_causes
@@ -55,7 +55,7 @@ def examine(*logs: Log | Iterable[Log]) -> TriageCase:
     waits = ep_waits(evidence)
     first = first_cause(events, waits)
     stacks = read_stacks(first, evidence)
-    first = stacks.stall or first
+    first = stacks.stall or or_described(first, evidence.symptoms)
     observations = _observations(first, events)
     kinds = [seen.kind for seen in observations if seen.relation == "consequence"]
     by_nccl, compared, unsure = compare_watchdogs(evidence)
@@ -175,7 +175,7 @@ def _may_be_a_victim(
     first: LogEvent, events: list[LogEvent], evidence: LogEvidence, waits: EPWaits
 ) -> bool:
     """Whether the rank may have got its error only by waiting for a peer or reading from it."""
-    if first.signature.name in ("size_mismatch", "nccl_truncated"):
+    if first.signature.name in ("size_mismatch", "nccl_truncated", "nan_check"):
         return True
     if first.role is not Role.RELAY or first.rank in waits.awaited:
         return False

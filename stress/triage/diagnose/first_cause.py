@@ -62,6 +62,21 @@ def first_cause(events: Iterable[LogEvent], waits: EPWaits) -> LogEvent | None:
     return next((event for event in failures if _shows_start_up(event, first)), first)
 
 
+def or_described(first: LogEvent | None, symptoms: list[LogEvent]) -> LogEvent | None:
+    """`first`, or the symptom that a report's author describes if that says more."""
+    symptom = min(symptoms, key=lambda event: event.kind is Kind.UNKNOWN, default=None)
+    if first is None or symptom is None:
+        return first or symptom
+    if first.signature is CUT_TRACEBACK:
+        # An exception ended a worker. It would explain a hang, and gives no wrong output.
+        says_less = symptom.kind not in (Kind.STALL, Kind.WRONG_RESULT)
+    elif first.role in (Role.AFTERMATH, Role.WARNING):
+        says_less = first.kind in (Kind.UNKNOWN, Kind.PROCESS_DIED)
+    else:
+        says_less = first.mentioned and first.kind is Kind.UNKNOWN
+    return symptom if says_less and symptom.kind is not Kind.UNKNOWN else first
+
+
 def _shows_start_up(event: LogEvent, first: LogEvent) -> bool:
     """Whether `event` shows that the peer which `first` lost was lost during start-up."""
     lost = first.role is Role.PEER_LOST and first.signature.name in AMBIGUOUS

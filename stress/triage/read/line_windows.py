@@ -11,6 +11,7 @@ import string
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
+from typing import NamedTuple
 
 import re2
 
@@ -189,7 +190,15 @@ class LogWindow:
                     self.numbers.append(at)
 
 
-def line_windows(blocks: Iterable[bytes], cues: Cues) -> Iterator[LogWindow | bytes]:
+class PlainBlock(NamedTuple):
+    """A block with no cue, which has not been split into lines."""
+
+    before: bytes
+    data: bytes
+    numbers: range
+
+
+def line_windows(blocks: Iterable[bytes], cues: Cues) -> Iterator[LogWindow | PlainBlock]:
     """Yields a window for each block that contains a cue, and any other block as it is."""
     cleaned = map(_without_decoration, blocks)
     before, block, number = b"", next(cleaned, None), 1
@@ -198,8 +207,27 @@ def line_windows(blocks: Iterable[bytes], cues: Cues) -> Iterator[LogWindow | by
         after = (following or b"")[: CONTEXT_BYTES // 4]
         has_cue = cues.occur_in(block + after[:256])
         numbers = range(number, number + block.count(b"\n"))
-        yield LogWindow(before, block, after, numbers) if has_cue else block
+        if has_cue:
+            yield LogWindow(before, block, after, numbers)
+        else:
+            yield PlainBlock(before, block, numbers)
         before, block, number = block[-CONTEXT_BYTES:], following, numbers.stop
+
+
+def first_lines(part: LogWindow | PlainBlock) -> LogWindow:
+    """A window with at least the first lines of a file's first part."""
+    if isinstance(part, LogWindow):
+        return part
+    return LogWindow(b"", part.data[: CONTEXT_BYTES // 2], b"", part.numbers)
+
+
+def last_lines(part: LogWindow | PlainBlock) -> LogWindow:
+    """A window with at least the last lines of a file, given its last part."""
+    if isinstance(part, LogWindow):
+        return part
+    data = (part.before + part.data)[-CONTEXT_BYTES:]
+    stop = part.numbers.stop
+    return LogWindow(b"", data, b"", range(stop - data.count(b"\n"), stop))
 
 
 def _without_decoration(block: bytes) -> bytes:

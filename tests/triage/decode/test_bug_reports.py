@@ -72,6 +72,7 @@ CASES = {
     "an unanswered health check": ("stall", "Health check failed. Server couldn't get a response from detokenizer"),
     "an answered health check": (None, "Server couldn't get a response from detokenizer", "Decode batch, #running-req: 1"),
     "an optional all-reduce": (None, "Setup failed: peer access is not supported between these two devices. To silence this, x"),
+    "Megatron's check for NaN": ("wrong_result", "RuntimeError: Rank 5, node a, device 5, iteration 9: Unexpected result nan (message='found NaN in local grad norm')"),
     "a logged mention": (None, "2026-02-03 04:05:06 the plugin (ImportError: no widget) is optional"),
 }
 # fmt: on

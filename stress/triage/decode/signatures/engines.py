@@ -41,6 +41,8 @@ CHECKS = (
                "Scalars are not close",
                "Detected errors during sampling! NaN",
                "Error: probability tensor contains either")),
+    Signature("nan_check", Kind.WRONG_RESULT, Role.FAULT,
+              ("found NaN in local", "found Inf in local"), needs=r"rank \d"),
     Signature("nccl_tests_wrong", Kind.WRONG_RESULT, Role.FAULT, ("Out of bounds values :",),
               needs=r"\d failed"),
     # The next three are a stall if they go on to the log's end. See `repeated_waits.py`.
@@ -48,7 +50,8 @@ CHECKS = (
               needs=r"soft = true"),
     Signature("engine_waiting", Kind.STALL, Role.HINT,
               ("No available shared memory broadcast block found",)),
-    Signature("engine_starting", Kind.STALL, Role.HINT, ("core engine proc(s) to",)),
+    Signature("engine_starting", Kind.STALL, Role.HINT,
+              ("core engine proc(s) to", "Waiting for creating a placement group")),
     Signature("engine_watchdog", Kind.STALL, Role.WAIT, ("Watchdog timeout (",),
               unless=r"timeout \( (?:in)? (?:s|ms|secs?|seconds) \)"),
     Signature("engine_watchdog", Kind.STALL, Role.WAIT, ("Hang detected after",), r"after \d"),
