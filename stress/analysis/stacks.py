@@ -44,7 +44,8 @@ def diagnose_stacks(samples: Iterable[ProcessSample], known_stalled: bool = Fals
     motion, odd = _judge(records, known_stalled) if is_one_job else (Motion.UNKNOWN, None)
     # A healthy job's slowest rank stands apart in dump after dump. Only watching tells it from a
     # hung one.
-    is_proven = known_stalled or all(record.was_watched for record in records)
+    is_down = any(record.place.activity in _DOWN for record in records)
+    is_proven = known_stalled or is_down or all(record.was_watched for record in records)
     doubt = _doubt(records, motion, odd) if is_one_job and not known_stalled else None
     if doubt is Doubt.AWAITS_INPUT:
         motion, odd = Motion.UNKNOWN, None
