@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from stress.deployment import manifest
 from stress.deployment.launch import Launch, Surroundings
+from stress.deployment.prefixes import through_prefixes
 from stress.deployment.shell.commands import Program, follow
 from stress.deployment.shell.interpreter import Context
 from stress.deployment.shell.syntax import Source
@@ -186,10 +187,11 @@ class LaunchFinder:
 
     def _environment(self, program: Program, before: Sequence[str]) -> dict[str, Word]:
         """What reaches the command that follows the wrappers in `before`."""
-        outer = program.environment
+        words = program.words[: len(before)]
+        outer, passed = through_prefixes(program.environment, words)
+        words = words[passed:]
         is_elsewhere = (_CONTAINERS | {"ssh"}) & set(before)
         inner = {} if is_elsewhere else dict(outer)
-        words = program.words[: len(before)]
         for word in words if is_elsewhere and "exec" in before else ():
             inner |= self._containers.get(word.text, {})
         for previous, word in zip(["", *(word.text for word in words)], words, strict=False):
@@ -207,7 +209,9 @@ class LaunchFinder:
             elif previous in ("-u", "--unset") and "env" in before:
                 inner.pop(word.text, None)
             elif previous in ("-e", "--env") and "=" not in word.text:
-                inner[word.text] = outer.get(word.text, word._replace(text=unknown(word.text)))
+                # Whoever names a variable here has seen to it that `sudo` lets it through.
+                named = outer.get(word.text) or program.environment.get(word.text)
+                inner[word.text] = named or word._replace(text=unknown(word.text))
             for found in filter(None, map(_ASSIGNMENT.fullmatch, texts)):
                 # Other options take such values too, as in `--ulimit memlock=-1`.
                 if found[1].isupper() or previous in ("-e", "--env"):

@@ -11,6 +11,14 @@ HCA = {"NCCL_IB_HCA": "mlx5_0,mlx5_1"}
 DP_16 = f"{VLLM} -dp 16 -dpl 4"
 FLAGS = "-ep --all2all-backend deepep_low_latency -dp 16 -dpl 4"
 AROUND = {
+    "sudo env": f"""export NCCL_DEBUG=INFO; echo '{VLLM} -dp $dp -dpl 4' > in.sh
+        nohup sudo -u ops env dp=16 NCCL_IB_HCA=mlx5_0,mlx5_1 bash in.sh""",
+    "sudo that keeps one variable": f"""export NCCL_DEBUG=INFO NCCL_IB_HCA=mlx5_0,mlx5_1
+        sudo --preserve-env=HOME,NCCL_IB_HCA {DP_16}""",
+    "sudo that keeps all": f"""export NCCL_DEBUG=INFO NCCL_IB_HCA=mlx5_0,mlx5_1
+        sudo -HEu ops /usr/bin/env -u NCCL_DEBUG {DP_16}""",
+    "env -i": f"""export NCCL_DEBUG=INFO
+        sudo -E env -i NCCL_IB_HCA=mlx5_0,mlx5_1 {DP_16}""",
     "docker": f"""export NCCL_DEBUG=INFO NCCL_IB_HCA=mlx5_0,mlx5_1
         sudo docker run --rm -it --gpus all -e NCCL_IB_HCA -v /a:/b img:1 {DP_16}""",
     "an image's entry point": f"""docker run -d --ipc host --env=NCCL_IB_HCA=mlx5_0,mlx5_1 \\
