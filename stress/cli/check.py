@@ -75,7 +75,7 @@ def _check_campaign(
     campaign, trials = loaded.space.written.campaign, loaded.examples
     crossed = (one for trial in trials for one in predict(trial.scenario, gpu_bytes))
     # A drawn fault that goes over the capacity is meant to.
-    violations = [one for one in dict.fromkeys(crossed) if not one.field.startswith("faults")]
+    violations = [one for one in dict.fromkeys(crossed) if not one.is_of_a_fault]
     found = counted(len(violations), "limit") if violations else "no limit"
     values = counted(len(trials), "value")
     click.echo(

@@ -159,7 +159,7 @@ class Space:
             scenario = _changed(document, settings)
         for violation in violations(scenario):
             # A fault that goes over the capacity is meant to.
-            if not violation.field.startswith("faults"):
+            if not violation.is_of_a_fault:
                 raise Invalid(violation.field, violation.message)
         if scenario.server is not None:
             if next(planned_requests(scenario), None) is None:
