@@ -65,6 +65,7 @@ def synthetic_draft(deployment: Deployment, model_config: str | None) -> Draft:
         shape["dtype"] = _dtype(job, is_fp8)
     values |= {f"model.{key}": value for key, value in shape.items()}
     batches.add_workload(draft, job, spec, model, ranks)
+    values["deadlines.step"] = ScenarioValue("auto", "follows the run's own step times")
     if job.text("engine") == "vllm" and not job.text("expert_parallel"):
         why = "which it lacks: without that, vLLM sends no tokens to experts"
         draft.premises.append(f"the launch is meant to have --enable-expert-parallel, {why}")

@@ -79,6 +79,9 @@ class RankFault(Fault):
     def act(self) -> None:
         """Do the harm, in the rank's process, and return when it is over."""
 
+    def prepare(self) -> None:
+        """Called in the rank at the end of init. Raise `CannotStart` if something is missing."""
+
     def prepare_gpu(self, gpu: GpuActions) -> None:
         """Load what the action needs, since doing so when it fires would look like a stall."""
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
@@ -53,6 +53,15 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:.12g}s"
 
 
+def parse_seconds_or_auto(value: Any) -> float | str:
+    if fold_case(value) == "auto":
+        return "auto"
+    seconds = quantity(value, _SECONDS, "a time such as 500ms, 3s or 10m, or auto")
+    if not 0 < seconds <= MAX_SECONDS:
+        raise ValueError(f"must be greater than 0 and at most a year, got {value!r:.60}")
+    return seconds
+
+
 def _whole(value: Any, units: dict[str, float], wanted: str) -> int:
     if isinstance(value, int) and not isinstance(value, bool):
         return value
@@ -100,4 +109,9 @@ Seconds = Annotated[
     Field(gt=0, le=MAX_SECONDS),
     BeforeValidator(parse_seconds),
     PlainSerializer(format_seconds, when_used="json"),
+]
+SecondsOrAuto = Annotated[
+    Seconds | Literal["auto"],
+    BeforeValidator(parse_seconds_or_auto),
+    PlainSerializer(lambda it: it if it == "auto" else format_seconds(it), when_used="json"),
 ]

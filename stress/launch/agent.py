@@ -137,6 +137,7 @@ class Agent:
             time_s=(time.monotonic_ns() - self._origin_ns) / 1e9,
             ranks=ranks,
             server=self._target.server_status(),
+            timing=self._target.timing(),
             cannot_start=self._own_failure or self._target.cannot_start,
             abandoned=self._abandoned,
         )

@@ -16,6 +16,7 @@ from stress.history.records import FORMAT, FailureRow, RunRow
 from stress.history.results.run import (
     BlamedMachine,
     CheckCounts,
+    DeadlineInForce,
     FaultStatus,
     HardwareFindings,
     PlacedNode,
@@ -57,6 +58,7 @@ class About:
     # The ranks that their own requests made slow, each with its evidence.
     loaded: dict[int, str] = field(default_factory=dict)
     rerun: dict[str, Any] | None = None
+    deadline: DeadlineInForce | None = None
     # The soft NIC's totals, and whom the evidence of a real cluster would have named.
     soft_nic: dict[str, Any] | None = None
     culprit_without_queues: Blame | None = None
@@ -134,6 +136,7 @@ def _result(
             for index, fault in enumerate(scenario.faults)
         ],
         stuck_faults=record.stuck_faults,
+        deadline=about.deadline,
         speed=None if speed is None else RunSpeed(**speed),
         placement=placement,
         hardware=HardwareFindings(**hardware.findings()),

@@ -13,6 +13,7 @@ from stress.analysis.stragglers import STRETCH, find_stragglers
 from stress.analysis.waits import counted_waits, rates_in_use, slow_in_wait_matrix
 from stress.errors import CannotStart
 from stress.history.records import FailureRow
+from stress.history.results.run import DeadlineInForce
 from stress.kinds import CulpritKind, FailureKind
 from stress.runner.fault_scheduler import FaultScheduler
 from stress.runner.link_probe import LinkProbe
@@ -69,6 +70,10 @@ class Investigation:
         wanted = self._unjudged and self._scenario.expect.stragglers is not None
         unjudged = [f"stragglers could not be looked for: {self._unjudged}"] if wanted else []
         return [*self._faults.problems, *unjudged]
+
+    @property
+    def deadline(self) -> DeadlineInForce | None:
+        return self._watchdog.in_force
 
     @property
     def doubt(self) -> str | None:
@@ -209,7 +214,7 @@ class Investigation:
         scenario, deadlines = self._scenario, self._scenario.deadlines
         if deadlines.linger is not None:
             return deadlines.linger
-        shortest_s = min(deadlines.step, deadlines.warmup, deadlines.startup)
+        shortest_s = min(deadlines.step_s, deadlines.warmup, deadlines.startup)
         asked_for = any(
             fault.stall_s >= shortest_s
             for fault in (scenario.faults[index] for index in self._record.fired)

@@ -32,6 +32,7 @@ class Recorder:
         self.observations: list[FailureRow] = []
         self._detected_after_s: list[float] = []
         self.fired: set[int] = set()
+        self.undone: set[int] = set()
         # A sentence for each fault that could not be undone.
         self.stuck_faults: list[str] = []
         self._fault_events: list[FaultRow] = []
@@ -134,6 +135,7 @@ class Recorder:
     def _keep_fault_events(self, events: list[FaultRow]) -> None:
         self._fault_events = events
         self.fired = {row.fault for row in events if row.event == "fired"}
+        self.undone = {row.fault for row in events if row.event == "undone"}
         self._history.replace(FaultRow, events)
 
     def _update(self, part: RankReport, time_s: float) -> None:

@@ -75,7 +75,7 @@ class SyntheticRun(Run):
             investigation.after_stop()
             about.slow_links = [list(pair) for pair in investigation.slow_links]
             about.slow_evidence = list(investigation.slow_evidence)
-            about.loaded = investigation.loaded
+            about.loaded, about.deadline = investigation.loaded, investigation.deadline
             if investigation.first is not None and self._cut_short is None and not hurried:
                 # The evidence of this run must not wait for the next.
                 self._save(final=False)

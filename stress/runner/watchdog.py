@@ -13,10 +13,12 @@ from stress.analysis.masks import unjustified_masks
 from stress.analysis.pauses import longest_pause_s, lost_nodes, may_only_be_paused
 from stress.errors import CannotStart
 from stress.history.records import FailureRow
+from stress.history.results.run import DeadlineInForce
 from stress.kinds import FailureKind
 from stress.markers import position as at
 from stress.markers.position import Schedule, Stage
 from stress.markers.status import RankStatus
+from stress.runner.auto_deadline import AutoDeadline
 from stress.runner.fault_scheduler import FaultScheduler
 from stress.runner.recorder import Recorder
 from stress.scenario.schema import Scenario
@@ -59,7 +61,10 @@ class Watchdog:
         self._on_tick = on_tick
         self._schedule = Schedule.of(scenario)
         self._first_statuses: tuple[RankStatus, ...] = ()
-        self._first_deadline_s = scenario.deadlines.step
+        self._first_deadline_s = scenario.deadlines.step_s
+        self._auto = AutoDeadline(scenario, fleet.hosts) if scenario.deadlines.is_auto else None
+        self._closest = 0.0
+        self.in_force: DeadlineInForce | None = None
         self._answers = Counter[int]()
         self._steps_began_s: float | None = None
         self._end_is_set = scenario.workload.duration is None
@@ -73,10 +78,13 @@ class Watchdog:
         while not record.observations and not all(status.done for status in record.statuses):
             self._tick()
             if not record.observations:
-                self._note_a_stall(record.statuses)
+                self._hold_to_the_deadline()
         self._first_statuses = tuple(record.statuses)
         if positions := [status.position for status in record.statuses if not status.ended]:
             self._first_deadline_s = self._deadline(min(positions))[1]
+        if self.in_force and record.observations and record.observations[0].source == "watchdog":
+            # After any other failure, `auto` has not shown that a pause is more than a pause.
+            self._first_deadline_s = self.in_force.seconds
 
     def settle(self) -> None:
         """Wait for what must follow a first observation before it can be read rightly."""
@@ -200,6 +208,8 @@ class Watchdog:
             raise
         for report in reports:
             record.take(report)
+            if self._auto is not None:
+                self._auto.take(report)
         self._note_masks()
         # Wrong data is a finding, whatever a rank says next.
         has_found = any(row.source in ("check", "markers") for row in record.observations)
@@ -222,18 +232,48 @@ class Watchdog:
                 since_s = record.now_s() - record.progress_s[row.rank]
                 record.observe(dataclasses.replace(row, time_s=record.now_s()), since_s)
 
-    def _note_a_stall(
-        self, statuses: list[RankStatus], extra_s: float = 0.0, since_s: float = 0.0
-    ) -> bool:
-        """Idle times come from the agents' own clocks, so a slow driver cannot make a stall."""
-        unfinished = [status for status in statuses if not status.ended]
+    def _hold_to_the_deadline(self) -> None:
+        record = self._record
+        unfinished = [status for status in record.statuses if not status.ended]
         if not unfinished:
-            return False
+            return
+        name, deadline_s = self._deadline(min(status.position for status in unfinished))
+        if self._auto is None or name != "step":
+            self.in_force = DeadlineInForce(key=name, seconds=deadline_s)
+            self._note_a_stall(unfinished)
+            return
+        still = self._auto.measure(unfinished, self._idle_s(unfinished), record.undone)
+        self._closest = max(self._closest, still.share)
+        self.in_force = DeadlineInForce(
+            key=name,
+            seconds=round(still.deadline_s, 3),
+            auto=True,
+            basis=still.basis,
+            excused_s=round(still.excused_s, 3),
+            closest=round(self._closest, 3),
+        )
+        if still.share >= 1:
+            message = (
+                f"no rank made progress for {still.idle_s:.1f} s "
+                f"(deadlines.step is auto, and was {still.deadline_s:.3g} s)"
+            )
+            self._observe(FailureKind.STALL, "watchdog", message, unfinished)
+
+    def _idle_s(self, statuses: list[RankStatus], since_s: float = 0.0) -> float:
+        """Idle times come from the agents' own clocks, so a slow driver cannot make a stall."""
         node_of, silence_s = self._scenario.topology.node_of, self._fleet.silence_s
         # A report that is merely on its way says nothing yet.
         unheard_s = {node: s if s > 1.0 else 0.0 for node, s in silence_s.items()}
-        idle_s = min(s.idle_s - s.blocked_s + unheard_s[node_of(s.rank)] for s in unfinished)
-        idle_s = min(idle_s, self._record.now_s() - max(since_s, self._faults.held_until_s))
+        idle_s = min(s.idle_s - s.blocked_s + unheard_s[node_of(s.rank)] for s in statuses)
+        return min(idle_s, self._record.now_s() - max(since_s, self._faults.held_until_s))
+
+    def _note_a_stall(
+        self, statuses: list[RankStatus], extra_s: float = 0.0, since_s: float = 0.0
+    ) -> bool:
+        unfinished = [status for status in statuses if not status.ended]
+        if not unfinished:
+            return False
+        idle_s = self._idle_s(unfinished, since_s)
         name, deadline_s = self._deadline(min(status.position for status in unfinished))
         if idle_s < deadline_s + extra_s:
             return False
@@ -245,7 +285,7 @@ class Watchdog:
         """That of the stage which the slowest rank is in, or comes to next."""
         phase = self._schedule.place(position).phase
         name = {"init": "startup", "warmup": "warmup", "graph_capture": "warmup"}.get(phase, "step")
-        return name, getattr(self._scenario.deadlines, name)
+        return name, self._scenario.deadlines.seconds(name)
 
     def _observe(
         self,
@@ -283,7 +323,7 @@ class Watchdog:
                 s.ended or has_rechecked(s, first) or evidence.node_of(s.rank) in lost
                 for s in statuses
             )
-            return heard or waited_s > max(_SETTLE_S, self._scenario.deadlines.step)
+            return heard or waited_s > max(_SETTLE_S, self._scenario.deadlines.step_s)
         if all(status.ended for status in statuses):
             return True
         if first in own_errors(evidence):

@@ -9,7 +9,7 @@ from stress.backends.spec import BackendSpec
 from stress.faults.base import Fault
 from stress.faults.registry import fault_kinds, one_of
 from stress.fields.problems import FieldError, inside
-from stress.fields.units import AnyCase, Index, Seconds, SecondsOrZero, Section
+from stress.fields.units import AnyCase, Index, Seconds, SecondsOrAuto, SecondsOrZero, Section
 from stress.kinds import FailureKind
 from stress.scenario import consistency, server_rules
 from stress.scenario.expect import Expect, ExpectedCulprit
@@ -30,16 +30,37 @@ else:
     AnyFault = one_of(fault_kinds().values())
 
 
+DEFAULT_STEP_S = 30.0
+
+
 class Deadlines(Section):
     """`startup`, `warmup` and `step` each bound the longest time with no progress."""
 
     placement: Seconds = 120.0
     startup: Seconds = 120.0
     warmup: Seconds = 300.0
-    step: Seconds = 30.0
+    step: SecondsOrAuto = DEFAULT_STEP_S
     # How long to wait for the library's own timeout after a stall. None: that timeout, if no
     # fault asked for the stall.
     linger: SecondsOrZero | None = None
+
+    @property
+    def is_auto(self) -> bool:
+        """Whether the deadline of the steps follows the run's own step times."""
+        return self.step == "auto"
+
+    @property
+    def step_s(self) -> float:
+        """`step` as a fixed time. With `auto` it is the default, which holds during a fault."""
+        return DEFAULT_STEP_S if self.step == "auto" else self.step
+
+    def seconds(self, key: str) -> float:
+        return self.step_s if key == "step" else float(getattr(self, key))
+
+    @property
+    def longest_step_s(self) -> float:
+        """The most that the deadline of a step can be."""
+        return max(self.warmup, self.step_s) if self.is_auto else self.step_s
 
 
 class Scenario(Section):

@@ -62,6 +62,12 @@ def check_without_server(scenario: "Scenario") -> None:
 def check_server(scenario: "Scenario", server: Server) -> None:
     nodes, requests = scenario.topology.nodes, scenario.workload.requests
     assert requests is not None
+    if scenario.deadlines.is_auto:
+        raise FieldError(
+            ("deadlines", "step"),
+            "auto follows the synthetic ranks' steps. A server does not show its own, nor when it "
+            "compiles or queues: give a time, such as 30s",
+        )
     if len(server.command or [""]) not in (1, nodes):
         raise FieldError(("server", "command"), f"needs one command, or one for each of {nodes}")
     if server.url and (nodes > 1 or scenario.topology.hosts or scenario.env):

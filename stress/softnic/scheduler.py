@@ -39,7 +39,7 @@ class HoldScheduler:
         self._coming = holds_of(scenario)
         self._next = next(self._coming, None)
         self._active: list[_Active] = []
-        deadline_s = min(scenario.deadlines.step, scenario.library_timeout_s or np.inf)
+        deadline_s = min(scenario.deadlines.step_s, scenario.library_timeout_s or np.inf)
         self._longest_standstill_s = min(_LONGEST_STANDSTILL_S, _SHARE_OF_A_DEADLINE * deadline_s)
         self._posted = np.zeros(len(queues), np.int64)
         # By queue pair: its sender's call when it last posted, and the passes it has sat out.

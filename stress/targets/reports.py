@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stress.history.records import FailureRow, Record
+from stress.markers.gaps import StepGap
 from stress.markers.status import RankStatus
 from stress.targets.server_reports import ServerStatus
 
@@ -70,12 +71,26 @@ class RankReport:
     recent: NDArray[np.int64] | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class NodeTiming:
+    """What `deadlines.step: auto` needs to know of a node."""
+
+    # Since any of its ranks last made progress, and the part of that in which they could have.
+    idle_s: float
+    counted_s: float
+    # Steps that its ranks have completed since the last report.
+    gaps: tuple[StepGap, ...] = ()
+    # Whether a rank's GPU is running a batch of a size that it has not run before.
+    has_a_new_shape: bool = False
+
+
 @dataclass(kw_only=True)
 class NodeReport:
     node: int
     time_s: float
     ranks: list[RankReport]
     server: ServerStatus | None = None
+    timing: NodeTiming | None = None
     # What this node lacks.
     cannot_start: str | None = None
     # The agent had heard nothing from the driver for too long, and has ended its ranks.

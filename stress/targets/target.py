@@ -7,7 +7,7 @@ from typing import Any
 
 from stress.machine.usage import NodeUsage
 from stress.markers.status import RankCounters
-from stress.targets.reports import RankReport
+from stress.targets.reports import NodeTiming, RankReport
 from stress.targets.server_reports import ServerStatus
 
 
@@ -35,6 +35,10 @@ class Target(ABC):
 
     def server_status(self) -> ServerStatus | None:
         """The same of a real server, which has other processes than its ranks."""
+        return None
+
+    def timing(self) -> NodeTiming | None:
+        """Only for `deadlines.step: auto`. It is called right after `status`."""
         return None
 
     @abstractmethod

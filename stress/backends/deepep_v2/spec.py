@@ -33,7 +33,7 @@ class ElasticSpec(BackendSpec):
         """It is compiled in, and so holds in warm-up, where one rank may wait for another's JIT."""
         given: float | None = scenario.options.num_gpu_timeout_secs
         deadlines = scenario.deadlines
-        return math.ceil(given or max(deadlines.step, deadlines.warmup) + _MARGIN_S)
+        return math.ceil(given or max(deadlines.step_s, deadlines.warmup) + _MARGIN_S)
 
     def default_capacity(self, scenario: Scenario) -> int | None:
         return engine_capacity(scenario)

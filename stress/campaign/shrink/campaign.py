@@ -78,7 +78,7 @@ def _head_start(scenario: Scenario, result: RunResult, signature: Signature) -> 
     # kernels, which CPU ranks do not do.
     if signature.kind == FailureKind.STALL and signature.phase in STEP_PHASES and not result.gpus:
         deadlines = scenario.deadlines
-        warmup_s = min(deadlines.warmup, max(deadlines.step, _CPU_WARMUP_S))
+        warmup_s = min(deadlines.warmup, max(deadlines.step_s, _CPU_WARMUP_S))
         updates["deadlines"] = deadlines.model_copy(update={"warmup": warmup_s})
     return updates
 

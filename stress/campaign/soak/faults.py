@@ -83,7 +83,7 @@ def with_fault(
         return {"faults": [fault], "expect": draw.expect.model_dump(mode="json", exclude_none=True)}
     if is_lethal(name, draw):
         return {"faults": [fault], "expect": fault_kinds()[kind].expectation(fault)}
-    longest_s = scenario.deadlines.step * _SHORT_SHARE
+    longest_s = scenario.deadlines.step_s * _SHORT_SHARE
     if "duration" in fault and _longest_s((draw.model_extra or {})["duration"]) > longest_s:
         raise FieldError(
             ("faults", "duration"),

@@ -34,7 +34,7 @@ def _of_the_run(scenario: Scenario, result: RunResult, fault: str, grace_s: floa
         hosts = tuple(result.culprit.hosts if result.culprit else ())
         message, injected = f"{said}: {failure.message}", result.injected
         return [Problem.of(signature, message, hosts=hosts, is_the_cause=True, injected=injected)]
-    if (limit_s := _deadline_s(scenario, failure.phase) + grace_s) < failure.detected_after_s:
+    if (limit_s := _deadline_s(scenario, result) + grace_s) < failure.detected_after_s:
         message = f"{fault} was noticed after {failure.detected_after_s:.1f} s, over {limit_s:g} s"
         return [_of_fault("detected_late", fault, message)]
     return []
@@ -51,8 +51,10 @@ def _of_fault(kind: str, fault: str, message: str) -> Problem:
     return Problem(signature=f"{kind} ({fault})", kind=kind, message=message)
 
 
-def _deadline_s(scenario: Scenario, phase: str | None) -> float:
-    deadlines = scenario.deadlines
+def _deadline_s(scenario: Scenario, result: RunResult) -> float:
+    deadlines, phase = scenario.deadlines, result.failure and result.failure.phase
+    if result.deadline is not None and result.deadline.auto:
+        return max(deadlines.step_s, result.deadline.seconds) + result.deadline.excused_s
     if phase in (Phase.WARMUP, Phase.GRAPH_CAPTURE):
         return deadlines.warmup
-    return deadlines.startup if phase == Phase.INIT else deadlines.step
+    return deadlines.startup if phase == Phase.INIT else deadlines.step_s

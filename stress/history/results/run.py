@@ -113,6 +113,21 @@ class CheckCounts(ResultModel):
     rows: int
 
 
+class DeadlineInForce(ResultModel):
+    """The deadline under which a failure came, or else the last one of the run."""
+
+    # Its key in `deadlines`.
+    key: str
+    seconds: float
+    # Whether `auto` chose it. The rest is set only then.
+    auto: bool = False
+    basis: str | None = None
+    # The time with no progress that did not count, as when the ranks waited for a core.
+    excused_s: float = 0.0
+    # The largest share of its deadline that a pause of this run has used.
+    closest: float | None = None
+
+
 class FaultStatus(ResultModel):
     kind: str
     fired: bool
@@ -205,6 +220,8 @@ class RunResult(FolderResult):
     faults: list[FaultStatus] = []
     # A sentence for each fault that could not be undone. `warnings` has them too.
     stuck_faults: list[str] = []
+    # None if the ranks did not start, and for a server.
+    deadline: DeadlineInForce | None = None
     speed: RunSpeed | None = None
     placement: list[PlacedNode] = []
     hardware: HardwareFindings = Field(default_factory=lambda: HardwareFindings(xids=[], nics=[]))

@@ -69,6 +69,8 @@ def sections_of(result: RunResult) -> list[tuple[str, list[str]]]:
         sections += load_sections(server) if server else [("checked", [_checks(result)])]
     if result.speed:
         sections.append(("speed", [_speed(result.speed)]))
+    if (deadline := result.deadline) is not None and deadline.auto:
+        sections.append(("auto", [f"a deadline of {deadline.seconds:.3g} s: {deadline.basis}"]))
     if result.failure and result.culprit:
         sections += [
             ("failure", failure_lines(result.failure, result.consequences)),

@@ -198,7 +198,7 @@ class ServerInvestigation:
 
     def _recover(self, canaries: Canaries | None) -> float | None:
         nodes, bounds, began_s = self._nodes, self._scenario.expect.server, self._record.now_s()
-        end_s = began_s + max(self._scenario.deadlines.step, (bounds and bounds.recovery) or 0.0)
+        end_s = began_s + max(self._scenario.deadlines.step_s, (bounds and bounds.recovery) or 0.0)
         if canaries is None or canaries.reference is None or canaries.reference.flaw:
             return None
         while self._record.now_s() < end_s:

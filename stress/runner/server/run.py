@@ -116,7 +116,7 @@ class ServerRun(Run):
         canaries.calibrate()
         if self._nodes is not None and self._server.plugin:
             for _ in range(2):
-                watch.for_at_most(self._scenario.deadlines.step, watch.is_at_rest)
+                watch.for_at_most(self._scenario.deadlines.step_s, watch.is_at_rest)
                 known.markers_are_level = are_level(self._nodes.markers())
                 known.audits.append(audit(watch, canaries))
             if None in self._nodes.markers():

@@ -50,7 +50,7 @@ def doubts(scenario: Scenario, book: RequestBook, canaries: Canaries | None) -> 
 
 
 def clean_run_warnings(scenario: Scenario, book: RequestBook) -> Iterator[str]:
-    if book.longest_gap_s > scenario.deadlines.step:
+    if book.longest_gap_s > scenario.deadlines.step_s:
         yield f"one request got no token for {book.longest_gap_s:.1f} s, while others did"
     if down_s := health_down_s(book.health):
         yield f"/health did not answer 200 for {down_s:.1f} s, though no request failed"

@@ -41,7 +41,7 @@ class Watch:
 
     @property
     def deadline_s(self) -> float:
-        return float(getattr(self._deadlines, self.stage))
+        return self._deadlines.seconds(self.stage)
 
     def until(self, is_done: Callable[[], bool]) -> None:
         """Raises `Failed` at the first observation. A wait for requests so always has an end."""

@@ -15,6 +15,7 @@ from stress.kinds import FailureKind
 from stress.machine.processes import look_up
 from stress.markers import position as at
 from stress.markers.board import Board, Slot
+from stress.markers.gaps import GapMeter
 from stress.markers.pace import PaceMeter
 from stress.markers.position import Place, Schedule, Stage
 from stress.markers.status import STOPPED_STATES, RankCounters, RankStatus
@@ -50,6 +51,7 @@ class RankMonitor:
         self._timeline.progress_ns = self.now_ns()
         self._traffic = TrafficLedger(self.board.peers)
         self._pace = PaceMeter(self._schedule)
+        self.gaps = GapMeter(scenario.workload.check_every) if scenario.deadlines.is_auto else None
         self._classifier = FailureClassifier(scenario, rank)
         self._log = Log(_KEPT_CHARACTERS)
         self._last_words: deque[tuple[float, bytes]] = deque(maxlen=_LAST_WORDS_LINES)
@@ -80,6 +82,23 @@ class RankMonitor:
     @property
     def has_marked(self) -> bool:
         return self._timeline.spans.last_position != at.NOWHERE
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it waits for the driver."""
+        slots = self.board.slots
+        return bool(slots[Slot.HELD] or slots[Slot.GATE])
+
+    @property
+    def has_a_new_shape(self) -> bool:
+        """GPU libraries compile or tune a kernel for a batch size when they first meet it."""
+        timeline = self._timeline
+        return timeline.on_gpu and self.gaps is not None and not self.gaps.has_run(timeline.load)
+
+    def progress_ns(self) -> int:
+        """When it wrote its latest marker."""
+        self._drain()
+        return self._timeline.progress_ns
 
     def now_ns(self) -> int:
         return time.monotonic_ns() - self._origin_ns
@@ -172,6 +191,8 @@ class RankMonitor:
             self.output.forget_blocking()
         self.note_starvation()
         self._pace.add(markers)
+        if self.gaps is not None:
+            self.gaps.add(markers)
 
     def _place(self) -> Place:
         return self._schedule.place(self._timeline.spans.last_position)

@@ -14,11 +14,12 @@ from stress.machine.usage import NodeUsage, node_usage
 from stress.markers.board import FaultEvent, Slot
 from stress.markers.status import RankCounters
 from stress.softnic.process import Question, Status
-from stress.targets.reports import Launch, RankReport
+from stress.targets.reports import Launch, NodeTiming, RankReport
 from stress.targets.synthetic.forks import ForkServer
 from stress.targets.synthetic.nic_process import NicProcess
 from stress.targets.synthetic.rank.job import DUMP_STACKS, Job
 from stress.targets.synthetic.rank_monitor import RankMonitor
+from stress.targets.synthetic.standstill import StandstillClock
 from stress.targets.target import Target
 
 _LOOK_S = 0.5
@@ -35,6 +36,7 @@ class SyntheticRanks(Target):
         self._unforked: list[RankMonitor] = []
         # Ranks that outlived their SIGKILL, as one that is stuck in a driver does.
         self._unkillable: list[Process] = []
+        self._standstill: StandstillClock | None = None
         self._node = 0
         self._looked_s = 0.0
         self._forking = self._told_done = False
@@ -52,6 +54,7 @@ class SyntheticRanks(Target):
     def start(self, job: Job, origin_ns: int) -> None:
         assert self._server is not None and not self._monitors
         self._node, self._told_done, self._cannot_start = job.node, False, None
+        self._standstill = StandstillClock() if job.scenario.deadlines.is_auto else None
         if job.nic_socket is not None and job.node == 0:
             self._nic = NicProcess(job.scenario, job.nic_socket, self._server.launch)
         for rank in job.scenario.topology.ranks_of(job.node):
@@ -70,6 +73,20 @@ class SyntheticRanks(Target):
         self._looked_s = time.monotonic()
         self._told_done = all(part.status.done for part in ranks)
         return ranks
+
+    def timing(self) -> NodeTiming | None:
+        if self._standstill is None or not self._monitors:
+            return None
+        monitors = self._monitors.values()
+        now_ns = next(iter(monitors)).now_ns()
+        progress_ns = self._time_a_standstill(self._standstill, now=True)
+        blocked_s = max(monitor.output.blocked_s for monitor in monitors)
+        return NodeTiming(
+            idle_s=max(0, now_ns - progress_ns) / 1e9,
+            counted_s=max(0.0, self._standstill.counted_s - blocked_s),
+            gaps=tuple(filter(None, (one.gaps.take() for one in monitors if one.gaps))),
+            has_a_new_shape=any(monitor.has_a_new_shape for monitor in monitors),
+        )
 
     def inject(self, fault: int) -> None:
         """The ranks have been waiting for it, and go on."""
@@ -114,6 +131,8 @@ class SyntheticRanks(Target):
             monitor.note_starvation()
             if monitor.faults.thaw_is_due(monitor.now_ns()):
                 self._signal(monitor, signal.SIGCONT)
+        if self._standstill is not None:
+            self._time_a_standstill(self._standstill)
         if time.monotonic() - self._looked_s > _LOOK_S:
             self._looked_s = time.monotonic()
             for monitor in self._monitors.values():
@@ -142,7 +161,8 @@ class SyntheticRanks(Target):
 
     @property
     def needs_fast_ticks(self) -> bool:
-        return any(monitor.needs_ticks for monitor in self._monitors.values())
+        is_timed = self._standstill is not None
+        return any(is_timed or monitor.needs_ticks for monitor in self._monitors.values())
 
     @property
     def cannot_start(self) -> str | None:
@@ -172,6 +192,13 @@ class SyntheticRanks(Target):
     def ask_nic(self, question: Question) -> Status | None:
         nic = self._nic
         return None if nic is None else nic.ask(question)
+
+    def _time_a_standstill(self, clock: StandstillClock, now: bool = False) -> int:
+        """Returns the time of the node's last marker."""
+        monitors = self._monitors.values()
+        progress_ns = max(monitor.progress_ns() for monitor in monitors)
+        clock.look(progress_ns, self.pids.values(), any(one.is_held for one in monitors), now)
+        return progress_ns
 
     def _all_gone(self) -> bool:
         return not self._forking and all(one.gone or not one.pid for one in self._monitors.values())

@@ -134,7 +134,7 @@ def _take_gpu(job: Job, rank: int) -> torch.device:
 
 def _longer_than_any_deadline_s(scenario: Scenario) -> float:
     deadlines = scenario.deadlines
-    return max(deadlines.startup, deadlines.warmup, deadlines.step) + 60
+    return max(deadlines.startup, deadlines.warmup, deadlines.step_s) + 60
 
 
 def _join(

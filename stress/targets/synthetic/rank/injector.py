@@ -56,12 +56,14 @@ class Injector:
     ) -> None:
         """Once init is done. `oversend` dispatches that many tokens over the capacity."""
         self._flush, self._drain = flush, drain
+        for fault in self._own.values():
+            fault.prepare()
         if device.type == "cuda" and self._own:
             from stress.faults.actions.gpu import GpuActions
 
             deadlines, patience_s = self._scenario.deadlines, self._scenario.patience_s
             # An endless hang outlasts the watchdog and any lingering, but no kernel spins for ever.
-            endless_s = deadlines.step + max(deadlines.linger or 0, patience_s) + 30
+            endless_s = deadlines.longest_step_s + max(deadlines.linger or 0, patience_s) + 30
             self._gpu = GpuActions(self._board, device, oversend, endless_s)
             for fault in self._own.values():
                 fault.prepare_gpu(self._gpu)
