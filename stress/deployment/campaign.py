@@ -19,6 +19,7 @@ _FAULTS = {
     "delay": {"weight": 3, "duration": {"min": "1ms", "max": "1s"}},
     "pause": {"kind": "freeze", "weight": 2, "duration": {"min": "100ms", "max": "5s"}},
     "sm_contention": {"weight": 2, "duration": {"min": "1ms", "max": "500ms"}},
+    "compile": {"weight": 2, "duration": {"min": "100ms", "max": "8s"}},
     "kill": 2,
     "freeze": 1,
     "hang": 1,
