@@ -10,6 +10,7 @@ soak:
   duration: 8h
   stall_deadline: 15s
   grace: 20s
+  long_life: 25%
   vary:
     model.dtype: {values: [fp8, bf16], weights: [2, 1]}
     model.layers: {min: 1, max: 8}
@@ -68,6 +69,7 @@ soak:
     delay: {weight: 3, duration: {min: 1ms, max: 1s}}
     pause: {kind: freeze, weight: 2, duration: {min: 100ms, max: 5s}}
     sm_contention: {weight: 2, duration: {min: 1ms, max: 500ms}}
+    compile: {weight: 2, duration: {min: 100ms, max: 8s}}
     long_context: {tokens: {min: 1000, max: 32768}}
     kill: 2
     freeze: 1

@@ -154,6 +154,8 @@ class Soak(Section):
     faults: Annotated[dict[str, FaultDraw], Field(max_length=256)] = {}
     # Values that are not drawn, as the coverage table names them.
     skip: dict[str, list[str]] = {}
+    # The share of the soak's time that goes to one long run of the base scenario, at the end.
+    long_life: Share = 0.0
     # `deadlines.step` of a trial whose fault is meant to stall it.
     stall_deadline: Seconds | None = None
     # The time that a lethal fault has, beyond its deadline, to be noticed; and again to be cleared.

@@ -11,11 +11,12 @@ from stress.campaign.folder import TRIALS
 from stress.campaign.series import CutShort, Session
 from stress.campaign.soak.judge import problems_of, stands_if_cut_short
 from stress.campaign.soak.ledger import LOST_NODE, Entry, Problem, Sample, TrialOutcome
+from stress.campaign.soak.long_life import LongLife
 from stress.campaign.soak.plan import SoakPlan
 from stress.campaign.soak.recorder import SoakRecorder
 from stress.campaign.soak.resource_monitor import ResourceMonitor
 from stress.campaign.soak.space import PlannedTrial
-from stress.campaign.soak.totals import DRAWN, REFERENCE
+from stress.campaign.soak.totals import DRAWN, LONG_LIFE, REFERENCE
 from stress.errors import BadInput
 from stress.history.reader import Folder
 from stress.history.results.base import WhatRan
@@ -70,8 +71,10 @@ class _Soak:
         cut_short = None
         try:
             self._recover()
-            while self._goes_on():
-                self._try(self._tally.next_trial())
+            if self._soak.long_life and self._tally.long_life is None:
+                self._try_while(1 - self._soak.long_life)
+                self._try(self._long_life())
+            self._try_while(1.0)
             self._compare()
         except Interrupted:
             cut_short = self._interrupt.reason
@@ -79,24 +82,43 @@ class _Soak:
             cut_short = str(error)
         return self._finish(cut_short)
 
-    def _goes_on(self) -> bool:
-        """Whether to run another trial. One always follows a lethal fault, to show recovery."""
+    def _try_while(self, share: float) -> None:
+        """Run short trials until this share of the time is up.
+
+        The first is always run, and so is one after a lethal fault, to show recovery.
+        """
+        tally = self._tally
+        while not tally.trials or tally.follows_lethal or self._is_within(share):
+            self._try(tally.next_trial())
+
+    def _is_within(self, share: float) -> bool:
         record = self._record
-        in_time = record.budget_s is None or record.elapsed_s < record.budget_s
-        in_number = record.max_trials is None or self._tally.trials < record.max_trials
-        return (in_time and in_number) or self._tally.follows_lethal
+        in_time = record.budget_s is None or record.elapsed_s < share * record.budget_s
+        return in_time and not self._has_enough_trials()
+
+    def _has_enough_trials(self) -> bool:
+        short, most = self._tally.trials - bool(self._tally.long_life), self._record.max_trials
+        return most is not None and short >= most
+
+    def _long_life(self) -> LongLife:
+        """If `--trials` has ended the short trials, it is a share of the time that they took."""
+        record = self._record
+        soak_s = record.budget_s or record.elapsed_s
+        if self._has_enough_trials():
+            soak_s = min(soak_s, record.elapsed_s)
+        return LongLife.of(self._plan.loaded.space, soak_s)
 
     def _recover(self) -> None:
         """A driver that was killed may have left a trial that it had not yet counted."""
         folders = self._trials.children() if self._record.is_resumed else []
         while folders:
-            run_id, trial = self._record.trial_id(), self._tally.next_trial()
+            run_id = self._record.trial_id()
             left = [one for one in folders if f"{one.name}.".startswith(f"{run_id}.")]
             verdicts = {one.name: self._stored_verdict(one) for one in left}
             standing = [
                 verdict
                 for verdict in verdicts.values()
-                if verdict is not None and stands_if_cut_short(trial.scenario, verdict)
+                if verdict and stands_if_cut_short(self._trial_of(verdict).scenario, verdict)
             ]
             if not standing:
                 self._warnings += [
@@ -105,7 +127,13 @@ class _Soak:
                     if verdict is not None and verdict.reason_code == ReasonCode.UNFINISHED
                 ]
                 return
+            trial = self._trial_of(standing[0])
             self._count(trial, standing[0], self._problems(trial, standing[0]), [])
+
+    def _trial_of(self, attempt: RunResult) -> PlannedTrial:
+        """What an attempt at the next trial ran."""
+        is_long = attempt.labels.get("role") == LONG_LIFE
+        return self._long_life() if is_long else self._tally.next_trial()
 
     def _stored_verdict(self, attempt: Folder) -> RunResult | None:
         """None for a pass that has a damaged part. A failure counts whatever else is lost."""
@@ -201,6 +229,9 @@ class _Soak:
             word = TrialOutcome.FAILED if problems else TrialOutcome.INCONCLUSIVE
         else:
             word = TrialOutcome.CONTAINED if trial.lethal else TrialOutcome.CLEAN
+        on_purpose = {
+            str(one) for one in scenario.backend_info.limits(scenario) if one.is_of_a_fault
+        }
         rounds = scenario.model.layers * scenario.workload.microbatches
         entry = Entry(
             number=self._tally.trials,
@@ -214,16 +245,16 @@ class _Soak:
             started=result.outcome != Outcome.NOT_STARTED,
             elapsed_s=round(record.elapsed_s, 3),
             dispatches=result.steps_completed * rounds,
+            duration_s=result.duration_s,
             hosts=tuple(node.host for node in result.placement),
             ran=WhatRan(**{key: getattr(result, key) for key in WhatRan.model_fields}),
             problems=tuple(problems),
             samples=tuple(samples),
             versions=self._versions(result) if word is TrialOutcome.CLEAN else {},
-            # A fault may cross a limit on purpose.
             warnings=tuple(
                 said
                 for said in (*self._warnings, *result.warnings, *self._monitor.warnings)
-                if said not in record.warnings and not said.startswith("faults[")
+                if said not in record.warnings and said not in on_purpose
             ),
         )
         if result.server is not None and entry.started:
@@ -263,6 +294,8 @@ class _Soak:
 
 
 def _role(trial: PlannedTrial) -> str:
+    if isinstance(trial, LongLife):
+        return LONG_LIFE
     return REFERENCE if trial.cell is None else DRAWN
 
 

@@ -83,6 +83,7 @@ class Entry:
     # How much of the soak's time had been used when the trial ended.
     elapsed_s: float
     dispatches: int
+    duration_s: float = 0.0
     # Each node's host.
     hosts: tuple[str, ...]
     ran: WhatRan

@@ -163,6 +163,7 @@ class SoakRecorder:
             trials=tally.trials,
             counts=dict(tally.counts),
             dispatches=tally.dispatches,
+            longest_life=tally.longest_life,
             findings=findings,
             injected=any(finding.injected for finding in findings),
             coverage=coverage,
@@ -179,7 +180,9 @@ class SoakRecorder:
             budget_s=self.budget_s,
             max_trials=self.max_trials,
             resumes=0 if self._earlier is None else self._earlier.resumes + 1,
-            replay=shlex.join([*again, "--trials", str(max(1, tally.trials))]),
+            replay=shlex.join(
+                [*again, "--trials", str(max(1, tally.trials - bool(tally.long_life)))]
+            ),
             resume=shlex.join([*again, "--resume", *baseline]),
             epstress_version=__version__,
         )
@@ -201,6 +204,11 @@ class SoakRecorder:
             return Verdict.INCONCLUSIVE, f"no finding, but {self._unstored.doubts[0]}"
         if self.tally.mixed is not None:
             return Verdict.INCONCLUSIVE, f"no finding, but not in one build: {self.tally.mixed}"
+        if (life := self.tally.long_life) and life.result is TrialOutcome.INCONCLUSIVE:
+            return (
+                Verdict.INCONCLUSIVE,
+                f"no finding, but the long life said nothing: {life.reason}",
+            )
         if not coverage.met:
             return (
                 Verdict.INCONCLUSIVE,

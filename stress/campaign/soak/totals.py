@@ -16,9 +16,15 @@ from stress.campaign.soak.ledger import (
 )
 from stress.campaign.soak.space import PlannedTrial, Space
 from stress.history.results.base import WhatRan
-from stress.history.results.soak import DriftResult, InconclusiveTrial, SoakCoverage, SoakFinding
+from stress.history.results.soak import (
+    DriftResult,
+    InconclusiveTrial,
+    LongestLife,
+    SoakCoverage,
+    SoakFinding,
+)
 
-REFERENCE, DRAWN = "reference", "drawn"
+REFERENCE, DRAWN, LONG_LIFE = "reference", "drawn", "long_life"
 _DRAWS_FOR_A_REFERENCE = 8
 _MAX_LISTED = 10
 _NO_LATENCY = "a busy host, a shared GPU or a failed trial gives none"
@@ -55,6 +61,9 @@ class Tally:
         self.last: Entry | None = None
         self.counts = Counter[str]({result.value: 0 for result in TrialOutcome})
         self.dispatches = 0
+        self.longest_life: LongestLife | None = None
+        # The trial of `soak.long_life`, once it has been counted.
+        self.long_life: Entry | None = None
         self.host_trials = Counter[str]()
         self.backends: set[str] = set()
         # What the first trial that started ran on.
@@ -94,6 +103,12 @@ class Tally:
         self.trials += 1
         self.counts[entry.result.value] += 1
         self.dispatches += entry.dispatches
+        if entry.dispatches > (self.longest_life.dispatches if self.longest_life else 0):
+            self.longest_life = LongestLife(
+                trial=entry.run_id, dispatches=entry.dispatches, duration_s=entry.duration_s
+            )
+        if entry.role == LONG_LIFE:
+            self.long_life = entry
         if entry.role == DRAWN:
             self._drawn.add(entry.cell, entry.hollow)
             self._draws, self._drew_lethal = self._draws + 1, entry.lethal

@@ -70,6 +70,15 @@ class InconclusiveTrial(ResultModel):
     reason: str
 
 
+class LongestLife(ResultModel):
+    """The trial whose ranks made the most calls. Each of them made this many, with one buffer."""
+
+    trial: str
+    # Each is followed by a combine.
+    dispatches: int
+    duration_s: float
+
+
 class BaselineResult(ResultModel):
     """The comparison with `--baseline`. If it could be made, it has all of `compare`'s fields."""
 
@@ -95,6 +104,8 @@ class SoakResult(WhatRan, FolderResult):
     # The number of trials with each outcome.
     counts: dict[str, int]
     dispatches: int
+    # None if no trial made a call that was counted.
+    longest_life: LongestLife | None = None
     findings: list[SoakFinding]
     injected: bool = False
     coverage: SoakCoverage

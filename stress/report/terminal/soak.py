@@ -46,6 +46,13 @@ def finding_lines(finding: SoakFinding) -> list[str]:
     return lines + [command for command in (finding.replay, finding.shrink) if command]
 
 
+def longest_life_lines(result: SoakResult) -> list[str]:
+    if (life := result.longest_life) is None:
+        return []
+    calls = f"{life.dispatches:,} dispatches and as many combines"
+    return [f"one set of ranks made {calls}, in {life.duration_s:,.0f} s ({life.trial})"]
+
+
 def drift_in_words(row: DriftResult) -> str:
     if row.why or row.first is None or row.last is None:
         return f"not judged: {row.why}"
@@ -56,6 +63,7 @@ def drift_in_words(row: DriftResult) -> str:
 def _sections(result: SoakResult) -> Iterator[tuple[str, str, list[str]]]:
     if result.trials:
         yield "ran", "dim", _ran(result)
+        yield "longest", "dim", longest_life_lines(result)
         yield "coverage", "dim", _coverage(result.coverage)
         yield "missed", "yellow", result.coverage.missed if result.finished else []
         yield "drift", "dim", _drift(result.drift)
