@@ -43,6 +43,8 @@ soak:
     workload.scheduler.prefill_chunk: [512, 4096]
     workload.requests.prompt: [32, {kind: lognormal, median: 100, sigma: 1.5, max: 8000}]
     workload.routing: [uniform, hot_rank]
+    workload.idle: [null, {every: 100, duration: 2s}]
+    workload.rebalance: [null, {every: 80, mode: background}]
   faults: {none: 1, long_context: {weight: 2, tokens: {min: 4000, max: 16000}}}
 """
 

@@ -14,6 +14,8 @@ from stress.machine.processes import descendants
 
 # Where the kernel keeps no such counts, this share of the time is taken to have been lost.
 _SHARE_IF_UNKNOWN = 0.9
+# The kernel's PF_EXITING and PF_DUMPCORE.
+_ENDING_FLAGS = 0x4 | 0x200
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Thread:
     ran_s: float
     # The kernel adds a wait to this only when it is over.
     waited_s: float
+    # A large process takes seconds to dump its core and give its memory back.
+    is_ending: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,8 @@ class Activity:
         preempted_s = woken_late_s = 0.0
         for tid, now in self.threads.items():
             then = before.threads[tid]
-            if "D" in (then.state, now.state) or now.page_faults > then.page_faults:
-                # It reads from a disk or touches new memory, and a loop that waits does neither.
+            if now.is_ending or "D" in then.state + now.state or now.page_faults > then.page_faults:
+                # It dies, reads from a disk or touches new memory. A loop that waits does not.
                 return elapsed_s
             if then.state == now.state == "R":
                 # Threads that compute lose their time side by side.
@@ -94,5 +98,5 @@ def _thread(folder: Path) -> Thread:
         ran_ns, waited_ns, _ = map(int, (folder / "schedstat").read_bytes().split())
     except FileNotFoundError:
         ran_ns = waited_ns = 0
-    page_faults = int(fields[7]) + int(fields[9])
-    return Thread(fields[0].decode(), page_faults, ran_ns / 1e9, waited_ns / 1e9)
+    page_faults, is_ending = int(fields[7]) + int(fields[9]), bool(int(fields[6]) & _ENDING_FLAGS)
+    return Thread(fields[0].decode(), page_faults, ran_ns / 1e9, waited_ns / 1e9, is_ending)

@@ -83,10 +83,7 @@ class AutoDeadline:
         if any(timing.has_a_new_shape for _, timing in timings):
             planned.append((DEFAULT_STEP_S, "a new batch size may need a kernel to be compiled"))
         deadline_s, basis = max([self._learned(load, usual_s), *planned, *self._floors(statuses)])
-        if is_resting := _is_any_at(statuses, Point.IDLE_ENTER):
-            deadline_s += self._schedule.quiet_s
-            basis = f"a planned idle gap of {self._schedule.quiet_s:g} s, and then {basis}"
-        self._overshoot_s = 0.0 if planned or is_resting else counted_s - usual_s
+        self._overshoot_s = 0.0 if planned else counted_s - usual_s
         excused_s = min(idle_s - counted_s, DEFAULT_STEP_S)
         return Standstill(idle_s, excused_s, deadline_s, basis)
 
@@ -113,10 +110,15 @@ class AutoDeadline:
             (SHORTEST_S, "the shortest deadline"),
             (near_miss_s, f"the run has recovered from a pause of {self._near_miss_s:.2f} s"),
         ]
-        all_wait = all(self._schedule.waits(s.position) and not s.stopped for s in statuses)
-        if self._hosts > 1 and all_wait:
+        if any(status.unreported_mismatch for status in statuses):
+            floors.append((DEFAULT_STEP_S, "a rank is describing wrong data"))
+        if self._hosts > 1 and all(map(self._needs_the_network, statuses)):
             floors.append((_RESENDING_S, "every rank is in its call, and the network may resend"))
         return floors
+
+    def _needs_the_network(self, status: RankStatus) -> bool:
+        schedule, position = self._schedule, status.position
+        return (schedule.waits(position) or schedule.overlaps(position)) and not status.stopped
 
     def _planned(
         self, statuses: Sequence[RankStatus], undone: Collection[int]
@@ -126,7 +128,7 @@ class AutoDeadline:
         first, last = (edge(_step_of(status) for status in statuses) for edge in (min, max))
         if scenario.topology.has_soft_nic:
             planned.append((DEFAULT_STEP_S, "the soft NIC may hold requests back"))
-        if _is_any_at(statuses, Point.REBALANCE_ENTER):
+        if any(status.position & at.POINT_MASK == Point.REBALANCE_ENTER for status in statuses):
             planned.append((DEFAULT_STEP_S, "the experts' weights are being moved"))
         for index in undone:
             self._over_in.setdefault(index, last)
@@ -142,10 +144,6 @@ def _heaviest(statuses: Sequence[RankStatus]) -> Load:
     """The largest of each part. All the tokens may go to one rank's experts, so they add up."""
     parts = Load(*map(max, zip(*(status.load for status in statuses), strict=True)))
     return parts._replace(tokens=sum(status.load.tokens for status in statuses))
-
-
-def _is_any_at(statuses: Sequence[RankStatus], point: Point) -> bool:
-    return any(status.position & at.POINT_MASK == point for status in statuses)
 
 
 def _step_of(status: RankStatus) -> int:

@@ -312,7 +312,9 @@ class Watchdog:
     def _is_settled(self, evidence: Evidence, waited_s: float) -> bool:
         first, statuses = first_cause(evidence), evidence.statuses
         if evidence.observations[0].source == "watchdog":
-            return True
+            # A kernel that fails may take longer to become an error than `auto` has waited.
+            is_early = self._auto is not None and bool(evidence.gpus)
+            return not is_early or waited_s > _SETTLE_S
         if waited_s < _REPORTS_S:
             return False
         if first.source == "markers" or first.kind == FailureKind.PROCESS_DIED:

@@ -26,6 +26,7 @@ def thread(state, ran_s=0.0, waited_s=0.0, page_faults=0):
         ([thread("S")] * 3, [thread("S", waited_s=0.5)] * 3, 1),
         ([thread("R"), thread("S")], [thread("R", ran_s=0.5), thread("S", waited_s=0.5)], 0.75),
         ([thread("S")], [thread("D")], 1),
+        ([thread("R")], [Thread("R", 0, 2, 0, is_ending=True)], 1),
         ([thread("R")], [thread("R", ran_s=1, page_faults=1)], 1),
         ([thread("S")], [thread("S")] * 2, 1),
         ([thread("S", ran_s=-1)], [thread("S", ran_s=-1)], 0.9),

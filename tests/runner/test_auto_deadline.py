@@ -103,16 +103,24 @@ def test_auto_is_stored_as_written_and_a_server_refuses_it():
 def test_real_ranks_sit_out_a_pause_and_a_hang_is_named_under_a_short_deadline(run):
     faults = [
         {"kind": "freeze", "rank": 1, "step": 2, "duration": "1s"},
-        {"kind": "freeze", "rank": 2, "step": 300},
+        {"kind": "freeze", "rank": 2, "step": 200},
     ]
-    result = run(faults=faults, workload={"steps": 301}, model={"layers": 1}, deadlines=AUTO)
-    assert (result.finding, result["failure"]["step"]) == (("stall", [2]), 300)
+    result = run(faults=faults, workload={"steps": 201}, model={"layers": 1}, deadlines=AUTO)
+    assert (result.finding, result["failure"]["step"]) == (("stall", [2]), 200)
     deadline = result["deadline"]
     assert (deadline["key"], deadline["auto"]) == ("step", True)
     assert (
         deadline["seconds"] + deadline["excused_s"] <= result["failure"]["detected_after_s"] + 0.3
     )
     assert deadline["seconds"] < 30
+
+
+def test_neither_an_idle_gap_nor_a_librarys_own_compiler_is_a_stall(run):
+    workload = {"steps": 20, "idle": {"every": 12, "duration": "1.2s"}}
+    backend = "tests.runner.compiling:RunsACompiler"
+    result = run(backend=backend, workload=workload, model={"layers": 1}, deadlines=AUTO)
+    result.assert_clean()
+    assert max(row["duration_s"] or 0 for row in result.rows("phases", phase="dispatch")) > 1.2
 
 
 @pytest.mark.gpu

@@ -85,9 +85,9 @@ class RankMonitor:
 
     @property
     def is_held(self) -> bool:
-        """Whether it waits for the driver."""
-        slots = self.board.slots
-        return bool(slots[Slot.HELD] or slots[Slot.GATE])
+        """Whether it waits for the driver, or for the end of a planned idle gap."""
+        slots, rests = self.board.slots, self._timeline.progress_ns > self.now_ns()
+        return bool(slots[Slot.HELD] or slots[Slot.GATE] or rests)
 
     @property
     def has_a_new_shape(self) -> bool:
@@ -96,7 +96,7 @@ class RankMonitor:
         return timeline.on_gpu and self.gaps is not None and not self.gaps.has_run(timeline.load)
 
     def progress_ns(self) -> int:
-        """When it wrote its latest marker."""
+        """When it wrote its latest marker, or when the idle gap that began there ends."""
         self._drain()
         return self._timeline.progress_ns
 

@@ -78,8 +78,8 @@ class SyntheticRanks(Target):
         if self._standstill is None or not self._monitors:
             return None
         monitors = self._monitors.values()
-        now_ns = next(iter(monitors)).now_ns()
         progress_ns = self._time_a_standstill(self._standstill, now=True)
+        now_ns = next(iter(monitors)).now_ns()
         blocked_s = max(monitor.output.blocked_s for monitor in monitors)
         return NodeTiming(
             idle_s=max(0, now_ns - progress_ns) / 1e9,
@@ -194,7 +194,7 @@ class SyntheticRanks(Target):
         return None if nic is None else nic.ask(question)
 
     def _time_a_standstill(self, clock: StandstillClock, now: bool = False) -> int:
-        """Returns the time of the node's last marker."""
+        """Returns when the node last made progress."""
         monitors = self._monitors.values()
         progress_ns = max(monitor.progress_ns() for monitor in monitors)
         clock.look(progress_ns, self.pids.values(), any(one.is_held for one in monitors), now)
