@@ -39,6 +39,10 @@ ERRORS = [
     ("ep_assertion", "/src/csrc/hybrid_ep/backend/a.cuh:9: f: block: [1,0,0], thread: [0,0,0] Assertion `n > 0` failed."),
     ("ep_assertion", "RuntimeError: Check failed: (a <= b) is false at /src/csrc/trtllm_moe_alltoall.cu:120"),
     ("ep_assertion", "MoEEpConfigError: token count exceeds max_tokens_per_rank"),
+    ("ep_assertion", "RuntimeError: Check failed: (a <= b) is false: Local token count exceeds the runtime capacity"),
+    ("ep_assertion", "RuntimeError: Check failed: (a) is false at /src/csrc/nvlink_one_sided_alltoall.cu:90"),
+    ("transport_init", "RuntimeError: [MNNVL] allocating memory shared through FABRIC handles failed:"),
+    ("transport_init", "RuntimeError: [MNNVL] memory shared across hosts needs FABRIC handles within one NVLink domain:"),
     ("ep_assertion", "[Error] Invalid BufferConfig: hidden_dim=100, num_of_experts_per_rank=3"),
     ("ep_assertion", "[nccl_ep] invalid dispatch config: stages=3, pipelines=2"),
     ("ep_assertion", "[RDMA ERROR] num_tokens=5000 exceeds 12-bit limit (max 4095)"),
@@ -63,6 +67,7 @@ ERRORS = [
     ("dp_batch_mismatch", "AssertionError: reusing a DP sync taken over a different batch"),
 ]
 HEALTHY = [
+    "  rank 0: creating or exporting the allocation failed: CUDA error code=800(b'CUDA_ERROR_NOT_PERMITTED')",
     "NCCL EP: using timeout=100000ms (env=unset, config.timeout_ns=0, source=default)",
     "[nccl_ep] NCCL_EP_X=99 out of range (must be in [1, 8]); using 8",
     "[RDMA] ibv_reg_dmabuf_mr failed (errno=22: Invalid argument), will try chunked registration",

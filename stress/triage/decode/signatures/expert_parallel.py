@@ -17,7 +17,7 @@ _OTHER_KERNELS = (
     r"(?! [\w./-]{0,80} /deep_?ep)"
 )
 _OWN_SOURCE = r"""(?:deep_?ep[\w.-]{0,40}/(?:csrc|include) | hybrid_ep | nccl_ep | uccl/ep
-    | mooncake[_-]ep | moe_?all_?to_?all | dispatch_combine)
+    | mooncake[_-]ep | moe_?all_?to_?all | one_sided_alltoall | dispatch_combine)
     [\w./-]{0,120} \.(?:cc|cpp|cu|cuh|h|hpp)"""
 
 
@@ -80,7 +80,8 @@ ASSERTIONS = (
                "per-rank token budget exceeds", "exceeds max_tokens_per_rank",
                "max_tokens_per_rank exceeds max_num_tokens",
                "ValueError: runtime_max_tokens_per_rank=", "exceeds cap SGLANG_",
-               "exceeds the supported maximum number of"),
+               "exceeds the supported maximum number of",
+               "Local token count exceeds the runtime capacity"),
               unless=r"^ (?!.{0,600} (?:error|exception)) .{0,300} (?:warn|info)"),
     Signature("ep_capacity", Kind.EP_ASSERTION, Role.FAULT, ("apis/mega.hpp",),
               needs=r"assertion error .{0,300} <= num_max_tokens_per_rank"),

@@ -183,7 +183,9 @@ UNEXPLAINED = (
                "CUDA driver error", "CUDA runtime error", "Triton Error [CUDA]",
                "Error: HIP error", "Triton Error [HIP]",
                "NCCL WARN Cuda failure", "] cuda failed with", "Test CUDA failure",
-               "error encountered at: file=")),
+               "error encountered at: file="),
+              # FlashInfer's reason for sharing memory by file descriptors, with which it goes on.
+              unless=r"creating or exporting the allocation failed .{0,40} not_permitted"),
     # As the check macros of kernel libraries print it, with no exception around it.
     Signature("cuda_error", Kind.UNKNOWN, Role.RELAY, ("CUDA error", "Cuda failure"),
               needs=r"^ cuda (?:error | failure) (?: [:(] | at )", unless=r"no error"),

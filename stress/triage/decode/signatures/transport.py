@@ -77,6 +77,9 @@ START = (
               ("cudaIpcOpenMemHandle", "cuMemImportFromShareableHandle", "pidfd_getfd",
                "cuMemExportToShareableHandle", "cuMulticastCreate", "cuMulticastBindMem"),
               needs=r"error | failed", unless=r"nccl info | warn", phase=Phase.INIT),
+    Signature("peer_mapping", Kind.TRANSPORT_INIT, Role.FAULT,
+              ("[MNNVL] allocating memory shared through", "[MNNVL] memory shared across hosts",
+               "NVLink backends are not supported on EP ranks"), phase=Phase.INIT),
     # UCCL-EP and HybridEP print these, most with `perror`, and then exit.
     Signature("verbs_setup", Kind.TRANSPORT_INIT, Role.FAULT,
               ("MR registration failed", "MR registration for NIC", "DMA-BUF registration failed",
