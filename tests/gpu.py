@@ -1,6 +1,7 @@
 """Scenarios for however many GPUs there are, with a skip for what is not installed."""
 
 import functools
+import importlib.util
 import subprocess
 import sys
 
@@ -9,6 +10,12 @@ import pytest
 from tests.running import ROOT, merged
 
 DEEPEP = ["deepep", "deepep-ll", "deepep-v2"]
+# The other libraries, each as a back end with its options and the module that it needs.
+OTHERS = {
+    "nccl-ep-ll": ("nccl-ep", {}, "nccl.ep"),
+    "nccl-ep-ht": ("nccl-ep", {"algorithm": "high_throughput"}, "nccl.ep"),
+    "one-sided": ("flashinfer-one-sided", {}, "flashinfer"),
+}
 
 
 @functools.cache
@@ -20,6 +27,11 @@ def _can_load(call):
 
 
 def on_gpu(backend, **changes):
+    if backend in OTHERS:
+        backend, options, needed = OTHERS[backend]
+        if not all(map(importlib.util.find_spec, (needed.partition(".")[0], needed))):
+            pytest.skip(f"needs the {needed} package")
+        changes = merged({"backend_options": options}, changes)
     module = changes.get("backend_options", {}).get("module")
     if backend == "deepep-v2" and not _can_load(f"load_v2({module!r})"):
         pytest.skip(f"needs DeepEP 2{f' as {module}' if module else ''}")

@@ -54,6 +54,8 @@ class BackendSpec:
     uses_nccl_collectives: ClassVar[bool] = False
     # Whether its kernels send over NVLink and RDMA, where a fault on TCP cannot reach them.
     uses_rdma: ClassVar[bool] = False
+    # Whether all its ranks must be in one NVLink domain.
+    needs_one_nvlink_domain: ClassVar[bool] = False
     # The environment variable that chooses the interface of its sockets.
     interface_variable: ClassVar[str] = "NCCL_SOCKET_IFNAME"
     # The library that the soft NIC stands in for: "nvshmem" or "nccl". None if it cannot serve it.

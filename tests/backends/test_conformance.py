@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu import on_gpu
+from tests.gpu import OTHERS, on_gpu
 from tests.running import merged
 
 ON_CPU = {"topology": {"nodes": 2, "ranks_per_node": 2}, "model": {"hidden": 256}}
@@ -13,6 +13,7 @@ BACKENDS = {
     "example": {**ON_CPU, "backend": "examples.gather_backend:Gather"},
 }
 GPU_BACKENDS = ["nccl", "nccl-rail", "nccl-allgather", "deepep", "deepep-ll", "deepep-v2"]
+GPU_BACKENDS += OTHERS
 # Each differs from the plain case in several ways at once, since a run on a GPU is slow to start.
 CASES = {
     "plain": {},
@@ -41,7 +42,7 @@ CASES = {
 def backend(request):
     if request.param in BACKENDS:
         return BACKENDS[request.param]
-    if request.param.startswith("nccl-"):
+    if request.param in ("nccl-rail", "nccl-allgather"):
         return on_gpu("nccl", route=request.param[5:], topology=ON_CPU["topology"])
     return on_gpu(request.param)
 

@@ -1,12 +1,15 @@
 import pytest
 
 from stress.backends.deepep_ll.limits import buffer_bytes
+from stress.errors import BadInput
 from stress.limits import predict
 from stress.scenario.loading import parse_scenario
 
 BASE = "model: {preset: deepseek-v3}\ntopology: {nodes: 2, ranks_per_node: 8}"
 COMBINE = "backend_options.deepep_config.normal_combine"
 FOUR_RANKS_OF_512 = "topology.ranks_per_node=2 model.num_experts=2048"
+HT, ONE_SIDED = "backend_options.algorithm=high_throughput", "flashinfer-one-sided"
+TWO_ON_A_NODE, ONE_DOMAIN = "topology.ranks_per_node=2", "topology.nvlink_domain"
 
 
 def scenario(backend, changes=""):
@@ -73,6 +76,31 @@ def scenario(backend, changes=""):
         ("deepep-v2", "topology.nodes=64 model.num_experts=512", "rank_count"),
         ("deepep-v2", "workload.cuda_graph=true backend_options.do_cpu_sync=true", "capture"),
         ("deepep-v2", "workload.tokens_per_rank=131072", "gpu_memory"),
+        ("nccl-ep", "model.dtype=fp8", ""),
+        ("nccl-ep", "topology.nodes=16", "rank_count"),
+        ("nccl-ep", "model.dtype=fp8-ue8m0", "scale_alignment"),
+        ("nccl-ep", "model.dtype=fp8-ue8m0 model.hidden=6144", ""),
+        ("nccl-ep", "model.hidden=2816", "hidden"),
+        ("nccl-ep", "model.hidden=15872", ""),
+        ("nccl-ep", "model.hidden=16384", "hidden"),
+        ("nccl-ep", "model.num_topk=31", ""),
+        ("nccl-ep", "model.num_topk=32", "num_topk"),
+        ("nccl-ep", "backend_options.max_num_sms=19", ""),
+        ("nccl-ep", "backend_options.max_num_sms=18", "num_experts"),
+        ("nccl-ep", "backend_options.rdma_buffer_size=1MiB", "buffer_too_small"),
+        ("nccl-ep", "backend_options.timeout=5s env.NCCL_EP_TIMEOUT_MS=9", "overwritten_setting"),
+        ("nccl-ep", f"{HT} model.hidden=2816 model.num_topk=32", ""),
+        ("nccl-ep", f"{HT} model.hidden=2816 model.dtype=fp8", "scale_alignment"),
+        ("nccl-ep", f"{HT} workload.tokens_per_rank=8192", ""),
+        ("nccl-ep", f"{HT} workload.tokens_per_rank=8193", "capacity_supported"),
+        ("nccl-ep", f"{HT} {TWO_ON_A_NODE} workload.tokens_per_rank=3", "capacity_alignment"),
+        ("nccl-ep", f"{HT} {TWO_ON_A_NODE} workload.tokens_per_rank=3 {ONE_DOMAIN}=4", ""),
+        ("nccl-ep", f"{HT} {TWO_ON_A_NODE} model.redundant_experts=4", "num_experts"),
+        (ONE_SIDED, "", "nvlink_domain"),
+        (ONE_SIDED, f"{ONE_DOMAIN}=16 model.dtype=fp8-ue8m0", ""),
+        (ONE_SIDED, "topology.nodes=1 model.num_topk=7", "num_topk"),
+        (ONE_SIDED, "topology.nodes=1 faults.0.kind=over_capacity faults.0.rank=1", "capacity"),
+        (ONE_SIDED, f"topology.nodes=64 {ONE_DOMAIN}=512 model.num_experts=512", "rank_count"),
     ],
 )
 def test_each_limit_is_predicted_on_its_wrong_side_only(backend, changes, limits):
@@ -112,6 +140,27 @@ def test_chunks_are_held_to_deepeps_assertions(call, nodes, chunks, fix):
     made = scenario("deepep", f"topology.nodes={nodes} model.num_experts=384 {' '.join(changes)}")
     fixes = [one.fix for one in predict(made) if one.limit == "chunk_config"]
     assert [fix in said for said in fixes] == [True] if fix else not fixes
+
+
+@pytest.mark.parametrize(
+    ("backend", "changes", "timeout_s"),
+    [
+        ("nccl-ep", "", 100),
+        ("nccl-ep", "backend_options.timeout=5s", 5),
+        ("nccl-ep", "backend_options.timeout=5s env.NCCL_EP_TIMEOUT_MS=2500", 2.5),
+        ("nccl-ep", "env.NCCL_EP_TIMEOUT_MS=0", 100),
+        ("nccl-ep", HT, None),
+        (ONE_SIDED, "", 300),
+        (ONE_SIDED, "backend_options.timeout_sec=1500ms", 2),
+    ],
+)
+def test_the_timeout_is_the_one_that_the_library_will_use(backend, changes, timeout_s):
+    assert scenario(backend, changes).library_timeout_s == timeout_s
+
+
+def test_an_option_that_high_throughput_would_ignore_is_refused():
+    with pytest.raises(BadInput, match="enable_mask: is for algorithm: low_latency alone"):
+        scenario("nccl-ep", f"{HT} backend_options.enable_mask=true")
 
 
 def test_the_fix_makes_256_experts_fit_72_ranks():

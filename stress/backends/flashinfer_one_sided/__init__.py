@@ -1,0 +1,1 @@
+"""`flashinfer-one-sided`: FlashInfer's one-sided all-to-all over NVLink."""
