@@ -27,6 +27,7 @@ _BACKENDS = {
     "deepep_low_latency": "deepep-ll",
     "deepep_high_throughput": "deepep",
     "deepep_v2": "deepep-v2",
+    "flashinfer_nvlink_one_sided": "flashinfer-one-sided",
     "allgather_reducescatter": "nccl",
     "none": "nccl",
 }
@@ -47,6 +48,8 @@ def synthetic_draft(deployment: Deployment, model_config: str | None) -> Draft:
     spec = backend_spec(values["backend"].value)
     if "allgather" in spec.routes:
         values["route"] = ScenarioValue("allgather", "as the engines exchange without all-to-all")
+    if spec.needs_one_nvlink_domain and values["topology.nodes"].value > 1:
+        values["topology.nvlink_domain"] = assumed(ranks, "it sends only over NVLink")
     _add_options(draft, deployment)
     add_environment(draft, deployment.read, for_server=False)
     shape, is_fp8 = _model(job, model_config)
@@ -93,7 +96,7 @@ def _padded(hidden: int, spec: BackendSpec) -> int:
     """The low-latency kernels take a few sizes, and the others rows of whole 512 bytes."""
     if spec.name == "deepep-ll":
         return next((size for size in HIDDEN_SIZES if size >= hidden), hidden)
-    return hidden + -hidden % 256 if spec.uses_rdma else hidden
+    return hidden + -hidden % 256 if spec.uses_rdma and not spec.needs_one_nvlink_domain else hidden
 
 
 def _backend(job: JobSettings) -> ScenarioValue[str]:
@@ -120,7 +123,8 @@ def _add_options(draft: Draft, deployment: Deployment) -> None:
     elif job.text("engine") == "sglang" and "allow_hybrid_mode" in options.model_fields:
         draft.values["backend_options.allow_hybrid_mode"] = assumed(False, "SGLang's default")
     if job.number("timeout"):
-        found["timeout"] = "num_gpu_timeout_secs", job.number("timeout")
+        option = "timeout_sec" if "timeout_sec" in options.model_fields else "num_gpu_timeout_secs"
+        found["timeout"] = option, job.number("timeout")
     if text := job.text("deepep_config"):
         origin = job.settings["deepep_config"].origin
         if not text.lstrip().startswith("{"):

@@ -10,6 +10,16 @@ CHUNKS = '{"normal_dispatch": {"num_sms": 24}, "normal_combine": {"num_sms": 24}
 SCHEDULER = "workload.scheduler"
 CASES = [
     (
+        f"{VLLM} -dp 16 --all2all-backend flashinfer_nvlink_one_sided --all2all-timeout-seconds 40 "
+        "--max-num-batched-tokens 512",
+        {
+            "backend": "flashinfer-one-sided",
+            "backend_options.timeout_sec": "40s",
+            "topology.nvlink_domain": 16,
+            "workload.max_tokens_per_rank": 512,
+        },
+    ),
+    (
         f"{VLLM} -dp 16 --max_num_batched_tokens=384 --max-num-seqs 64 --enable-dbo "
         """-sc '{"model": "a/glm-5", "num_speculative_tokens": 2}' """
         "--eplb-config.num_redundant_experts 32 --cudagraph-capture-sizes 8 64 192",

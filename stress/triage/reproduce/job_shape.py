@@ -19,12 +19,8 @@ from stress.triage.reproduce.draft import plain
 
 # The node counts that DeepEP V1 is compiled for and that divide every preset's experts.
 _V1_NODES = (1, 2, 4, 8, 16)
-_NEAREST = {
-    Library.NCCL_EP: "deepep-ll",
-    Library.UCCL_EP: "deepep",
-    Library.ONE_SIDED: "deepep-v2",
-    Library.DEEPGEMM: "deepep-v2",
-}
+_OWN_BACKEND = {Library.NCCL_EP: "nccl-ep", Library.ONE_SIDED: "flashinfer-one-sided"}
+_NEAREST = {Library.UCCL_EP: "deepep", Library.DEEPGEMM: "deepep-v2"}
 _BACKEND_WORDS = (
     ("deepep-v2", r"NVLink barrier|Gin |DeepEP (notify|hybrid|PP)|\(scale-|exception \("),
     (
@@ -73,6 +69,8 @@ def suspect(case: TriageCase, failure: Observation, ranks: int) -> ScenarioValue
 def backend(case: TriageCase, failure: Observation) -> ScenarioValue[str]:
     job = case.evidence.job
     for line in case.evidence.timeouts.values():
+        if name := _OWN_BACKEND.get(line.timeout.library):
+            return ScenarioValue(name, f"from {line.file}:{line.line}")
         if name := _NEAREST.get(line.timeout.library):
             library = line.timeout.library
             return assumed(name, f"no back end runs {library}, and this one exchanges most like it")
@@ -82,6 +80,8 @@ def backend(case: TriageCase, failure: Observation) -> ScenarioValue[str]:
                 if seen.relation != "hint" and re.search(words, seen.message, re.IGNORECASE):
                     return ScenarioValue(name, f"from {seen.file}:{seen.line}")
     exchange = job.text("exchange") + job.text("deepep").replace("true", "deepep")
+    if "one_sided" in exchange:
+        return stated(_OWN_BACKEND[Library.ONE_SIDED], job, "exchange")
     if "deepep" in exchange:
         mode = exchange + job.text("deepep_mode")
         if "v2" in exchange:

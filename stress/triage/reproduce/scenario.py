@@ -86,6 +86,8 @@ def _job_shape(case: TriageCase, failure: Observation) -> Draft:
     draft.values["name"] = ScenarioValue(f"triage-{failure.kind}".replace("_", "-"))
     draft.put("topology", {"nodes": nodes, "ranks_per_node": size})
     draft.values["backend"] = backend
+    if draft.spec.needs_one_nvlink_domain and nodes.value > 1:
+        draft.values["topology.nvlink_domain"] = assumed(draft.ranks, "it sends only over NVLink")
     if backend.is_assumed and not draft.spec.uses_rdma:
         draft.values["route"] = assumed("allgather", "the engines' exchange without DeepEP")
     draft.put("model", job_shape.model(case.evidence.job, backend.value, draft.ranks))

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from stress.limits import predict
 from stress.scenario.loading import parse_scenario
 from stress.triage.decode.matching import SIGNATURES
 from stress.triage.reproduce.scenario import scenario_text
@@ -17,6 +18,19 @@ def aim(case_of):
         return parse_scenario(text, "aimed.yaml"), text
 
     return aimed
+
+
+@pytest.mark.parametrize(
+    ("line", "backend"),
+    [
+        ("NCCL EP timeout for dispatch receive, rank 3, local_expert_idx 0, src_rank 9", "nccl-ep"),
+        ("dispatch: rank 3 timed out waiting for rank 9 flag=4 expected=5", "flashinfer-one-sided"),
+    ],
+)
+def test_a_librarys_timeout_is_hunted_on_that_library(aim, line, backend):
+    hunt, text = aim(line, drill=False)
+    assert (hunt.backend, hunt.topology.ranks, predict(hunt)) == (backend, 16, [])
+    assert "backend" not in guesses(text)
 
 
 def guesses(text):
