@@ -2,8 +2,6 @@
 
 import ctypes
 import itertools
-import os
-import shutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -11,8 +9,8 @@ import torch
 
 from stress.backends import libraries
 from stress.backends.collective.direct import join_group, nccl_versions
+from stress.backends.nccl_ep import install
 from stress.backends.protocol import Batch, Exchange, Received, Setup
-from stress.errors import CannotStart
 
 T = TypeVar("T")
 
@@ -24,8 +22,7 @@ class NcclEp(Exchange):
         super().__init__(setup)
         if setup.share_gpus or setup.num_ranks == 1:
             libraries.default_environment(libraries.NCCL_ON_ONE_GPU)
-        self._ep = ep = libraries.load("nccl.ep")
-        _require_nvcc()
+        self._ep = ep = install.load()
         self._low_latency = setup.options["algorithm"] == "low_latency"
         self.layout = "expert" if self._low_latency else "token"
         # Its own cast gives only float32 scales, so packed ones are made before dispatch.
@@ -166,14 +163,3 @@ class _Mask:
 
 def _stream() -> int:
     return int(torch.cuda.current_stream().cuda_stream)
-
-
-def _require_nvcc() -> None:
-    """The library compiles each kernel at its first call, with the first of these that it finds."""
-    env = os.environ
-    in_toolkit = f"{env.get('CUDA_HOME') or env.get('CUDA_PATH') or ''}/bin/nvcc"
-    named = env.get("NCCL_EP_JIT_NVCC") or env.get("NVCC")
-    if not any(map(shutil.which, [named] if named else [in_toolkit, "nvcc"])):
-        raise CannotStart(
-            "NCCL EP compiles its kernels with nvcc: put it on PATH, or set CUDA_HOME"
-        )
