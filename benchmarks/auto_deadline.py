@@ -112,7 +112,7 @@ def soak(folder, duration, hogs, seed):
     averages, percents = zip(*loads, strict=True)
     print(f"{result['verdict']}: {result['reason']}, in {result['duration_s']:,.0f} s")
     print(f"steps: {sum(trial['steps_completed'] for trial in trials):,}; alarms: {len(alarms)}")
-    print(f"most of a deadline used: {max(trial['deadline']['closest'] for trial in trials):.0%}")
+    print(f"most of a deadline used: {max(trial['deadline']['closest'] for trial in trials):.1%}")
     print(
         f"{os.cpu_count()} cores, {statistics.mean(percents):.0f}% busy; load average "
         f"{statistics.mean(averages):.1f}, at most {max(averages):.1f}"

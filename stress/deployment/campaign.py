@@ -50,6 +50,8 @@ def _of_synthetic_ranks(base: dict[str, ScenarioValue[Any]]) -> dict[str, Scenar
     groups = {key: value for key, value in routing.items() if key == "group_limited"}
     values["model.layers"] = ScenarioValue(_LAYERS, "enough to reuse each buffer, for more trials")
     values["soak.duration"] = ScenarioValue("1h")
+    why = "for a planned hang. Under auto, one in a first long prompt would take minutes"
+    values["soak.stall_deadline"] = ScenarioValue("30s", why)
     values["soak.vary.workload.steps"] = ScenarioValue({"min": 50, "max": 2000})
     values["soak.vary.workload.routing"] = ScenarioValue(
         [routing, *(r | groups for r in _ROUTINGS)]
