@@ -15,6 +15,7 @@ _VLLM_SMALL_CHUNK, _VLLM_REQUESTS, _SGLANG_REQUESTS = 256, 1024, 128
 _MAX_BATCH, _MAX_BUCKETS, _MAX_RATE = 2**19, 256, 4096
 _PROMPT_TOKENS, _LONGEST_PROMPT, _OUTPUT_TOKENS = 2000, 32_768, 200
 _SGLANG_UNCHUNKED, _SGLANG_DRAFT_TOKENS = 16_384, 4
+_VLLM_EPLB_STEPS, _SGLANG_EPLB_STEPS = 3000, 1000
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
 _UNSEEN = "a launch does not show its requests"
 Values = dict[str, ScenarioValue[Any]]
@@ -39,6 +40,7 @@ def add_workload(
     if job.text("two_batch"):
         workload["overlap"] = stated("two_batch", job, "two_batch")
     workload["routing"] = _routing(model)
+    workload |= {f"rebalance.{key}": value for key, value in _rebalance(draft, job).items()}
     if role == "decode":
         tokens = -(-running.value // group // (2 if job.text("two_batch") else 1))
         why = f"{running.comment}. Every batch is a full decode, {stated(0, job, 'role').comment}"
@@ -77,6 +79,29 @@ def _routing(model: Model) -> ScenarioValue[dict[str, Any]]:
     if not rest and model.num_topk <= size * model.topk_groups < model.num_experts:
         routing["group_limited"] = True
     return assumed(routing, "real routing is skewed")
+
+
+def _rebalance(draft: Draft, job: JobSettings) -> Values:
+    if not job.text("eplb"):
+        for key in (key for key in ("eplb_steps", "eplb_async") if key in job.settings):
+            draft.ignored.append(f"{job.settings[key].origin}: there is no --enable-eplb")
+        return {}
+    is_vllm, default = (
+        job.text("engine") == "vllm",
+        f"the default with {job.settings['eplb'].origin}",
+    )
+    every = ScenarioValue(_VLLM_EPLB_STEPS if is_vllm else _SGLANG_EPLB_STEPS, default)
+    if steps := job.number("eplb_steps"):
+        every = stated(steps, job, "eplb_steps")
+    mode = ScenarioValue("background" if is_vllm else "blocking", default)
+    if given := job.text("eplb_async").lower():
+        mode = stated("blocking" if given in ("false", "0") else "background", job, "eplb_async")
+    return {
+        "every": every,
+        "first_step": assumed(2, "so that a short run rebalances too"),
+        "mode": mode,
+        "expert_size": assumed("64KiB", "the real weights of every layer would fill the GPU"),
+    }
 
 
 def _attention_tp(draft: Draft, job: JobSettings, model: Model, ranks: int) -> int:

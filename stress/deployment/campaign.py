@@ -62,5 +62,6 @@ def _of_synthetic_ranks(base: dict[str, ScenarioValue[Any]]) -> dict[str, Scenar
         values["soak.vary.workload.requests.rate"] = ScenarioValue(rates, why)
     else:
         values["soak.batches"] = ScenarioValue(_BATCHES, "by weight, against the capacity")
-    values["soak.faults"] = ScenarioValue(_FAULTS, "by weight. A lethal one must be contained")
+    faults = _FAULTS | ({"late_switch": 1} if "workload.rebalance.every" in base else {})
+    values["soak.faults"] = ScenarioValue(faults, "by weight. A lethal one must be contained")
     return values

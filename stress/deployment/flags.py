@@ -35,6 +35,7 @@ _NUMBERS = {
     "draft_width": "speculative_eagle_topk",
     "extra_tokens": "spec_tokens num_speculative_tokens speculative_config.num_speculative_tokens",
     "redundant_experts": "eplb_config.num_redundant_experts",
+    "eplb_steps": "eplb_config.step_interval eplb_step_interval eplb_rebalance_num_iterations",
     "graph_batch": "compilation_config.max_cudagraph_capture_size cuda_graph_config.decode.max_bs",
     "capacity": "vllm_moe_dp_chunk_size",
     "timeout": "all2all_timeout_seconds",
@@ -44,6 +45,7 @@ _SWITCHES = {
     "expert_parallel": "enable_expert_parallel",
     "eager": "enforce_eager disable_cuda_graph disable_decode_cuda_graph",
     "mixed_batches": "enable_mixed_chunk",
+    "eplb": "enable_eplb",
 }
 _TEXTS = {
     "graph_sizes": "cuda_graph_bs cuda_graph_bs_decode cudagraph_capture_sizes "
@@ -53,6 +55,7 @@ _TEXTS = {
     "deepep_config": "deepep_config",
     "optimization": "optimization_level",
     "speculation": "speculative_algorithm speculative_algo",
+    "eplb_async": "eplb_config.use_async",
     "v2_mode": "deepep_v2_mode",
     "quantization": "quantization",
     "dispatch_dtype": "deepep_dispatcher_output_dtype",

@@ -205,6 +205,4 @@ def _dtype(job: JobSettings, weights_in_fp8: ScenarioValue[bool]) -> ScenarioVal
 def _add_unused(draft: Draft, deployment: Deployment) -> None:
     """Only names are listed, since a value may be a secret."""
     for flag in deployment.read.unused:
-        is_eplb = "eplb" in flag.name
-        why = ": experts are not rebalanced during a run" if is_eplb else ""
-        draft.ignored.append(f"{flag.place}{why}")
+        draft.ignored.append(flag.place)

@@ -107,7 +107,7 @@ def test_what_cannot_be_worked_out_is_asked_for_by_name(tmp_path, script, questi
 def test_what_was_assumed_or_ignored_is_listed(tmp_path):
     script = f"""NCCL_IB_TC=106
         export NCCL_SOCKET_IFNAME=$(ip route | cut -d' ' -f5)
-        {VLLM} -dp ${{DP:-16}} --enable-eplb --port $PORT $EXTRA \\
+        {VLLM} -dp ${{DP:-16}} --eplb-step-interval 9 --port $PORT $EXTRA \\
           # --enable-dbo \\
           --enforce-eager"""
     written = init(tmp_path, script)
@@ -116,7 +116,7 @@ def test_what_was_assumed_or_ignored_is_listed(tmp_path):
     for text in (
         "NCCL_IB_TC: it is set, but not exported",
         "--env NCCL_SOCKET_IFNAME=VALUE",
-        "--enable-eplb at launch.sh:3: experts are not rebalanced",
+        "--eplb-step-interval at launch.sh:3: there is no --enable-eplb",
         "launch.sh:5: a comment or a missing backslash",
     ):
         assert written.says("ignored", text)

@@ -20,6 +20,19 @@ CASES = [
         },
     ),
     (
+        f"{VLLM} -dp 16 --enable-eplb",
+        {"workload.rebalance.every": 3000, "workload.rebalance.mode": "background"},
+    ),
+    (
+        f"{VLLM} -dp 16 --enable-eplb "
+        """--eplb-config '{"step_interval": 400, "use_async": false}'""",
+        {"workload.rebalance.every": 400, "workload.rebalance.mode": "blocking"},
+    ),
+    (
+        f"{SGLANG} --tp 8 --enable-eplb --eplb-rebalance-num-iterations 50",
+        {"workload.rebalance.every": 50, "workload.rebalance.mode": "blocking"},
+    ),
+    (
         f"{VLLM} -dp 16 --max_num_batched_tokens=384 --max-num-seqs 64 --enable-dbo "
         """-sc '{"model": "a/glm-5", "num_speculative_tokens": 2}' """
         "--eplb-config.num_redundant_experts 32 --cudagraph-capture-sizes 8 64 192",
