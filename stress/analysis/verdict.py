@@ -162,7 +162,7 @@ def _doubts(scenario: Scenario, happened: RunFacts) -> Iterator[str]:
         workload = scenario.workload
         if workload.rebalance and not all(status.map_switches for status in happened.statuses):
             yield "the run ended before the experts were rebalanced: give it more time"
-        if workload.idle and steps <= workload.idle.every:
+        if workload.idle and steps <= workload.idle.starts[0]:
             yield "the run ended before its first idle gap: give it more time"
     else:
         for status in happened.statuses:

@@ -23,6 +23,12 @@ class Transfer(Word):
     # To the host's memory and back.
     COPY = "copy"
 
+    def parts(self, ranks: int) -> tuple[int, int]:
+        """How many times `size` a rank sends, and receives."""
+        scatters = self in (Transfer.REDUCE_SCATTER, Transfer.ALL_TO_ALL)
+        gathers = self in (Transfer.ALL_GATHER, Transfer.ALL_TO_ALL)
+        return ranks if scatters else 1, ranks if gathers else 1
+
 
 class When(Word):
     """When a rank starts its side traffic, counted from its dispatch."""
@@ -63,32 +69,34 @@ class SideTraffic(Section):
         return self.when[rank % len(self.when)]
 
 
-class Rebalance(Section):
-    """EPLB: the loads are gathered, the experts' weights move, and the expert map switches."""
-
+class Periodic(Section):
     every: Count = 1000
     # By default `every`.
     first_step: Count | None = None
+
+    @property
+    def starts(self) -> range:
+        """The steps before which it begins."""
+        return range(self.first_step or self.every, 2**63, self.every)
+
+
+class Rebalance(Periodic):
+    """EPLB: the loads are gathered, the experts' weights move, and the expert map switches."""
+
     # In the background the steps go on while the weights move.
     mode: Annotated[Literal["blocking", "background"], AnyCase] = "blocking"
     # Of one expert's weights in one layer.
     expert_size: _Size = 2**16
-    # By default as in vLLM: NCCL when it blocks on a GPU, and otherwise Gloo.
+    # By default NCCL when it blocks on a GPU, as in SGLang, and otherwise Gloo, as in vLLM.
     transport: Annotated[Literal["gloo", "nccl"], AnyCase] | None = None
-
-    @property
-    def starts(self) -> range:
-        """The steps before which one begins."""
-        return range(self.first_step or self.every, 2**63 - 1, self.every)
 
     def library(self, on_gpu: bool) -> str:
         return self.transport or ("nccl" if on_gpu and self.mode == "blocking" else "gloo")
 
 
-class Idle(Section):
-    """A quiet spell on every rank, after each `every` steps."""
+class Idle(Periodic):
+    """A quiet spell on every rank, between two steps."""
 
-    every: Count = 100
     duration: Seconds = 1.0
 
 
@@ -101,16 +109,10 @@ def check_neighbours(scenario: "Scenario") -> None:
 def _rules(scenario: "Scenario") -> Iterator[tuple[object, Path, str]]:
     """For each rule: whether it is broken, the key at fault and the message."""
     workload, spec, ranks = scenario.workload, scenario.backend_info, scenario.topology.ranks
-    side, rebalance, idle, steps = (
-        workload.side_traffic,
-        workload.rebalance,
-        workload.idle,
-        workload.steps,
-    )
+    side, rebalance, steps = workload.side_traffic, workload.rebalance, workload.steps
     needs_all = "needs every rank, and backend_options.enable_shrink goes on without one"
     nccl_is_replaced = scenario.topology.has_soft_nic and spec.soft_nic_library == "nccl"
     no_nccl = f"the soft NIC stands in for NCCL under {spec.name}"
-    too_late = f"must be below workload.steps, {steps}, or the run ends first"
     if side is not None:
         path: Path = ("side_traffic",)
         yield side.needs_peers and scenario.survives, path, needs_all
@@ -143,7 +145,11 @@ def _rules(scenario: "Scenario") -> Iterator[tuple[object, Path, str]]:
             (*path, "transport"),
             f"{no_nccl}: give gloo",
         )
-        first = "first_step" if rebalance.first_step else "every"
-        yield steps and rebalance.starts[0] >= steps, (*path, first), too_late
-    if idle is not None:
-        yield steps and idle.every >= steps, ("idle", "every"), too_late
+    for key, periodic in (("rebalance", rebalance), ("idle", workload.idle)):
+        if periodic is not None and steps is not None:
+            yield (
+                periodic.starts[0] >= steps,
+                (key, "first_step" if periodic.first_step else "every"),
+                f"it would first come before step {periodic.starts[0]}, and the run ends with step "
+                f"{steps - 1}: give a lower first_step, or more workload.steps",
+            )

@@ -13,6 +13,7 @@ from typing import Any
 
 from stress.campaign.settings import Data
 from stress.campaign.shrink.ranks import fewer_ranks
+from stress.scenario.neighbours import Idle, Periodic, Rebalance, SideTraffic
 from stress.scenario.rdma_schedule import MAX_HOLDS
 from stress.scenario.schema import Scenario
 from stress.softnic.holds import holds_of
@@ -21,6 +22,7 @@ from stress.traffic.plan import Plan
 # Walking the plan further than this would take too long.
 _MAX_PLANNED_STEPS = 20_000
 _SMALL_HIDDEN = 128
+_FEW_BYTES, _SHORT_GAP_S = 1024, 0.01
 _LATEST_HOLDS, _SINGLE_HOLDS = 6, 3
 _PLAIN: dict[str, Any] = {
     "workload.routing": {"kind": "uniform", "group_limited": False},
@@ -58,6 +60,11 @@ def moves_for(scenario: Scenario) -> dict[str, Move]:
     moves: dict[str, Move] = {
         "faults": fewer_faults,
         "rdma_schedule": _fewer_holds,
+        **{
+            f"workload.{key}": partial(_simpler_neighbour, key, simpler)
+            for key, simpler in _NEIGHBOURS.items()
+            if getattr(scenario.workload, key) is not None
+        },
         "steps": _fewer_steps,
         "requests": _no_requests,
         "ranks": lambda seen: fewer_ranks(seen.data, seen.ranks),
@@ -96,7 +103,7 @@ def fewer_faults(seen: Witnessed) -> Iterator[Data]:
         yield changed(data, {"faults": faults})
 
 
-def _without_a_part(items: list[Data]) -> Iterator[list[Data]]:
+def _without_a_part(items: list[Any]) -> Iterator[list[Any]]:
     """Without all of them, then without each half, each quarter, and so on."""
     size = len(items)
     while size:
@@ -211,6 +218,55 @@ def shorter_requests(data: Data) -> Iterator[Data]:
                 yield changed(data, {f"workload.requests.{key}.{field}": length})
     for size in _smaller(requests.get("burst", {}).get("size", 0)):
         yield changed(data, {"workload.requests.burst.size": size})
+
+
+def _simpler_neighbour(
+    key: str, simpler: Callable[[Any], Iterator[Data]], seen: Witnessed
+) -> Iterator[Data]:
+    """Without it, or else with some of its own keys changed."""
+    if (section := getattr(seen.scenario.workload, key)) is not None:
+        yield changed(seen.data, {f"workload.{key}": None})
+        for changes in simpler(section):
+            yield changed(seen.data, {f"workload.{key}.{k}": v for k, v in changes.items()})
+
+
+def _less_side_traffic(side: SideTraffic) -> Iterator[Data]:
+    for operations in _without_a_part([one.value for one in side.operations]):
+        if operations:
+            yield {"operations": operations}
+    if len(side.when) > 1:
+        yield from ({"when": [when.value]} for when in dict.fromkeys(side.when))
+    yield from ({"size": size} for size in _fewer_bytes(side.size))
+
+
+def _plainer_rebalance(rebalance: Rebalance) -> Iterator[Data]:
+    if rebalance.mode != "blocking":
+        yield {"mode": "blocking"}
+    yield from _sooner(rebalance)
+    yield from ({"expert_size": size} for size in _fewer_bytes(rebalance.expert_size))
+
+
+def _shorter_gaps(idle: Idle) -> Iterator[Data]:
+    yield from _sooner(idle)
+    for duration_s in (_SHORT_GAP_S, idle.duration / 4):
+        if _SHORT_GAP_S <= duration_s < idle.duration:
+            yield {"duration": duration_s}
+
+
+def _sooner(periodic: Periodic) -> Iterator[Data]:
+    """So that fewer steps will do."""
+    return ({"first_step": step} for step in _smaller(periodic.starts[0]))
+
+
+def _fewer_bytes(size: int) -> list[int]:
+    return [less for less in dict.fromkeys((_FEW_BYTES, size // 4)) if _FEW_BYTES <= less < size]
+
+
+_NEIGHBOURS: dict[str, Callable[[Any], Iterator[Data]]] = {
+    "idle": _shorter_gaps,
+    "side_traffic": _less_side_traffic,
+    "rebalance": _plainer_rebalance,
+}
 
 
 def _narrower(seen: Witnessed) -> Iterator[Data]:

@@ -75,6 +75,8 @@ def _only(original: Data, kept: list[int], size: int) -> Data | None:
         topology["nvlink_domain"] = topology["nvlink_domain"] // old_size * size
     if isinstance(workload["tokens_per_rank"], list):
         workload["tokens_per_rank"] = [workload["tokens_per_rank"][rank] for rank in kept]
+    if len(order := workload.get("side_traffic", {}).get("when", ())) > 1:
+        workload["side_traffic"]["when"] = [order[rank % len(order)] for rank in kept]
     for key, numbers in (("rank", ranks), ("node", nodes)):
         if key in workload["routing"]:
             workload["routing"][key] = numbers.get(workload["routing"][key], 0)

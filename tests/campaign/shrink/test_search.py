@@ -44,6 +44,34 @@ def test_an_empty_rank_beside_a_busy_one_is_all_that_stays():
     assert (search.needed, search.flaky) == (["ranks"], False)
 
 
+def test_only_the_neighbour_that_matters_stays_and_its_ranks_keep_their_order():
+    def fails(of):
+        side = of.workload.side_traffic
+        orders = {side.when_on(rank) for rank in range(of.topology.ranks)} if side else set()
+        is_hit = orders >= {"before", "after"} and "all_gather" in side.operations
+        return stall_at(0) if is_hit else None
+
+    side = {"operations": ["copy", "all_gather", "all_reduce"], "when": ["before", "after"]}
+    neighbours = {"side_traffic": side, "rebalance": {"every": 9}, "idle": {"every": 50}}
+    best = searched(fails, workload={**LARGE["workload"], **neighbours}).path[-1].scenario
+    assert (best.topology.ranks, best.workload.rebalance, best.workload.idle) == (2, None, None)
+    kept = best.workload.side_traffic
+    assert (kept.operations, kept.size, sorted(kept.when)) == (
+        ["all_gather"],
+        1024,
+        ["after", "before"],
+    )
+
+
+def test_a_rebalance_that_matters_blocks_and_comes_early():
+    def fails(of):
+        return stall_at(of.workload.rebalance.starts[0]) if of.workload.rebalance else None
+
+    workload = {**LARGE["workload"], "rebalance": {"every": 70, "mode": "background"}}
+    best = searched(fails, workload=workload).path[-1].scenario.workload
+    assert (best.steps, best.rebalance.first_step, best.rebalance.mode) == (2, 1, "blocking")
+
+
 @pytest.mark.parametrize(("capacity", "over"), [(33, 1), (40, 0)])
 def test_a_batch_stays_at_its_edge_of_the_buffer(capacity, over):
     def fails(of):

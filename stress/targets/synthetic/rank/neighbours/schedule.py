@@ -62,7 +62,7 @@ class Neighbours:
         rounds.add_neighbours(self._side, self._rebalancer)
 
     def before_step(self, step: int) -> None:
-        if self._idle is not None and step and step % self._idle.every == 0:
+        if self._idle is not None and step in self._idle.starts:
             self._work.mark_now(0, Point.IDLE_ENTER)
             self._work.drain()
             time.sleep(self._idle.duration)

@@ -77,8 +77,8 @@ class Side:
             self._report({"buffer": name, **self._describe(self._untold.pop(name))})
 
     def _sent_parts(self, operation: Transfer) -> list[_Addends]:
-        for_each = operation in (Transfer.REDUCE_SCATTER, Transfer.ALL_TO_ALL)
-        return [[(self._rank, part)] for part in range(self._ranks if for_each else 1)]
+        sent, _ = operation.parts(self._ranks)
+        return [[(self._rank, part)] for part in range(sent)]
 
     def _received_parts(self, operation: Transfer) -> list[_Addends]:
         rank, everyone = self._rank, range(self._ranks)
