@@ -1,6 +1,7 @@
 """Shows that `side-stream-deadlock` is about order and SMs, by changing one thing at a time.
 
-python benchmarks/side_stream.py     # one Hopper GPU with DeepEP's low-latency kernels
+python benchmarks/side_stream.py       # one Hopper GPU with DeepEP's low-latency kernels
+python benchmarks/side_stream.py 0 2   # only these rows
 """
 
 import sys
@@ -24,9 +25,11 @@ QUICK = ["workload.steps=20", "deadlines.step=2.5s", "deadlines.warmup=60s"]
 
 def main():
     options, surprises = Options(out=tempfile.mkdtemp(prefix="epstress-side-")), 0
+    rows = list(VARIANTS.items())
+    chosen = [rows[int(number)] for number in sys.argv[1:]] or rows
     with Cluster("local") as cluster:
-        for name, (changes, deadlocks) in VARIANTS.items():
-            scenario = load_scenario("side-stream-deadlock", [*QUICK, *changes, *sys.argv[1:]])
+        for name, (changes, deadlocks) in chosen:
+            scenario = load_scenario("side-stream-deadlock", [*QUICK, *changes])
             result = run_scenario(scenario, options, cluster, Interrupt())
             failure = result["failure"]
             if failure is not None:

@@ -7,7 +7,7 @@ seed: 1
 topology: {nodes: 1, ranks_per_node: 2, share_gpus: true}
 backend: deepep-ll
 model: {preset: deepseek-v3, layers: 1}
-env: {NCCL_MIN_CTAS: 16, NCCL_MAX_CTAS: 16}
+env: {NCCL_MIN_CTAS: 16, NCCL_MAX_CTAS: 16, CUDA_DEVICE_MAX_CONNECTIONS: 32}
 workload:
   steps: 50
   tokens_per_rank: 32

@@ -9,8 +9,9 @@ topology: {nodes: 1, ranks_per_node: 2, share_gpus: true}
 backend: deepep-ll
 # With 256 experts, dispatch needs 128 SMs at once, and a Hopper GPU has 132.
 model: {preset: deepseek-v3, layers: 1}
-# Over NVLink NCCL takes this many by itself. Between ranks that share a GPU it would take fewer.
-env: {NCCL_MIN_CTAS: 16, NCCL_MAX_CTAS: 16}
+# Over NVLink NCCL takes this many SMs by itself, but fewer between ranks that share a GPU.
+# With few connections two streams may share a queue, and deadlock with no lack of SMs.
+env: {NCCL_MIN_CTAS: 16, NCCL_MAX_CTAS: 16, CUDA_DEVICE_MAX_CONNECTIONS: 32}
 workload:
   steps: 50
   tokens_per_rank: 32

@@ -244,6 +244,8 @@ def _not_arrived(
     if first.rank is not None:
         least_s = max(_MIN_ABSENCE_S, evidence.first_statuses[first.rank].idle_s / 2)
     away = [s for s in live if not (schedule.waits(s.position) or s.held) and s.idle_s >= least_s]
+    # Side traffic that waits for a peer can hold up whatever its rank does next on that GPU.
+    away = [s for s in away if not (s.side_traffic_open and s.rank in evidence.gpus)]
     # A rank with an exchange in flight may be held up by it, unless no rank is further behind.
     furthest_behind = min((s.position for s in live), default=at.NOWHERE)
     absent = [s for s in away if not schedule.overlaps(s.position)]

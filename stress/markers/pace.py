@@ -97,7 +97,10 @@ class PaceMeter:
         if markers[0, VALUE] < -1:
             own_ns = gaps_ns - np.diff(np.maximum.accumulate(-2 - markers[:, VALUE]))
             starved_ns[:] = 0
-        sums = [own_ns * ~waits, gaps_ns * waits, markers[:-1, VALUE] * counted]
+        # Rests and rebalances are neither a rank's own work nor a call of the library.
+        in_step = (points < Point.IDLE_ENTER) | (points > Point.REBALANCE_EXIT)
+        in_call = waits & in_step & (points != Point.SIDE_ENTER)
+        sums = [own_ns * (~waits & in_step), gaps_ns * in_call, markers[:-1, VALUE] * counted]
         rows = np.column_stack(
             [
                 steps[first],
@@ -110,7 +113,8 @@ class PaceMeter:
             said = np.where(points == Point.ATTENTION_ENTER, markers[:-1, VALUE], 0)
             rows = np.column_stack([rows, unpack_loads(np.maximum.reduceat(said, first))])
         # Markers can be overwritten before they are read.
-        whole = (np.diff(starts) >= self._points) & (np.diff(starts) <= self._points + 2)
+        counts = np.add.reduceat(in_step.astype(np.int64), first)
+        whole = (counts >= self._points) & (counts <= self._points + 2)
         whole &= (np.diff(steps[starts]) == 1) | (steps[starts[1:]] == at.STEP_MASK)
         return np.compress(whole & np.logical_or.reduceat(counted, first), rows, axis=0)
 

@@ -101,11 +101,15 @@ class SpanBuilder:
         if markers[-1, POSITION] == at.stage_exit(Stage.STEPS):
             # The last marker holds the number of steps, and stands for the start of one more.
             ordinals = np.append(ordinals, markers[-1, VALUE] * per_step)
+        is_between_steps = len(positions) and positions[-1] & at.POINT_MASK < Point.SYNC_ENTER
+        if is_between_steps:
+            # A rank that has left something out may wait here for ever, so this cannot wait.
+            ordinals = np.append(ordinals, steps[-1] * per_step)
         if not len(ordinals):
             return
         first = int(ordinals[0]) if self._next_ordinal is None else self._next_ordinal
         missed = np.flatnonzero(ordinals != first + np.arange(len(ordinals)))
-        self._next_ordinal = int(ordinals[-1]) + 1
+        self._next_ordinal = int(ordinals[-1]) + (not is_between_steps)
         if len(missed):
             step, index = divmod(first + int(missed[0]), per_step)
             layer = max(0, index - len(head)) // len(points)

@@ -47,6 +47,14 @@ def test_a_death_outranks_the_echoes_that_were_heard_before_it():
     assert found(said(0, "network_error"), said(3, "process_died")) == ("process_died", [3])
 
 
+def test_a_rank_whose_gpu_may_be_held_by_side_traffic_is_not_accused():
+    gpus = dict.fromkeys(range(4), "GPU-0")
+    held = {"position": BEFORE, "side_traffic_open": True}
+    assert found(STALL, ranks={3: held}, gpus=gpus) == ("stall", {3})
+    assert found(STALL, ranks={3: {"position": BEFORE}}, gpus=gpus) == ("stall", [3])
+    assert found(STALL, ranks={3: held}) == ("stall", [3])
+
+
 def silent(node, seconds):
     return {"silent_nodes": frozenset({node}), "silence_s": {node: seconds}, "deadline_s": 3.0}
 

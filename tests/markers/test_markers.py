@@ -51,6 +51,17 @@ def test_a_left_out_marker_is_found_however_the_rest_arrive(microbatches, data):
     assert missing is not None or spans == len(rounds) * 3 * microbatches
 
 
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_rank_that_waits_in_a_rebalance_has_shown_what_it_left_out(whole):
+    schedule = Schedule(layers=1)
+    points = schedule.round_points[: None if whole else -2]
+    builder = SpanBuilder(schedule)
+    builder.add(np.array([[at.pack(Stage.STEPS, 0, 0, point), 0, -1] for point in points]))
+    for point in (Point.REBALANCE_ENTER, Point.REBALANCE_EXIT, Point.DISPATCH_ENTER):
+        builder.add(np.array([[at.pack(Stage.STEPS, 1, 0, point), 0, -1]]))
+        assert builder.gap == (None if whole else at.pack(Stage.STEPS, 0, 0, Point.COMBINE_ENTER))
+
+
 @pytest.mark.parametrize(
     ("position", "place", "waits"),
     [

@@ -103,9 +103,10 @@ class Rounds:
         self._tamper("sent", Phase.DISPATCH, batch.x)
         if self._side is not None:
             self._tamper("sent", Phase.SIDE_TRAFFIC, self._side.prepare())
-        self._start_side_traffic(When.BEFORE)
 
         def dispatch() -> Received:
+            # Inside the markers, so that no kernel of ours has to start between the two.
+            self._start_side_traffic(When.BEFORE)
             arriving = self._exchange.dispatch(batch)
             self._start_side_traffic(When.DURING)
             return arriving()

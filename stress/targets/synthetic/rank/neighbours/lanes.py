@@ -50,9 +50,12 @@ class StreamLane(Lane):
         self._stream = torch.cuda.Stream()
 
     def start(self, traffic: Callable[[], None]) -> None:
-        self._set(self._open, 1, num_warps=1)
-        self._stream.wait_stream(torch.cuda.current_stream())
+        main = torch.cuda.current_stream()
+        self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
+            self._set(self._open, 1, num_warps=1)
+            # Or the rank's next kernel would mostly overtake traffic that was started before it.
+            main.wait_stream(self._stream)
             traffic()
             self._set(self._open, 0, num_warps=1)
 
