@@ -25,6 +25,7 @@ from tests.running import ROOT, command
 PLANTED = {
     ("wrong_result", "dispatch", "altered"),
     ("wrong_result", "dispatch", "stale"),
+    ("wrong_result", "dispatch", "stale_map"),
     ("stall", "dispatch", None),
 }
 LETHAL = """
@@ -62,7 +63,7 @@ def size(folder):
 
 def planted(out):
     """The built-in campaign, with nothing changed but the back end."""
-    backend = "backend=tests.campaign.planted:AllThree"
+    backend = "backend=tests.campaign.planted:AllFour"
     start(out, "smoke", "--duration", "5m", "--set", backend).wait()
     findings = read(out / "soak")["findings"]
     found = {(one["kind"], one["phase"], one["mismatch"]) for one in findings}

@@ -6,13 +6,16 @@ backend: deepep-ll
 model: {preset: deepseek-v3, layers: 4, dtype: fp8}
 workload: {steps: 2000, max_tokens_per_rank: 128, cuda_graph: true, routing: group_limited}
 deadlines: {step: 30s}
+# This leaves dispatch its SMs beside a collective. With more, see side-stream-deadlock.
+env: {NCCL_MAX_CTAS: 2}
 soak:
   duration: 8h
   stall_deadline: 15s
   grace: 20s
   long_life: 25%
   vary:
-    model.dtype: {values: [fp8, bf16], weights: [2, 1]}
+    model.dtype: {values: [fp8, fp8-ue8m0, bf16], weights: [2, 1, 1]}
+    model.redundant_experts: [0, 32]
     model.layers: {min: 1, max: 8}
     workload.overlap: [none, two_batch]
     workload.routing:
@@ -24,6 +27,26 @@ soak:
       - {kind: hot_rank, group_limited: true}
       - {kind: hot_node, group_limited: true}
       - {kind: moving_hotspot, group_limited: true}
+    workload.side_traffic:
+      weights: [6, 1, 1, 1, 1]
+      values:
+        - null
+        - {operations: all_gather, size: 64KiB, when: before}
+        - {operations: [all_reduce, reduce_scatter], size: 256KiB, when: during}
+        - {operations: [all_to_all, send_recv, copy], size: 256KiB, when: after}
+        - {operations: all_gather, size: 4KiB, when: [before, after]}
+    workload.rebalance:
+      weights: [3, 1, 1]
+      values:
+        - null
+        - {first_step: 8, every: 200, mode: blocking, expert_size: 4MiB}
+        - {first_step: 8, every: 500, mode: background, expert_size: 256KiB}
+    workload.idle:
+      weights: [8, 1, 1]
+      values:
+        - null
+        - {first_step: 4, every: 100, duration: 50ms}
+        - {first_step: 12, every: 20k, duration: 40s}
   cases:
     decode:
       weight: 5
@@ -76,6 +99,7 @@ soak:
     hang: 1
     skip: 1
     corrupt: 1
+    late_switch: 1
     trap: 1
     illegal_address: 1
     over_capacity: 0.5

@@ -18,6 +18,12 @@ soak:
     route: [direct, rail, allgather]
     workload.overlap: {values: [none, two_batch], weights: [2, 1]}
     workload.routing: [uniform, group_limited, zipf, hot_experts, hot_rank, moving_hotspot]
+    workload.side_traffic:
+      values: [null, {operations: [all_gather, all_reduce, send_recv], size: 1KiB, when: [before, after, during]}]
+      weights: [3, 1]
+    workload.rebalance:
+      values: [null, {first_step: 2, every: 16}, {first_step: 2, every: 16, mode: background}]
+      weights: [4, 1, 1]
   cases:
     fixed:
       weight: 5
@@ -43,4 +49,5 @@ soak:
     hang: 0.5
     skip: 1
     corrupt: 1
+    late_switch: 0.5
   coverage: {trials: 8, values: 75%}

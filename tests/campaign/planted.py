@@ -95,25 +95,28 @@ class Paced(Slowed):
 
 
 class KeepsTheOldMap(GlooDirect):
-    """The last rank routes by the old expert map for one step after each switch."""
+    """The last rank routes by the old expert map in the first dispatch after each switch."""
 
     def __init__(self, setup):
         super().__init__(setup)
         self.is_late = setup.rank == setup.num_ranks - 1
-        self.expert_map, self.stale_batches = None, 0
+        self.expert_map, self.is_behind = None, False
 
     def experts_moved(self, physical_to_logical):
         old, self.expert_map = self.expert_map, list(physical_to_logical)
         if old is not None and self.is_late:
             self.old_slots = torch.tensor([old.index(expert) for expert in self.expert_map])
-            # A step has at least one.
-            self.stale_batches = 1
+            self.is_behind = True
 
     def dispatch(self, batch):
-        if self.stale_batches:
-            self.stale_batches -= 1
+        if self.is_behind:
+            self.is_behind = False
             batch = dataclasses.replace(batch, topk_idx=self.old_slots[batch.topk_idx])
         return super().dispatch(batch)
+
+
+class AllFour(KeepsTheOldMap, AllThree):
+    pass
 
 
 class AllKeepTheOldMap(KeepsTheOldMap):

@@ -16,7 +16,10 @@ from tests.release.workspace import HERE, Workspace
 
 RELEASES = sorted(path.name for path in (HERE / "recorded").iterdir())
 # By version and case: the paths that may differ.
-CORRECTED = {}
+CORRECTED = {
+    # The built-in campaign has gained axes, for side traffic and rebalancing.
+    ("0.1.0", "check smoke --set soak.faults.hang=0"): ("/json/values",),
+}
 
 
 @functools.cache

@@ -30,12 +30,14 @@ def bench(request, monkeypatch):
             pytest.skip("this process compiles the kernels for its GPU")
         monkeypatch.setattr("stress.targets.synthetic.rank.kernel_parts.now_ns", host_clock)
 
-    def make(layout="token", dtype="bf16", tokens=(3, 4, 0, 2), hidden=HIDDEN, **options):
+    def make(
+        layout="token", dtype="bf16", tokens=(3, 4, 0, 2), hidden=HIDDEN, rebalance=None, **options
+    ):
         routing = {"kind": "moving_hotspot", "every": 1, "share": 0.4}
         made = scenario(
             seed=3,
             model={"hidden": hidden, "dtype": dtype, "num_experts": 8, "num_topk": 3, "layers": 1},
-            workload={"tokens_per_rank": list(tokens), "routing": routing},
+            workload={"tokens_per_rank": list(tokens), "routing": routing, "rebalance": rebalance},
         )
         device = "cuda" if request.param == "gpu" else "cpu"
         return Bench(made, device, request.param != "numpy", layout, **options)

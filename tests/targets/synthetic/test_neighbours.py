@@ -1,12 +1,15 @@
 """Side traffic, rebalancing and idle gaps, in real runs on CPUs."""
 
+import numpy as np
 import pytest
 
 from stress.scenario.neighbours import Transfer
 from tests.targets.synthetic.shapes import serving
+from tests.targets.synthetic.test_checks import bench  # noqa: F401
 
 EVERYTHING = [operation.value for operation in Transfer]
 SIDE = {"operations": EVERYTHING, "size": 256, "when": ["before", "during", "after"]}
+COLLECTIVES = "tests.targets.synthetic.bad_collectives"
 REBALANCE = {"every": 2, "expert_size": 256}
 
 
@@ -97,3 +100,40 @@ def test_a_timed_run_that_never_rebalanced_proves_nothing(run):
     result = run(workload={"steps": None, "duration": "100ms", "rebalance": {"every": "1m"}})
     assert result["verdict"] == "inconclusive"
     assert "before the experts were rebalanced" in result["reason"]
+
+
+@pytest.mark.parametrize("layout", ["token", "expert"])
+def test_rows_are_held_against_the_new_expert_map(bench, layout):  # noqa: F811
+    made = bench(layout, hidden=128, rebalance={"every": 1})
+    recipe = made.recipe
+    by_the_old_map = made.received(made.arrivals(step=1))
+    recipe.route_by(np.roll(recipe.expert_map, 3), 0)
+    made.work.reroute()
+    made.round()
+    assert made.found == []
+    made.round(by_the_old_map)
+    assert [found["mismatch"] for found in made.found] == ["stale_map"]
+
+
+@pytest.mark.parametrize(
+    ("planted", "found"),
+    [("LeavesOutAResult", ("side_received", "stale")), ("Miscounts", ("loads", "altered"))],
+)
+def test_a_collective_that_goes_wrong_by_itself_accuses_nobody(run, planted, found):
+    workload = {"side_traffic": {"operations": "all_to_all"}, "rebalance": REBALANCE}
+    result = run(backend=f"{COLLECTIVES}:{planted}", workload=workload)
+    assert result.finding == ("wrong_result", [])
+    failure = result["failure"]
+    assert (failure["rank"], failure["step"]) == (1, 2)
+    assert (failure["buffer"], failure["mismatch"]) == found
+
+
+def test_ranks_that_stand_in_side_traffic_are_said_to(run):
+    workload = {"side_traffic": {"operations": "all_to_all"}}
+    topology, deadlines = {"nodes": 1}, {"step": "1.5s"}
+    result = run(
+        backend=f"{COLLECTIVES}:Hangs", topology=topology, workload=workload, deadlines=deadlines
+    )
+    assert result.finding == ("stall", [])
+    assert (result["failure"]["phase"], result["failure"]["step"]) == ("side_traffic", 2)
+    assert "side traffic had begun and not ended on ranks 0, 1" in result["culprit"]["evidence"]
