@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stress.analysis.load import in_attention
 from stress.faults.base import Effect
 from stress.markers import position as at
 from stress.markers.load import Load
@@ -74,31 +75,32 @@ class AutoDeadline:
         known_s = min(time_s for time_s, _ in timings) - progress_s
         known_s = min(known_s, idle_s, *(timing.idle_s for _, timing in timings))
         counted_s = max(0.0, known_s - max(t.idle_s - t.counted_s for _, t in timings))
-        load = _heaviest(statuses)
-        usual_s = self._usual_gap_s(load)
+        usual_s = self._usual_gap_s(_loads_at_work(statuses))
         if progress_s > self._progress_s + 1e-3:
             self._near_miss_s = max(self._near_miss_s, self._overshoot_s)
         self._progress_s = progress_s
         planned = self._planned(statuses, undone)
         if any(timing.has_a_new_shape for _, timing in timings):
             planned.append((DEFAULT_STEP_S, "a new batch size may need a kernel to be compiled"))
-        deadline_s, basis = max([self._learned(load, usual_s), *planned, *self._floors(statuses)])
+        learned = self._learned(usual_s, any(status.load.prefills for status in statuses))
+        deadline_s, basis = max([learned, *planned, *self._floors(statuses)])
         self._overshoot_s = 0.0 if planned else counted_s - usual_s
         excused_s = min(idle_s - counted_s, DEFAULT_STEP_S)
         return Standstill(idle_s, excused_s, deadline_s, basis)
 
-    def _usual_gap_s(self, load: Load) -> float:
+    def _usual_gap_s(self, loads: Collection[Load]) -> float:
         """No step takes longer than an earlier one, times the most that a part of its load grew."""
         if not self._samples:
             return math.inf
         samples = np.array(list(self._samples.values()))
-        growth = ((np.array(load) + 1) / (samples[:, :-1] + 1)).max(axis=1).clip(min=1)
-        return float((growth * samples[:, -1]).min())
+        # [loads, samples]
+        growth = ((np.array([*loads])[:, None] + 1) / (samples[:, :-1] + 1)).max(axis=2)
+        return float((growth.clip(min=1) * samples[:, -1]).min(axis=1).max())
 
-    def _learned(self, load: Load, usual_s: float) -> tuple[float, str]:
+    def _learned(self, usual_s: float, prefills: bool) -> tuple[float, str]:
         longest_s = self._scenario.deadlines.longest_step_s
         if math.isinf(usual_s):
-            return longest_s if load.prefills else DEFAULT_STEP_S, "no step has been timed yet"
+            return longest_s if prefills else DEFAULT_STEP_S, "no step has been timed yet"
         if _FACTOR * usual_s >= longest_s:
             return longest_s, "no step with nearly this load has been quick"
         gap = f"the {1e3 * usual_s:,.1f} ms that a phase of this step should take"
@@ -140,10 +142,11 @@ class AutoDeadline:
         return planned
 
 
-def _heaviest(statuses: Sequence[RankStatus]) -> Load:
-    """The largest of each part. All the tokens may go to one rank's experts, so they add up."""
-    parts = Load(*map(max, zip(*(status.load for status in statuses), strict=True)))
-    return parts._replace(tokens=sum(status.load.tokens for status in statuses))
+def _loads_at_work(statuses: Sequence[RankStatus]) -> set[Load]:
+    """Context costs time only in attention. All the tokens may go to one rank's experts."""
+    tokens = sum(status.load.tokens for status in statuses)
+    attended = {status.load for status in statuses if in_attention(status)}
+    return {load._replace(tokens=tokens) for load in attended or [Load()]}
 
 
 def _step_of(status: RankStatus) -> int:

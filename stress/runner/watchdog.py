@@ -81,7 +81,10 @@ class Watchdog:
                 self._hold_to_the_deadline()
         self._first_statuses = tuple(record.statuses)
         if positions := [status.position for status in record.statuses if not status.ended]:
-            self._first_deadline_s = self._deadline(min(positions))[1]
+            name, self._first_deadline_s = self._deadline(min(positions))
+            if self.in_force is None or self.in_force.key != name:
+                # The failure came with the same report as the news of its stage.
+                self.in_force = DeadlineInForce(key=name, seconds=self._first_deadline_s)
         if self.in_force and record.observations and record.observations[0].source == "watchdog":
             # After any other failure, `auto` has not shown that a pause is more than a pause.
             self._first_deadline_s = self.in_force.seconds

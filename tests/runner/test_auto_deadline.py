@@ -30,7 +30,7 @@ class Run:
         self._auto, self._gaps = AutoDeadline(under_test, hosts), tuple(StepGap(*g) for g in gaps)
 
     def still(
-        self, nodes=((10, 1, 1),) * 2, load=DECODE, step=5, point=Point.EXPERTS_ENTER, **more
+        self, nodes=((10, 1, 1),) * 2, load=DECODE, step=5, point=Point.ATTENTION_ENTER, **more
     ):
         """Each of `nodes` is when it reported, how long it had been idle, and how much counted."""
         for node, (time_s, idle_s, counted_s) in enumerate(nodes):
@@ -54,6 +54,8 @@ def test_a_long_prompt_is_allowed_more_than_a_decode_step_and_does_not_slow_the_
     run = Run((DECODE, 0.002), (prefill(1024), 0.2))
     loads = (prefill(512), prefill(1024), prefill(8192), DECODE)
     assert [run.still(load=load).deadline_s for load in loads] == pytest.approx([2, 2, 16, 0.5])
+    # Once attention is over, only the number of tokens matters.
+    assert run.still(load=prefill(8192), point=Point.EXPERTS_ENTER).deadline_s == pytest.approx(2)
 
 
 @pytest.mark.parametrize(
