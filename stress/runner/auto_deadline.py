@@ -45,8 +45,7 @@ class AutoDeadline:
     def __init__(self, scenario: Scenario, hosts: int) -> None:
         self._scenario, self._hosts = scenario, hosts
         self._schedule = Schedule.of(scenario)
-        # Each node's latest word, and when it was given.
-        self._timings: dict[int, tuple[float, NodeTiming]] = {}
+        self._timings: dict[int, NodeTiming] = {}
         # For each order of magnitude of load, the latest step: its load, and then its longest gap.
         self._samples: dict[tuple[int, ...], tuple[float, ...]] = {}
         self._near_miss_s = self._overshoot_s = self._progress_s = 0.0
@@ -56,7 +55,7 @@ class AutoDeadline:
     def take(self, report: NodeReport) -> None:
         if report.timing is None:
             return
-        self._timings[report.node] = (report.time_s, report.timing)
+        self._timings[report.node] = report.timing
         for gap in report.timing.gaps:
             magnitude = tuple((part.bit_length() + 1) // 2 for part in gap.load)
             self._samples[magnitude] = (*gap.load, gap.longest_s)
@@ -70,17 +69,16 @@ class AutoDeadline:
         """
         nodes = {self._scenario.topology.node_of(status.rank) for status in statuses}
         timings = [self._timings[node] for node in nodes]
-        progress_s = max(time_s - timing.idle_s for time_s, timing in timings)
+        progress_s = max(timing.progress_s for timing in timings)
         # Reports come at different times, and only what they all cover is known to be still.
-        known_s = min(time_s for time_s, _ in timings) - progress_s
-        known_s = min(known_s, idle_s, *(timing.idle_s for _, timing in timings))
-        counted_s = max(0.0, known_s - max(t.idle_s - t.counted_s for _, t in timings))
+        known_s = min(idle_s, *(t.progress_s + t.idle_s - progress_s for t in timings))
+        counted_s = max(0.0, known_s - max(t.idle_s - t.counted_s for t in timings))
         usual_s = self._usual_gap_s(_loads_at_work(statuses))
-        if progress_s > self._progress_s + 1e-3:
+        if progress_s != self._progress_s:
             self._near_miss_s = max(self._near_miss_s, self._overshoot_s)
         self._progress_s = progress_s
         planned = self._planned(statuses, undone)
-        if any(timing.has_a_new_shape for _, timing in timings):
+        if any(timing.has_a_new_shape for timing in timings):
             planned.append((DEFAULT_STEP_S, "a new batch size may need a kernel to be compiled"))
         learned = self._learned(usual_s, any(status.load.prefills for status in statuses))
         deadline_s, basis = max([learned, *planned, *self._floors(statuses)])

@@ -75,7 +75,9 @@ class RankReport:
 class NodeTiming:
     """What `deadlines.step: auto` needs to know of a node."""
 
-    # Since any of its ranks last made progress, and the part of that in which they could have.
+    # When any of its ranks last made progress. It stays exactly the same until the next.
+    progress_s: float
+    # The time since then, and the part of that in which they could have made more.
     idle_s: float
     counted_s: float
     # Steps that its ranks have completed since the last report.

@@ -35,12 +35,14 @@ class Run:
         """Each of `nodes` is when it reported, how long it had been idle, and how much counted."""
         for node, (time_s, idle_s, counted_s) in enumerate(nodes):
             timing = NodeTiming(
+                progress_s=round(time_s - idle_s, 6),
                 idle_s=idle_s,
                 counted_s=counted_s,
                 gaps=self._gaps,
                 has_a_new_shape=more.get("new_shape", False),
             )
-            self._auto.take(NodeReport(node=node, time_s=time_s, ranks=[], timing=timing))
+            # A busy agent stamps its report some time before or after it has read the markers.
+            self._auto.take(NodeReport(node=node, time_s=1.01 * time_s, ranks=[], timing=timing))
         statuses = [
             RankStatus(0, position=at.pack(Stage.STEPS, step, 0, point), load=load),
             RankStatus(1, position=at.pack(Stage.STEPS, step, 0, Point.COMBINE_ENTER)),
@@ -73,8 +75,9 @@ def test_only_time_that_counts_on_every_node_makes_a_stall(nodes, stalls):
     assert (Run((DECODE, 0.002)).still(nodes).share >= 1) == stalls
 
 
-def test_a_pause_that_ended_raises_the_deadline():
+def test_a_pause_raises_the_deadline_only_once_it_has_ended():
     run = Run((DECODE, 0.002))
+    assert run.still([(9.9, 0.302, 0.302)] * 2).deadline_s == 0.5
     assert run.still([(10, 0.402, 0.402)] * 2).deadline_s == 0.5
     assert run.still([(11, 0, 0)] * 2).deadline_s == pytest.approx(1.6)
 

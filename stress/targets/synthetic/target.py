@@ -82,6 +82,7 @@ class SyntheticRanks(Target):
         now_ns = next(iter(monitors)).now_ns()
         blocked_s = max(monitor.output.blocked_s for monitor in monitors)
         return NodeTiming(
+            progress_s=progress_ns / 1e9,
             idle_s=max(0, now_ns - progress_ns) / 1e9,
             counted_s=max(0.0, self._standstill.counted_s - blocked_s),
             gaps=tuple(filter(None, (one.gaps.take() for one in monitors if one.gaps))),
