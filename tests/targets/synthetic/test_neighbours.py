@@ -102,7 +102,7 @@ def test_a_timed_run_that_never_rebalanced_proves_nothing(run):
     assert "before the experts were rebalanced" in result["reason"]
 
 
-@pytest.mark.parametrize("layout", ["token", "expert"])
+@pytest.mark.parametrize("layout", ["token", "sorted", "expert"])
 def test_rows_are_held_against_the_new_expert_map(bench, layout):  # noqa: F811
     made = bench(layout, hidden=128, rebalance={"every": 1})
     recipe = made.recipe

@@ -157,14 +157,20 @@ class MismatchExplainer:
             fits = exhibit.expert not in due and held.get(exhibit.expert or 0) in chosen
             return step if fits else None
         seen = exhibit.topk_idx.tolist()
-        differs = seen != [slot if slot in held else -1 for slot in due]
+        due = [slot if slot in held else -1 for slot in due]
+        if self._sorts_topk:
+            # Back in the token's own order, if these are the slots of its experts.
+            slot_of = {held.get(slot): slot for slot in seen if slot != -1}
+            if not slot_of.keys() <= set(chosen) or sorted(seen) == sorted(due):
+                return None
+            seen = [slot_of.get(expert, -1) for expert in chosen]
         # An expert that it did not come here for must have been on another rank too.
         elsewhere = {*old[:first].tolist(), *old[first + len(held) :].tolist()}
         fits = all(
             expert in elsewhere if slot == -1 else held.get(slot) == expert
             for slot, expert in zip(seen, chosen, strict=True)
         )
-        return step if differs and fits else None
+        return step if seen != due and fits else None
 
     def _lost(self, exhibit: Exhibit) -> dict[str, Any]:
         sender, token = split_id(exhibit.row)
