@@ -28,7 +28,7 @@ def bench(request, monkeypatch):
     if request.param == "interpreter":
         if torch.cuda.is_available():
             pytest.skip("this process compiles the kernels for its GPU")
-        monkeypatch.setattr("stress.targets.synthetic.rank.kernel_parts.now_ns", host_clock)
+        monkeypatch.setattr("stress.targets.synthetic.rank.kernel_state.now_ns", host_clock)
 
     def make(
         layout="token", dtype="bf16", tokens=(3, 4, 0, 2), hidden=HIDDEN, rebalance=None, **options

@@ -19,7 +19,7 @@ def test_a_layer_has_its_own_hot_experts(kind, monkeypatch):
     if kind == "interpreter":
         if torch.cuda.is_available():
             pytest.skip("this process compiles the kernels for its GPU")
-        monkeypatch.setattr("stress.targets.synthetic.rank.kernel_parts.now_ns", host_clock)
+        monkeypatch.setattr("stress.targets.synthetic.rank.kernel_state.now_ns", host_clock)
     loads = [[1, 1, 0, 0, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0, 0, 0]]
     made = scenario(
         model={"num_experts": 8, "num_topk": 2, "layers": 2},

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ from stress.backends.protocol import Batch, Exchange, Received
 from stress.markers import position as at
 from stress.markers.board import DEVICE_RING_RECORDS, Board, Slot
 from stress.markers.position import Point
-from stress.targets.synthetic.rank import kernel_parts, kernels
+from stress.targets.synthetic.rank import kernel_state, kernels
 from stress.targets.synthetic.rank.mismatches import Check, Exhibit
-from stress.targets.synthetic.rank.recipe import STAMP_ELEMENTS, Recipe
+from stress.targets.synthetic.rank.recipe import Recipe
 from stress.targets.synthetic.rank.work import Work, blank_batch
 
 _PORTABLE_AND_MAPPED = 3
@@ -24,6 +24,16 @@ _ROW_PROGRAMS = 2048
 # How far the host may run ahead: enough to hide a late wake-up, and little to drain.
 _ROUNDS_AHEAD = 32
 _PUBLISH_EVERY_S = 0.1
+
+
+def TUNE(kernel, pairs):
+    return {"num_warps": _WARPS, "BLOCK": min(4096, _power_of_2(pairs)), "EARLY": False}
+
+
+class _Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    arguments: dict[str, Any]
 
 
 class DeviceWork(Work):
@@ -53,9 +63,9 @@ class DeviceWork(Work):
         self._shared |= self._tensors()
         self._pool_tables = torch.tensor(recipe.pool.tables, device=self._device).unbind()
         self._takes: dict[Any, dict[str, Any]] = {}
-        # Markers that the next kernel writes, and a batch whose rows the next `mark` settles.
+        # The markers that no launch has taken yet, and the launch that will.
         self._marked_layer = self._points = 0
-        self._unsettled: tuple[int, int] | None = None
+        self._held: _Launch | None = None
         self._steps_ahead = max(2, _ROUNDS_AHEAD // recipe.layers)
         self._published_s = 0.0
         self._measure_clock()
@@ -90,24 +100,24 @@ class DeviceWork(Work):
         self._launch(kernels.mark_stage, 1, position=position, value=value, num_warps=1)
 
     def mark(self, layer: int, point: Point) -> None:
-        if layer != self._marked_layer:
+        if self._points and layer != self._marked_layer:
             self.flush()
         self._marked_layer = layer
         self._points |= 1 << point
 
     def flush(self) -> None:
-        if self._points or self._unsettled:
-            self._mark(checked_batches=-1)
+        if self._points or self._held:
+            self._release(checked_batches=-1)
 
     def end_step(self) -> None:
-        if self._unsettled:
+        if self._held and self._held.kernel is kernels.prepare:
             self.flush()
-        self._mark(self.checked_batches)
+        self._release(self.checked_batches)
         self.checked_batches = 0
 
     def prepare(self, layer: int, microbatch: int) -> Batch:
         batch = self._batches[microbatch]
-        self._fused(kernels.prepare, self._tokens, layer, microbatch, **self._words_of(batch))
+        self._hold(kernels.prepare, self._tokens, layer, microbatch, **self._words_of(batch))
         return batch
 
     def experts(
@@ -120,22 +130,23 @@ class DeviceWork(Work):
         self._checksums[microbatch] = checksums
         strides = (0, 0, 0, *(() if scales is None else scales.stride()))[-3:]
         programs, rows = self._over_rows(received)
+        blocks = self._shared["R"] * -(-self._shared["MAX_T"] // kernels.TOKENS_AT_ONCE.value)
+        counters = min(blocks, _ROW_PROGRAMS) if checked else 0
         self._refresh_mask(checked)
-        self._fused(
+        self._hold(
             kernels.experts,
-            self._shared["R"] * -(-self._shared["MAX_T"] // kernels.TOKENS_AT_ONCE.value)
-            + programs,
+            counters + programs,
             layer,
             microbatch,
             **self._words_of(received),
             **rows,
             **dict(zip(("by_expert", "by_row", "by_block"), strides, strict=True)),
+            counters=counters,
             out=out.view(torch.int32),
             checksums=checksums,
             CHECKED=checked,
             SORTED=self._exchange.sorts_topk,
         )
-        self._unsettled = (layer, microbatch) if checked else None
         return out
 
     def verify(
@@ -150,14 +161,16 @@ class DeviceWork(Work):
         self._require_combined(combined, batch)
         checksums = self._checksums.pop(microbatch, None)
         programs, counts = self._over_rows(received)
+        checkers = min(self._tokens, _ROW_PROGRAMS)
         self._refresh_mask(True)
-        self._fused(
+        self._hold(
             kernels.verify,
-            2 * self._tokens + (0 if checksums is None else programs),
+            2 * checkers + (0 if checksums is None else programs),
             layer,
             microbatch,
             **self._words_of(batch),
             **counts,
+            checkers=checkers,
             out=rows.view(torch.int32),
             checksums=self._shared["seen"] if checksums is None else checksums,
             combined=_pairs(combined),
@@ -197,7 +210,6 @@ class DeviceWork(Work):
             "R": len(recipe.tokens),
             "MAX_T": max(1, int(recipe.tokens.max())),
             "H2": pairs,
-            "BLOCK": min(_MAX_BLOCK_PAIRS, _power_of_2(pairs - STAMP_ELEMENTS // 2)),
             "SP": _power_of_2(recipe.scale_words),
             "FP8": 4 if recipe.ue8m0 else int(recipe.fp8),
             "CASTS": self._casts,
@@ -212,7 +224,7 @@ class DeviceWork(Work):
         tags = shapes["R"] * shapes["MAX_T"] * (shapes["K"] if self._by_expert else 1)
         plan = [recipe.seed, recipe.layers, pool.shift_every, pool.shift_by, pool.num_experts]
         on_device = {
-            "state": np.zeros(kernel_parts.STATE_WORDS, np.int64),
+            "state": np.zeros(kernel_state.STATE_WORDS, np.int64),
             "plan": np.array(plan, np.int64),
             "table": recipe.table.view(np.int16 if recipe.fp8 else np.int32),
             "gains": recipe.gains,
@@ -224,7 +236,7 @@ class DeviceWork(Work):
         notes, exhibits = (
             torch.zeros(len(Check), words, dtype=dtype, pin_memory=self._on_gpu)
             for words, dtype in (
-                (kernel_parts.NOTE_WORDS.value, torch.int64),
+                (kernel_state.NOTE_WORDS.value, torch.int64),
                 (shapes["EXHIBIT"], torch.int32),
             )
         )
@@ -243,26 +255,26 @@ class DeviceWork(Work):
             self._takes[kernel] = {k: value for k, value in self._shared.items() if k in names}
         kernel[(programs,)](**self._takes[kernel], **arguments)
 
-    def _fused(self, kernel: Any, programs: int, layer: int, batch: int, **arguments: Any) -> None:
-        """One more program writes the pending markers as the kernel starts."""
-        if self._unsettled:
+    def _hold(self, kernel: Any, programs: int, layer: int, batch: int, **arguments: Any) -> None:
+        """Keep a launch back until the next flush, so that it writes the markers after it too."""
+        if self._held:
             self.flush()
-        arguments |= {"layer": layer, "microbatch": batch, "num_warps": _WARPS}
-        arguments["pool"] = self._pool_of(layer)
-        self._launch(kernel, 1 + programs, **self._take_markers(), **arguments)
+        arguments |= {"layer": layer, "microbatch": batch, "pool": self._pool_of(layer)}
+        arguments |= {"before": self._take_markers(), **TUNE(kernel, self._shared["H2"])}
+        self._held = _Launch(kernel, 1 + programs, arguments)
 
-    def _mark(self, checked_batches: int) -> None:
-        (layer, microbatch), self._unsettled = self._unsettled or (-1, 0), None
-        settled = {"layer": layer, "microbatch": microbatch, "checked_batches": checked_batches}
-        pool = self._pool_of(layer)
-        self._launch(kernels.mark, 1, **self._take_markers(), **settled, pool=pool, num_warps=1)
+    def _release(self, checked_batches: int) -> None:
+        """Launch what is held, or else a kernel that only writes the markers."""
+        held, self._held = self._held or _Launch(kernels.mark, 1, {"num_warps": 1}), None
+        ending = {"after": self._take_markers(), "checked_batches": checked_batches}
+        self._launch(held.kernel, held.programs, **held.arguments, **ending)
 
     def _pool_of(self, layer: int) -> torch.Tensor:
         return self._pool_tables[self._recipe.pool.table_of(layer)]
 
-    def _take_markers(self) -> dict[str, int]:
+    def _take_markers(self) -> int:
         points, self._points = self._points, 0
-        return {"marked_layer": self._marked_layer, "points": points}
+        return kernel_state.pack_markers(self._marked_layer, points)
 
     def _words_of(self, rows: Batch | Received) -> dict[str, torch.Tensor]:
         """What is absent is never read, but Triton needs a pointer for it."""
@@ -277,11 +289,11 @@ class DeviceWork(Work):
 
     def _over_rows(self, received: Received) -> tuple[int, dict[str, Any]]:
         """The programs that share the received rows, and the arguments that tell them how."""
-        experts, rows = (1, *received.x.shape[:-1])[-2:]
-        lanes = max(1, min(rows, -(-_ROW_PROGRAMS // experts)))
+        groups, rows = (1, *received.x.shape[:-1])[-2:]
         counted = received.counts is not None
         counts = self._shared["seen"] if received.counts is None else received.counts.contiguous()
-        return experts * lanes, {"counts": counts, "COUNTED": counted, "N": rows, "lanes": lanes}
+        shape = {"N": rows, "G": groups, "GP": _power_of_2(groups)}
+        return min(groups * rows, _ROW_PROGRAMS), {"counts": counts, "COUNTED": counted, **shape}
 
     def _refresh_mask(self, checked: bool) -> None:
         mask = self._exchange.masked() if checked else None

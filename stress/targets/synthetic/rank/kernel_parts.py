@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The pieces that the kernels share: the recipe's arithmetic, markers and exhibits.
+"""The recipe's arithmetic, for the kernels.
 
 Rows are handled as pairs of elements: int32 for BF16, int16 for FP8. The first eight pairs of a
 row are its stamp, one byte of the identity each, and the rest is its body.
@@ -9,65 +9,21 @@ import triton
 import triton.language as tl
 
 from stress.markers import position as at
-from stress.markers import ring
-from stress.markers.clock_kernel import now_ns
 from stress.targets.synthetic.rank import recipe
-
-# The words of a rank's state on its GPU.
-STEP, MARKERS, MISMATCHES, CHECKED, BALANCE, ROWS = map(tl.constexpr, range(6))
-STATE_WORDS = 6
-# The words of an exhibit's note.
-NOTE_POSITION, NOTE_MICROBATCH, NOTE_ROW, NOTE_EXPERT = map(tl.constexpr, range(4))
-NOTE_WORDS = tl.constexpr(4)
+from stress.targets.synthetic.rank.kernel_state import FIRST_STEP
 
 STAMP_PAIRS = tl.constexpr(recipe.STAMP_ELEMENTS // 2)
 TOKEN_BITS = tl.constexpr(recipe.TOKEN_BITS)
-LAYER_SHIFT = tl.constexpr(at.LAYER_SHIFT)
 STEP_SHIFT = tl.constexpr(at.STEP_SHIFT)
-FIRST_STEP = tl.constexpr(at.pack(at.Stage.STEPS))
 TOKEN_MASK = tl.constexpr(2**recipe.TOKEN_BITS - 1)
-POINT_MASK = tl.constexpr(at.POINT_MASK)
-ONE_STEP = tl.constexpr(1 << at.STEP_SHIFT)
 _WINDOW_MASK = tl.constexpr(2**recipe.WINDOW_BITS - 1)
 _STEP_MASK = tl.constexpr(at.STEP_MASK)
 _WARMUP_STEPS = tl.constexpr(at.WARMUP_STEPS)
-# The other points have kernels of their own.
-_FIRST_POINT = tl.constexpr(int(at.Point.REPLAY_ENTER))
-_END_POINT = tl.constexpr(int(at.Point.STAGE_EXIT))
-_SEAL_FACTOR = tl.constexpr(ring.SEAL_FACTOR)
 _WINDOW_BITS = tl.constexpr(recipe.WINDOW_BITS)
 _WINDOW_PAIRS = tl.constexpr(recipe.WINDOW_STEP // 2)
 _ROUND_FACTOR = tl.constexpr(recipe.ROUND_FACTOR)
 _MIX_FIRST = tl.constexpr(recipe.MIX_FIRST)
 _MIX_SECOND = tl.constexpr(recipe.MIX_SECOND)
-_EXPERTS_EXIT = tl.constexpr(int(at.Point.EXPERTS_EXIT))
-_EXPERTS_EXIT_B = tl.constexpr(int(at.Point.EXPERTS_EXIT_B))
-
-
-@triton.jit
-def write_marker(ring, count, position, time, value, RING: tl.constexpr):
-    """Scalar stores all come from one thread, so the seal is of the time that was stored."""
-    record = ring + count % RING * 4
-    tl.store(record, position)
-    tl.store(record + 1, time)
-    tl.store(record + 2, value)
-    tl.store(record + 3, count + 1 + (position + time + value) * _SEAL_FACTOR)
-
-
-@triton.jit
-def write_markers(state, ring, layer, points, rows, RING: tl.constexpr):
-    """One marker for each bit of `points`. One program of a launch calls this."""
-    count = tl.load(state + MARKERS)
-    position = tl.load(state + STEP) + (layer.to(tl.int64) << LAYER_SHIFT)
-    time = now_ns()
-    for point in range(_FIRST_POINT, _END_POINT):
-        if (points >> point) & 1:
-            value = tl.where((point == _EXPERTS_EXIT) | (point == _EXPERTS_EXIT_B), rows, -1).to(
-                tl.int64
-            )
-            write_marker(ring, count, position + point, time, value, RING)
-            count += 1
-    tl.store(state + MARKERS, count)
 
 
 @triton.jit
@@ -83,9 +39,8 @@ def _mix(word):
 
 
 @triton.jit
-def this_round(state, plan, layer, microbatch):
+def this_round(position, plan, layer, microbatch):
     """Its id, the start of its tokens' keys, and how far its routing has moved."""
-    position = tl.load(state + STEP)
     seed, layers = tl.load(plan), tl.load(plan + 1)
     every, by, experts = tl.load(plan + 2), tl.load(plan + 3), tl.load(plan + 4)
     step = (position >> STEP_SHIFT) & _STEP_MASK
@@ -152,7 +107,8 @@ def as_listed(local, weights, slots, SORTED: tl.constexpr):
 
 @triton.jit
 def load_pairs(pointers, mask, FP8: tl.constexpr):
-    pairs = tl.load(pointers, mask=mask, other=0).to(tl.int32)
+    # A thread takes four pairs, which is as many as it can store at once as BF16.
+    pairs = tl.load(tl.max_contiguous(pointers, 4), mask=mask, other=0).to(tl.int32)
     if FP8:
         pairs &= 0xFFFF
     return pairs
@@ -214,26 +170,3 @@ def output_of(values, magnitude, FP8: tl.constexpr):
         values = _widen(values) << 8
     bits = (magnitude.to(tl.float32).to(tl.int32, bitcast=True) >> 16) & 0x7FFF
     return (values & ~0x7FFF7FFF) | (bits * 0x00010001)
-
-
-@triton.jit
-def claim(state, notes, CHECK: tl.constexpr, layer, microbatch, row, expert):
-    """True for the first mismatch of a check, whose caller then copies the row out."""
-    bit = tl.full([], 1, tl.int64) << CHECK
-    first = tl.atomic_or(state + MISMATCHES, bit) & bit == 0
-    if first:
-        note = notes + CHECK * NOTE_WORDS
-        tl.store(note + NOTE_POSITION, tl.load(state + STEP) + (layer.to(tl.int64) << LAYER_SHIFT))
-        tl.store(note + NOTE_MICROBATCH, microbatch.to(tl.int64))
-        tl.store(note + NOTE_ROW, tl.cast(row, tl.int64))
-        tl.store(note + NOTE_EXPERT, expert.to(tl.int64))
-    return first
-
-
-@triton.jit
-def copy_words(target, source, COUNT: tl.constexpr, stride=1):
-    """Each as an int32. It runs once in a run, so it is written to need few registers."""
-    for start in range(0, COUNT, 256):
-        index = start + tl.arange(0, 256)
-        words = tl.load(source + index * stride, mask=index < COUNT)
-        tl.store(target + index, words.to(tl.int32), mask=index < COUNT)

@@ -147,6 +147,7 @@ class Serving(Rounds):
     def _experts(self, enter: Point, received: Received, leave: Point) -> torch.Tensor:
         self._mark(enter)
         rows = self._work.experts(self._layer, enter.microbatch, received, self._checked)
+        self._work.flush()
         self._compute.routed_experts(received, self._exchange.layout == "expert", self._tokens)
         self._mark(leave)
         return rows

@@ -92,7 +92,10 @@ class Work(ABC):
     def end_step(self) -> None: ...
 
     def flush(self) -> None:
-        """Called before each call into the library, which may block."""
+        """Start all that was asked for so far. Only then may other work use its results.
+
+        It is called before each call into the library, which may block.
+        """
         return
 
     def keep_pace(self, steps_started: int) -> None:
