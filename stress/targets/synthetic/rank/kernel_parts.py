@@ -106,9 +106,9 @@ def as_listed(local, weights, slots, SORTED: tl.constexpr):
 
 
 @triton.jit
-def load_pairs(pointers, mask, FP8: tl.constexpr):
+def load_pairs(row, indices, mask, FP8: tl.constexpr):
     # A thread takes four pairs, which is as many as it can store at once as BF16.
-    pairs = tl.load(tl.max_contiguous(pointers, 4), mask=mask, other=0).to(tl.int32)
+    pairs = tl.load(tl.max_contiguous(row + indices, 4), mask=mask, other=0).to(tl.int32)
     if FP8:
         pairs &= 0xFFFF
     return pairs
@@ -118,7 +118,7 @@ def load_pairs(pointers, mask, FP8: tl.constexpr):
 def body_of(table, key, pairs, mask, FP8: tl.constexpr):
     """`pairs` count from the start of the row."""
     window = (key & _WINDOW_MASK).to(tl.int32) * _WINDOW_PAIRS
-    return load_pairs(table + tl.multiple_of(window, _WINDOW_PAIRS) + pairs, mask, FP8)
+    return load_pairs(table + tl.multiple_of(window, _WINDOW_PAIRS), pairs, mask, FP8)
 
 
 @triton.jit

@@ -80,9 +80,9 @@ def expert_row(
     Returns whether it is right and due here, its sender, and its place in `seen`.
     """
     head, slots = tl.arange(0, STAMP_PAIRS), tl.arange(0, KP)
-    stamp = parts.load_pairs(x + head, head < H2, FP8)
+    stamp = parts.load_pairs(x, head, head < H2, FP8)
     pairs, is_body = _body_block(0, H2, BLOCK)
-    body = parts.load_pairs(x + pairs, is_body, FP8)
+    body = parts.load_pairs(x, pairs, is_body, FP8)
     if BY_EXPERT:
         magnitude = tl.load(gains + rank * L + expert)
     else:
@@ -111,7 +111,7 @@ def expert_row(
         targets, writes, outputs = out + pairs, is_body, parts.output_of(body, magnitude, FP8)
         if first + BLOCK < H2:
             pairs, is_body = _body_block(first + BLOCK, H2, BLOCK)
-            body = parts.load_pairs(x + pairs, is_body, FP8)
+            body = parts.load_pairs(x, pairs, is_body, FP8)
             due_body = parts.body_of(table, key, pairs, is_body, FP8)
         tl.store(targets, outputs, mask=writes)
         sums += tl.where(writes, outputs, 0)
