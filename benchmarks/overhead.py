@@ -1,7 +1,8 @@
 """Checked and recorded steps against a bare loop of the same back end and shapes.
 
 python benchmarks/overhead.py gloo
-python benchmarks/overhead.py deepep-ll deepep-v2
+python benchmarks/overhead.py deepep-ll deepep-v2 nccl-ep
+python benchmarks/overhead.py deepep-ll --set model.dtype=fp8
 """
 
 import statistics
@@ -16,7 +17,8 @@ from stress.runner.interrupt import Interrupt
 from stress.runner.run import Options, run_scenario
 from stress.scenario.loading import parse_scenario
 
-TARGET = 0.6
+TARGETS = {"gloo": 0.6, "deepep-ll": 0.85, "deepep-v2": 0.7, "nccl-ep": 0.7}
+FP8_TARGETS = TARGETS | {"deepep-ll": 0.8}
 ONE_GPU = """
 topology: {ranks_per_node: 1}
 model: {hidden: 7168, num_experts: 32, num_topk: 8, layers: 1}
@@ -31,11 +33,17 @@ workload: {steps: 150, tokens_per_rank: 128}
     # With no hook and no event the bare loop is at its fastest, so this is the hardest case.
     "deepep-ll": ONE_GPU + "backend_options: {return_recv_hook: false, async_finish: false}",
     "deepep-v2": ONE_GPU + "backend_options: {async_with_compute_stream: false}",
+    "nccl-ep": ONE_GPU + "backend_options: {send_only: false}",
 }
 
 
+def scenario_of(backend, overrides):
+    return parse_scenario(SCENARIOS[backend], backend, [f"backend={backend}", *overrides])
+
+
 def measure(backend, overrides, pairs, cluster, out):
-    scenario = parse_scenario(SCENARIOS[backend], backend, [f"backend={backend}", *overrides])
+    """Whether the median ratio meets the target."""
+    scenario = scenario_of(backend, overrides)
     bare_loop, ratios = BareLoop(scenario), []
     try:
         for pair in range(pairs):
@@ -48,7 +56,10 @@ def measure(backend, overrides, pairs, cluster, out):
             print(f"{backend} pair {pair}: {checked:,.1f} of {bare:,.1f} steps/s, {ratios[-1]:.3f}")
     finally:
         bare_loop.close()
-    return statistics.median(ratios)
+    median = statistics.median(ratios)
+    target = (FP8_TARGETS if scenario.model.is_fp8 else TARGETS)[backend]
+    print(f"{backend}: median {median:.3f} of the bare loop (target {target})")
+    return median >= target
 
 
 @click.command(help=__doc__)
@@ -57,10 +68,8 @@ def measure(backend, overrides, pairs, cluster, out):
 @click.option("--pairs", default=5)
 def main(backends, overrides, pairs):
     with tempfile.TemporaryDirectory() as out, Cluster("local") as cluster:
-        medians = {name: measure(name, overrides, pairs, cluster, out) for name in backends}
-    for name, median in medians.items():
-        print(f"{name}: median {median:.3f} of the bare loop (target {TARGET})")
-    sys.exit(min(medians.values()) < TARGET)
+        met = [measure(name, overrides, pairs, cluster, out) for name in backends]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":
