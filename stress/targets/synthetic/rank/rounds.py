@@ -94,6 +94,7 @@ class Rounds:
     def _prepare(self, microbatch: int) -> Batch:
         batch = self._work.prepare(self._layer, microbatch)
         if self._rebalancer is not None:
+            self._work.flush()
             self._rebalancer.route(batch)
         return batch
 
