@@ -20,20 +20,23 @@ _PORTABLE_AND_MAPPED = 3
 _MAX_BLOCK_PAIRS = 4096
 _WARPS = 4
 # Enough to fill the GPU several times over when the experts' loads are uneven.
-_ROW_PROGRAMS = 2048
+_ROW_PROGRAMS = 528
 # How far the host may run ahead: enough to hide a late wake-up, and little to drain.
 _ROUNDS_AHEAD = 32
 _PUBLISH_EVERY_S = 0.1
 
 
 def TUNE(kernel, pairs):
-    return {"num_warps": _WARPS, "BLOCK": min(4096, _power_of_2(pairs)), "EARLY": False}
+    return {"num_warps": _WARPS, "BLOCK": min(4096, _power_of_2(pairs)), "EARLY": False, "EVICT": False}
 
 
 class _Launch(NamedTuple):
     kernel: Any
     programs: int
     arguments: dict[str, Any]
+
+
+_MARK = _Launch(kernels.mark, 1, {"before": 0, "num_warps": 1})
 
 
 class DeviceWork(Work):
@@ -107,10 +110,10 @@ class DeviceWork(Work):
 
     def flush(self) -> None:
         if self._points or self._held:
-            self._release(checked_batches=-1)
+            self._release()
 
     def end_step(self) -> None:
-        if self._held and self._held.kernel is kernels.prepare:
+        if self._held and self._held.kernel is not kernels.verify:
             self.flush()
         self._release(self.checked_batches)
         self.checked_batches = 0
@@ -161,16 +164,14 @@ class DeviceWork(Work):
         self._require_combined(combined, batch)
         checksums = self._checksums.pop(microbatch, None)
         programs, counts = self._over_rows(received)
-        checkers = min(self._tokens, _ROW_PROGRAMS)
         self._refresh_mask(True)
         self._hold(
             kernels.verify,
-            2 * checkers + (0 if checksums is None else programs),
+            2 * self._tokens + (0 if checksums is None else programs),
             layer,
             microbatch,
             **self._words_of(batch),
             **counts,
-            checkers=checkers,
             out=rows.view(torch.int32),
             checksums=self._shared["seen"] if checksums is None else checksums,
             combined=_pairs(combined),
@@ -190,7 +191,10 @@ class DeviceWork(Work):
             self._publish()
 
     def drain(self) -> None:
-        self.flush()
+        if self._held:
+            self.flush()
+        # Only a later kernel can publish the end of a step.
+        self._release()
         self._publish()
         # A blocking sync would keep a mismatch untold for as long as a peer stays away.
         while self._on_gpu and not torch.cuda.current_stream().query():
@@ -263,11 +267,12 @@ class DeviceWork(Work):
         arguments |= {"before": self._take_markers(), **TUNE(kernel, self._shared["H2"])}
         self._held = _Launch(kernel, 1 + programs, arguments)
 
-    def _release(self, checked_batches: int) -> None:
-        """Launch what is held, or else a kernel that only writes the markers."""
-        held, self._held = self._held or _Launch(kernels.mark, 1, {"num_warps": 1}), None
-        ending = {"after": self._take_markers(), "checked_batches": checked_batches}
-        self._launch(held.kernel, held.programs, **held.arguments, **ending)
+    def _release(self, checked_batches: int = -1) -> None:
+        """Launch what is held, or else `mark`. Given the step's checked batches, that ends it."""
+        (kernel, programs, arguments), self._held = self._held or _MARK, None
+        if "checked_batches" in kernel.arg_names:
+            arguments = {**arguments, "checked_batches": checked_batches}
+        self._launch(kernel, programs, **arguments, after=self._take_markers())
 
     def _pool_of(self, layer: int) -> torch.Tensor:
         return self._pool_tables[self._recipe.pool.table_of(layer)]

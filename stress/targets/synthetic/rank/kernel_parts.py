@@ -106,9 +106,9 @@ def as_listed(local, weights, slots, SORTED: tl.constexpr):
 
 
 @triton.jit
-def load_pairs(row, indices, mask, FP8: tl.constexpr):
+def load_pairs(row, indices, mask, FP8: tl.constexpr, EVICT: tl.constexpr = False):
     # A thread takes four pairs, which is as many as it can store at once as BF16.
-    pairs = tl.load(tl.max_contiguous(row + indices, 4), mask=mask, other=0).to(tl.int32)
+    pairs = tl.load(tl.max_contiguous(row + indices, 4), mask=mask, other=0, eviction_policy="evict_first" if EVICT else "").to(tl.int32)
     if FP8:
         pairs &= 0xFFFF
     return pairs

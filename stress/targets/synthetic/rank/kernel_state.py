@@ -8,10 +8,12 @@ from stress.markers import position as at
 from stress.markers import ring
 from stress.markers.clock_kernel import now_ns
 
-# The words of the state. A check's bit is set in CLAIMED at its first mismatch, and in MISMATCHES
-# once the host can read the exhibit. ROWS is what the last `experts` counted, or -1.
-STEP, MARKERS, CLAIMED, MISMATCHES, CHECKED, ROWS, TALLY = map(tl.constexpr, range(7))
-STATE_WORDS = 7
+# The words of the state. `prepare` copies STEP to ROUND_STEP, which the rest of the round reads,
+# so that one program can end the step while others still check it. A check's bit is set in CLAIMED
+# at its first mismatch, and in MISMATCHES once the host can read the exhibit. ROWS is what the last
+# `experts` counted, or -1.
+STEP, ROUND_STEP, MARKERS, CLAIMED, MISMATCHES, CHECKED, ROWS, TALLY = map(tl.constexpr, range(8))
+STATE_WORDS = 8
 # The words of an exhibit's note.
 NOTE_POSITION, NOTE_MICROBATCH, NOTE_ROW, NOTE_EXPERT = map(tl.constexpr, range(4))
 NOTE_WORDS = tl.constexpr(4)
@@ -70,6 +72,32 @@ def pack_markers(layer: int, points: int) -> int:
 
 
 @triton.jit
+def append_markers(state, ring, step, before, after, RING: tl.constexpr):
+    """For a launch in which this one program writes all the markers."""
+    count, rows = tl.load(state + MARKERS), tl.load(state + ROWS)
+    write_markers(ring, count, step, before, rows, RING)
+    count += size_of(before)
+    write_markers(ring, count, step, after, rows, RING)
+    tl.store(state + MARKERS, count + size_of(after))
+
+
+@triton.jit
+def end_step(state, step, checked_batches):
+    """The host learns of it from a later `publish`, when the step's checks are sure to be over."""
+    checked = tl.load(state + CHECKED) + tl.where(step >= FIRST_STEP, checked_batches, 0)
+    tl.store(state + CHECKED, checked)
+    tl.store(state + STEP, step + _ONE_STEP)
+
+
+@triton.jit
+def publish(state, progress):
+    checked = tl.load(state + CHECKED)
+    word = tl.load(state + STEP) | tl.load(state + MISMATCHES)
+    tl.store(progress + 1, checked)
+    tl.store(progress, word)
+
+
+@triton.jit
 def add_to_tally(state, counts):
     """Called once by each program, as it ends. Returns whether it is the last, and the sums."""
     tl.debug_barrier()
@@ -78,26 +106,6 @@ def add_to_tally(state, counts):
     if is_last:
         tl.store(state + TALLY, 0)
     return is_last, tally
-
-
-@triton.jit
-def close(state, ring, progress, count, step, markers, rows, checked_batches, RING: tl.constexpr):
-    """The last thing that a launch does: it writes markers and tells the host of mismatches.
-
-    Unless `checked_batches` is -1, it also ends the step.
-    """
-    mismatches = tl.load(state + MISMATCHES, volatile=True)
-    checked = tl.load(state + CHECKED) + tl.where(step >= FIRST_STEP, checked_batches, 0)
-    write_markers(ring, count, step, markers, rows, RING)
-    tl.debug_barrier()
-    tl.store(state + MARKERS, count + size_of(markers))
-    if checked_batches >= 0:
-        step += _ONE_STEP
-        tl.store(state + STEP, step)
-        tl.store(state + CHECKED, checked)
-        tl.store(progress + 1, checked)
-    if (checked_batches >= 0) | (mismatches != 0):
-        tl.store(progress, step | mismatches)
 
 
 @triton.jit
@@ -115,10 +123,12 @@ def claim(state, notes, CHECK: tl.constexpr, step, layer, microbatch, row, exper
 
 
 @triton.jit
-def announce(state, CHECK: tl.constexpr):
-    """The exhibit reaches the host's memory before the bit is set, and that before this returns."""
+def announce(state, progress, CHECK: tl.constexpr, step):
+    """Tells the host at once, since the next call may hang. The exhibit gets there first."""
+    bit = tl.full([], 1, tl.int64) << CHECK
     tl.debug_barrier()
-    tl.atomic_or(state + MISMATCHES, tl.full([], 1, tl.int64) << CHECK, sem="acq_rel", scope="sys")
+    earlier = tl.atomic_or(state + MISMATCHES, bit, sem="acq_rel", scope="sys")
+    tl.store(progress, step | earlier | bit)
 
 
 @triton.jit

@@ -4,8 +4,9 @@
 Nothing here is read back by the host. The step comes from the device's own state, so a captured
 graph makes fresh rows, and writes true markers, at every replay. Floats are passed as their bits.
 
-A round's kernels write the markers on both sides of them: program 0 those `before`, and the
-program that ends last those `after`. So a round needs no other launch.
+A round's kernels also write the markers `before` and `after` them, so a round needs no other
+launch. Program 0 writes both as the kernel starts. Only `experts` has a span of its own, and so
+leaves those `after` to the program that ends last.
 
 Shapes: H2 pairs in a row, K top-k, L local experts, E experts, R ranks, T this rank's tokens, and
 MAX_T the most that any rank has. Received rows come in G groups of N: one for each expert, or a
@@ -25,7 +26,7 @@ RECEIVED, LOST, SENT, EXPERT_OUTPUT, COMBINED = (tl.constexpr(int(check)) for ch
 ON_ARRIVAL = tl.constexpr(1 << Check.RECEIVED | 1 << Check.LOST)
 TOKENS_AT_ONCE = tl.constexpr(128)
 # Values that change from call to call, or from rank to rank, must not each cost a compilation.
-_VARYING = ["before", "after", "checked_batches", "layer", "microbatch", "rank"]
+_VARYING = ["before", "after", "layer", "microbatch", "rank"]
 
 
 @triton.jit(do_not_specialize=["position", "value"])
@@ -47,12 +48,16 @@ def mark_now(state, ring, offset: tl.int64, value: tl.int64, RING: tl.constexpr)
     tl.store(state + own.MARKERS, count + 1)
 
 
-@triton.jit(do_not_specialize=["after", "checked_batches"])
-def mark(state, ring, progress, after: tl.int64, checked_batches, RING: tl.constexpr):
-    """For markers that have no kernel of the round next to them."""
-    count, step = tl.load(state + own.MARKERS), tl.load(state + own.STEP)
-    counted = tl.load(state + own.ROWS)
-    own.close(state, ring, progress, count, step, after, counted, checked_batches, RING)
+@triton.jit(do_not_specialize=["before", "after", "checked_batches"])
+def mark(
+    state, ring, progress, before: tl.int64, after: tl.int64, checked_batches, RING: tl.constexpr
+):
+    """For markers that have no kernel of the round next to them, and to publish the progress."""
+    step = tl.load(state + own.STEP)
+    own.append_markers(state, ring, step, before, after, RING)
+    if checked_batches >= 0:
+        own.end_step(state, step, checked_batches)
+    own.publish(state, progress)
 
 
 @triton.jit
@@ -60,34 +65,20 @@ def read_clock(out):
     tl.store(out, own.now_ns())
 
 
-@triton.jit
-def _open(state, ring, before, RING, EARLY):
-    """Returns the step, and the record at which the markers after this kernel begin."""
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
-    count, step = tl.load(state + own.MARKERS), tl.load(state + own.STEP)
-    if tl.program_id(0) == 0:
-        own.write_markers(ring, count, step, before, tl.load(state + own.ROWS), RING)
-    return step, count + own.size_of(before)
-
-
 @triton.jit(do_not_specialize=_VARYING)
 def prepare(
-    state, ring, progress, before: tl.int64, after: tl.int64, checked_batches,
+    state, ring, progress, before: tl.int64, after: tl.int64,
     plan, pool, table, x, scales, topk_idx, topk_weights, layer, microbatch, rank,
-    RING: tl.constexpr, EARLY: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
+    RING: tl.constexpr, EARLY: tl.constexpr, EVICT: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
     KP: tl.constexpr, E: tl.constexpr, H2: tl.constexpr, BLOCK: tl.constexpr, SP: tl.constexpr,
     FP8: tl.constexpr, CASTS: tl.constexpr,
 ):  # fmt: skip
-    """Each program after the first makes a token.
-
-    No span ends with this kernel, so program 0 writes all the markers at once, and nobody has to
-    find out who is last. It may not end a step, which the others would see.
-    """
-    step, count = _open(state, ring, before, RING, EARLY)
-    token = tl.program_id(0) - 1
+    """Each program after the first makes a token."""
+    step, token = tl.load(state + own.STEP), tl.program_id(0) - 1
     if token < 0:
-        own.close(state, ring, progress, count, step, after, -1, -1, RING)
+        own.publish(state, progress)
+        own.append_markers(state, ring, step, before, after, RING)
+        tl.store(state + own.ROUND_STEP, step)
     else:
         round_id, start, shift = parts.this_round(step, plan, layer, microbatch)
         rows.sent_row(
@@ -130,11 +121,11 @@ def _due_here(pool, tokens, mask, start, shift, rank, block, MAX_T, POOL, K, KP,
 
 @triton.jit(do_not_specialize=[*_VARYING, "N", "counters", "by_expert", "by_row", "by_block"])
 def experts(
-    state, ring, progress, before: tl.int64, after: tl.int64, checked_batches,
+    state, ring, progress, before: tl.int64, after: tl.int64,
     plan, pool, table, gains, notes, exhibits, tokens, mask, seen, peer_rows,
     x, scales, topk_idx, topk_weights, counts, out, checksums,
     layer, microbatch, rank, N, counters, by_expert, by_row, by_block,
-    RING: tl.constexpr, EARLY: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
+    RING: tl.constexpr, EARLY: tl.constexpr, EVICT: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
     KP: tl.constexpr, E: tl.constexpr, L: tl.constexpr, R: tl.constexpr, MAX_T: tl.constexpr,
     G: tl.constexpr, GP: tl.constexpr, H2: tl.constexpr, BLOCK: tl.constexpr, SP: tl.constexpr,
     FP8: tl.constexpr, BY_EXPERT: tl.constexpr, SHRINKS: tl.constexpr, EXHIBIT: tl.constexpr,
@@ -145,7 +136,9 @@ def experts(
     After program 0, `counters` programs add the rows that are due to a balance. The rest share
     the rows that came, and subtract them. `by_*` are the strides of the scales.
     """
-    step, count = _open(state, ring, before, RING, EARLY)
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+    step, count = tl.load(state + own.ROUND_STEP), tl.load(state + own.MARKERS)
     ends = _group_ends(counts, N, G, GP, COUNTED)
     round_id, start, shift = parts.this_round(step, plan, layer, microbatch)
     blocks: tl.constexpr = R * ((MAX_T + TOKENS_AT_ONCE - 1) // TOKENS_AT_ONCE)
@@ -160,7 +153,7 @@ def experts(
                 x + index * H2, its_scales, by_block, topk_idx + index * K,
                 topk_weights + index * K, out + index * H2, checksums + index, table, pool, gains,
                 tokens, round_id, start, shift, rank, expert,
-                POOL, K, KP, E, L, R, MAX_T, H2, BLOCK, SP, FP8, BY_EXPERT, CHECKED, SORTED,
+                POOL, K, KP, E, L, R, MAX_T, H2, BLOCK, SP, FP8, BY_EXPERT, CHECKED, SORTED, EVICT,
             )  # fmt: skip
             if CHECKED:
                 if good:
@@ -179,13 +172,15 @@ def experts(
                     if not BY_EXPERT:
                         own.copy_words(exhibit + H2 + SP, topk_idx + index * K, K)
                         own.copy_words(exhibit + H2 + SP + K, topk_weights + index * K, K)
-                    own.announce(state, RECEIVED)
+                    own.announce(state, progress, RECEIVED, step)
     elif program >= 0:
         for block in range(program, blocks, counters):
             _sender, _token, _local, here = _due_here(
                 pool, tokens, mask, start, shift, rank, block, MAX_T, POOL, K, KP, E, L, SHRINKS
             )
             balance += tl.sum(here.to(tl.int32) if BY_EXPERT else tl.max(here.to(tl.int32), axis=1))
+    else:
+        own.write_markers(ring, count, step, before, -1, RING)
 
     sums = (good_rows << own.ROWS_SHIFT) + (balance << own.BALANCE_SHIFT)
     is_last, sums = own.add_to_tally(state, sums)
@@ -195,16 +190,18 @@ def experts(
             counted = sums >> own.ROWS_SHIFT & own.ROWS_MASK
             if sums >> own.BALANCE_SHIFT > 0:
                 _find_lost_row(
-                    state, notes, pool, tokens, mask, seen, step, round_id, start, shift,
+                    state, progress, notes, pool, tokens, mask, seen, step, round_id, start, shift,
                     layer, microbatch, rank, blocks, MAX_T, POOL, K, KP, E, L, BY_EXPERT, SHRINKS,
                 )  # fmt: skip
         tl.store(state + own.ROWS, counted)
-        own.close(state, ring, progress, count, step, after, counted, checked_batches, RING)
+        count += own.size_of(before)
+        own.write_markers(ring, count, step, after, counted, RING)
+        tl.store(state + own.MARKERS, count + own.size_of(after))
 
 
 @triton.jit
 def _find_lost_row(
-    state, notes, pool, tokens, mask, seen, step, round_id, start, shift,
+    state, progress, notes, pool, tokens, mask, seen, step, round_id, start, shift,
     layer, microbatch, rank, blocks, MAX_T, POOL, K, KP, E, L, BY_EXPERT, SHRINKS,
 ):  # fmt: skip
     """Too few good rows came. Unless a bad one has already been claimed, one was lost."""
@@ -221,61 +218,58 @@ def _find_lost_row(
             if which >= 0:
                 row = parts.token_id(sender, which // L)
                 if own.claim(state, notes, LOST, step, layer, microbatch, row, which % L):
-                    own.announce(state, LOST)
+                    own.announce(state, progress, LOST, step)
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "T", "N", "checkers"])
+@triton.jit(do_not_specialize=[*_VARYING, "checked_batches", "T", "N"])
 def verify(
     state, ring, progress, before: tl.int64, after: tl.int64, checked_batches,
     plan, pool, table, gains, notes, exhibits, mask,
     x, scales, topk_idx, topk_weights, counts, out, checksums, combined,
-    layer, microbatch, rank, T, N, checkers,
-    RING: tl.constexpr, EARLY: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
+    layer, microbatch, rank, T, N,
+    RING: tl.constexpr, EARLY: tl.constexpr, EVICT: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
     KP: tl.constexpr, E: tl.constexpr, L: tl.constexpr, R: tl.constexpr, G: tl.constexpr,
     GP: tl.constexpr, H2: tl.constexpr, BLOCK: tl.constexpr, SP: tl.constexpr, FP8: tl.constexpr,
     CASTS: tl.constexpr, SHRINKS: tl.constexpr, EXHIBIT: tl.constexpr, COUNTED: tl.constexpr,
 ):  # fmt: skip
-    """After program 0, `checkers` programs share the combined tokens, as many the tokens as they
-    were sent, and the rest the expert outputs."""
-    step, count = _open(state, ring, before, RING, EARLY)
-    round_id, start, shift = parts.this_round(step, plan, layer, microbatch)
-    program = tl.program_id(0) - 1
-    if program >= 2 * checkers:
+    """After program 0: T combined tokens, T tokens as they were sent, then the expert outputs."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+    step, program = tl.load(state + own.ROUND_STEP), tl.program_id(0) - 1
+    if program < 0:
+        own.append_markers(state, ring, step, before, after, RING)
+        if checked_batches >= 0:
+            own.end_step(state, step, checked_batches)
+    elif program < T:
+        round_id, start, shift = parts.this_round(step, plan, layer, microbatch)
+        summed = combined + program.to(tl.int64) * H2
+        if rows.combined_is_wrong(
+            summed, table, pool, gains, mask, round_id, start, shift, parts.token_id(rank, program),
+            POOL, K, KP, E, L, H2, BLOCK, FP8, SHRINKS,
+        ):  # fmt: skip
+            if own.claim(state, notes, COMBINED, step, layer, microbatch, program, 0):
+                own.copy_words(exhibits + COMBINED * EXHIBIT, summed, H2)
+                if SHRINKS:
+                    own.copy_words(exhibits + COMBINED * EXHIBIT + H2, mask, R)
+                own.announce(state, progress, COMBINED, step)
+    elif program < 2 * T:
+        round_id, start, shift = parts.this_round(step, plan, layer, microbatch)
+        token = program - T
+        if rows.sent_row(
+            x, scales, topk_idx, topk_weights, table, pool, round_id, start, shift, rank, token,
+            POOL, K, KP, E, H2, BLOCK, SP, FP8, CASTS, False,
+        ):  # fmt: skip
+            if own.claim(state, notes, SENT, step, layer, microbatch, token, 0):
+                own.copy_words(exhibits + SENT * EXHIBIT, x + token.to(tl.int64) * H2, H2)
+                if FP8 and not CASTS:
+                    its_scales = scales + token * (H2 // 64 // FP8)
+                    own.copy_words(exhibits + SENT * EXHIBIT + H2, its_scales, H2 // 64 // FP8)
+                own.announce(state, progress, SENT, step)
+    else:
         ends = _group_ends(counts, N, G, GP, COUNTED)
-        programs = tl.num_programs(0) - 1 - 2 * checkers
-        for number in range(program - 2 * checkers, tl.max(ends), programs):
+        for number in range(program - 2 * T, tl.max(ends), tl.num_programs(0) - 1 - 2 * T):
             expert, row = _group_and_row(ends, number)
             index = expert.to(tl.int64) * N + row
-            if rows.output_changed(out + index * H2, checksums + index, H2, BLOCK):
+            if rows.output_changed(out + index * H2, checksums + index, H2, BLOCK, EVICT):
                 if own.claim(state, notes, EXPERT_OUTPUT, step, layer, microbatch, row, expert):
-                    own.announce(state, EXPERT_OUTPUT)
-    elif program >= checkers:
-        for number in range(program - checkers, T, checkers):
-            token = tl.cast(number, tl.int32)
-            if rows.sent_row(
-                x, scales, topk_idx, topk_weights, table, pool, round_id, start, shift, rank, token,
-                POOL, K, KP, E, H2, BLOCK, SP, FP8, CASTS, False,
-            ):  # fmt: skip
-                if own.claim(state, notes, SENT, step, layer, microbatch, token, 0):
-                    own.copy_words(exhibits + SENT * EXHIBIT, x + token.to(tl.int64) * H2, H2)
-                    if FP8 and not CASTS:
-                        its_scales = scales + token * (H2 // 64 // FP8)
-                        own.copy_words(exhibits + SENT * EXHIBIT + H2, its_scales, H2 // 64 // FP8)
-                    own.announce(state, SENT)
-    elif program >= 0:
-        for number in range(program, T, checkers):
-            token = tl.cast(number, tl.int32)
-            summed = combined + token.to(tl.int64) * H2
-            if rows.combined_is_wrong(
-                summed, table, pool, gains, mask, round_id, start, shift,
-                parts.token_id(rank, token), POOL, K, KP, E, L, H2, BLOCK, FP8, SHRINKS,
-            ):  # fmt: skip
-                if own.claim(state, notes, COMBINED, step, layer, microbatch, token, 0):
-                    own.copy_words(exhibits + COMBINED * EXHIBIT, summed, H2)
-                    if SHRINKS:
-                        own.copy_words(exhibits + COMBINED * EXHIBIT + H2, mask, R)
-                    own.announce(state, COMBINED)
-
-    is_last, _sums = own.add_to_tally(state, tl.zeros([], tl.int64))
-    if is_last:
-        own.close(state, ring, progress, count, step, after, -1, checked_batches, RING)
+                    own.announce(state, progress, EXPERT_OUTPUT, step)
