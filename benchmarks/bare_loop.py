@@ -14,14 +14,7 @@ class BareLoop:
     def __init__(self, scenario):
         ranks = scenario.topology.ranks
         listener = socket.create_server(("127.0.0.1", 0), backlog=ranks)
-        job = Job(
-            scenario=scenario,
-            node=0,
-            num_hosts=1,
-            ranks_before=0,
-            ranks_on_host=ranks,
-            master=listener.getsockname(),
-        )
+        job = job_of(scenario, listener)
         context = multiprocessing.get_context("spawn")
         self._pipes, self._processes = [], []
         for rank in range(ranks):
@@ -44,9 +37,24 @@ class BareLoop:
             process.join()
 
 
-def _rank(job, rank, listener, pipe):
+def job_of(scenario, listener):
+    return Job(
+        scenario=scenario,
+        node=0,
+        num_hosts=1,
+        ranks_before=0,
+        ranks_on_host=scenario.topology.ranks,
+        master=listener.getsockname(),
+    )
+
+
+def keep_to_loopback():
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.environ.update(NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME="lo")
+
+
+def _rank(job, rank, listener, pipe):
+    keep_to_loopback()
     import torch
 
     step, wait = _build(job, rank, listener and listener.fileno())
