@@ -58,6 +58,8 @@ def test_one_bit_in_one_of_100_000_rounds_is_caught_and_located(run, dtype, bit)
 @pytest.mark.parametrize("dtype", ROW_BITS)
 def test_a_bit_is_located_wherever_it_is_in_the_row(dtype):
     """The whole stamp, both ends, every scale, and bits in between at a stride prime to 8."""
+    from stress.targets.synthetic.rank import kernel_state
+
     made = scenario(
         topology={"nodes": 1}, model={**MODEL, "dtype": dtype}, workload={"tokens_per_rank": 1}
     )
@@ -65,6 +67,7 @@ def test_a_bit_is_located_wherever_it_is_in_the_row(dtype):
     (_, expert), work = bench.arrivals()[0], bench.work
     received, total = bench.received(bench.arrivals()), ROW_BITS[dtype]
     bits = sorted({*range(512), *range(512, total, 97), *range(total - 8 * 240, total)})
+    work.prepare(0, 0)
     for bit in bits:
         flip(received, expert, bit)
         work.experts(0, 0, received, True)
@@ -72,7 +75,7 @@ def test_a_bit_is_located_wherever_it_is_in_the_row(dtype):
         flip(received, expert, bit)
         work.drain()
         # Each check tells only its first mismatch, so the slate is wiped between bits.
-        work._shared["state"][2] = 0
+        work._shared["state"][[kernel_state.CLAIMED.value, kernel_state.MISMATCHES.value]] = 0
         bench.board.slots[Slot.PROGRESS] &= ~31
         bench.board.slots[Slot.REPORTED_MISMATCHES] = 0
         work._shared["seen"].fill_(-1)

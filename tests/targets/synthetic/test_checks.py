@@ -13,6 +13,7 @@ from stress.markers import position as at
 from stress.markers.board import Slot
 from stress.markers.position import Point, Stage
 from stress.markers.ring import RingReader
+from stress.targets.synthetic.rank.mismatches import Check
 from tests.running import scenario
 from tests.targets.synthetic.reference import Bench, host_clock
 
@@ -102,6 +103,21 @@ def test_markers_say_the_step_and_the_rows(bench):
         due.append((at.pack(Stage.STEPS, step, 0, Point.EXPERTS_EXIT), rows[step]))
     assert [(position, max(-1, value)) for position, _, value in markers.tolist()] == due
     assert bench.board.slots[Slot.PROGRESS] == at.pack(Stage.STEPS, 2)
+
+
+@pytest.mark.parametrize("how", ["lost", "doubled"])
+def test_a_wrong_arrival_is_on_the_board_before_combine_can_hang(bench, how):
+    bench = bench()
+    arrivals = bench.arrivals()
+    received = bench.received(arrivals[1:] if how == "lost" else [arrivals[0], *arrivals])
+    bench.work.prepare(0, 0)
+    bench.work.experts(0, 0, received, True)
+    bench.work.flush()
+    if bench.device.type == "cuda":
+        torch.cuda.synchronize()
+    slots = bench.board.slots
+    flags = slots[Slot.PROGRESS] & at.POINT_MASK | slots[Slot.REPORTED_MISMATCHES]
+    assert flags == 1 << (Check.LOST if how == "lost" else Check.RECEIVED)
 
 
 @LAYOUTS
