@@ -58,7 +58,8 @@ def test_ranks_of_later_runs_find_dynamo_loaded(run):
     env = {"PYTHONPROFILEIMPORTTIME": "1"}
     *_, second = (run(**planted("none", env=env)) for _ in range(2))
     imported = Path(second["path"], "logs", "rank-0.log").read_text().split()
-    assert "deep_ep" in imported and "torch._dynamo" not in imported
+    assert any(name.startswith("deep_ep.") for name in imported)
+    assert "torch._dynamo" not in imported
 
 
 @pytest.mark.alone

@@ -18,16 +18,11 @@ from stress.targets.synthetic.rank.work import Work, blank_batch
 
 _PORTABLE_AND_MAPPED = 3
 _MAX_BLOCK_PAIRS = 4096
-_WARPS = 4
-# Enough to fill the GPU several times over when the experts' loads are uneven.
+# As many as a Hopper GPU runs at once: four on each SM. More or fewer were slower.
 _ROW_PROGRAMS = 528
 # How far the host may run ahead: enough to hide a late wake-up, and little to drain.
 _ROUNDS_AHEAD = 32
 _PUBLISH_EVERY_S = 0.1
-
-
-def TUNE(kernel, pairs):
-    return {"num_warps": _WARPS, "BLOCK": min(4096, _power_of_2(pairs)), "EARLY": False, "EVICT": False}
 
 
 class _Launch(NamedTuple):
@@ -214,6 +209,7 @@ class DeviceWork(Work):
             "R": len(recipe.tokens),
             "MAX_T": max(1, int(recipe.tokens.max())),
             "H2": pairs,
+            "BLOCK": min(_MAX_BLOCK_PAIRS, _power_of_2(pairs)),
             "SP": _power_of_2(recipe.scale_words),
             "FP8": 4 if recipe.ue8m0 else int(recipe.fp8),
             "CASTS": self._casts,
@@ -264,7 +260,7 @@ class DeviceWork(Work):
         if self._held:
             self.flush()
         arguments |= {"layer": layer, "microbatch": batch, "pool": self._pool_of(layer)}
-        arguments |= {"before": self._take_markers(), **TUNE(kernel, self._shared["H2"])}
+        arguments |= {"before": self._take_markers(), "num_warps": self._warps()}
         self._held = _Launch(kernel, 1 + programs, arguments)
 
     def _release(self, checked_batches: int = -1) -> None:
@@ -273,6 +269,12 @@ class DeviceWork(Work):
         if "checked_batches" in kernel.arg_names:
             arguments = {**arguments, "checked_batches": checked_batches}
         self._launch(kernel, programs, **arguments, after=self._take_markers())
+
+    def _warps(self) -> int:
+        """Where the rows are too few to fill the GPU, each gets more threads."""
+        shapes = self._shared
+        most_rows = shapes["R"] * shapes["MAX_T"] * (shapes["K"] if self._by_expert else 1)
+        return 8 if most_rows <= _ROW_PROGRAMS // 2 else 4
 
     def _pool_of(self, layer: int) -> torch.Tensor:
         return self._pool_tables[self._recipe.pool.table_of(layer)]

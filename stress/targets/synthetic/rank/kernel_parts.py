@@ -106,9 +106,12 @@ def as_listed(local, weights, slots, SORTED: tl.constexpr):
 
 
 @triton.jit
-def load_pairs(row, indices, mask, FP8: tl.constexpr, EVICT: tl.constexpr = False):
+def load_pairs(row, indices, mask, FP8: tl.constexpr, LAST_USE: tl.constexpr = False):
+    """What is read for the last time makes room in the cache for what the library reads next."""
     # A thread takes four pairs, which is as many as it can store at once as BF16.
-    pairs = tl.load(tl.max_contiguous(row + indices, 4), mask=mask, other=0, eviction_policy="evict_first" if EVICT else "").to(tl.int32)
+    pointers = tl.max_contiguous(row + indices, 4)
+    pairs = tl.load(pointers, mask=mask, other=0, eviction_policy="evict_first" if LAST_USE else "")
+    pairs = pairs.to(tl.int32)
     if FP8:
         pairs &= 0xFFFF
     return pairs

@@ -73,7 +73,7 @@ def sent_row(
 def expert_row(
     x, scales, scale_stride, topk_idx, topk_weights, out, checksum, table, pool, gains, tokens,
     round_id, start, shift, rank, expert,
-    POOL, K, KP, E, L, R, MAX_T, H2, BLOCK, SP, FP8, BY_EXPERT, CHECKED, SORTED, EVICT,
+    POOL, K, KP, E, L, R, MAX_T, H2, BLOCK, SP, FP8, BY_EXPERT, CHECKED, SORTED,
 ):  # fmt: skip
     """Writes a received row's expert output, and checks the row while it is at hand.
 
@@ -82,7 +82,7 @@ def expert_row(
     head, slots = tl.arange(0, STAMP_PAIRS), tl.arange(0, KP)
     stamp = parts.load_pairs(x, head, head < H2, FP8)
     pairs, is_body = _body_block(0, H2, BLOCK)
-    body = parts.load_pairs(x, pairs, is_body, FP8, EVICT)
+    body = parts.load_pairs(x, pairs, is_body, FP8, LAST_USE=True)
     if BY_EXPERT:
         magnitude = tl.load(gains + rank * L + expert)
     else:
@@ -111,7 +111,7 @@ def expert_row(
         targets, writes, outputs = out + pairs, is_body, parts.output_of(body, magnitude, FP8)
         if first + BLOCK < H2:
             pairs, is_body = _body_block(first + BLOCK, H2, BLOCK)
-            body = parts.load_pairs(x, pairs, is_body, FP8, EVICT)
+            body = parts.load_pairs(x, pairs, is_body, FP8, LAST_USE=True)
             due_body = parts.body_of(table, key, pairs, is_body, FP8)
         tl.store(targets, outputs, mask=writes)
         sums += tl.where(writes, outputs, 0)
@@ -138,12 +138,12 @@ def expert_row(
 
 
 @triton.jit
-def output_changed(out, checksum, H2, BLOCK, EVICT):
+def output_changed(out, checksum, H2, BLOCK):
     """Whether an expert's output no longer has the sum that it had when it was written."""
     due, sums = tl.load(checksum), tl.zeros([BLOCK], tl.int32)
     for first in tl.static_range(0, H2, BLOCK):
         pairs = first + tl.arange(0, BLOCK)
-        sums += tl.load(out + pairs, mask=pairs < H2, other=0, eviction_policy="evict_first" if EVICT else "")
+        sums += tl.load(out + pairs, mask=pairs < H2, other=0, eviction_policy="evict_first")
     return tl.sum(sums) != due
 
 

@@ -69,9 +69,8 @@ def read_clock(out):
 def prepare(
     state, ring, progress, before: tl.int64, after: tl.int64,
     plan, pool, table, x, scales, topk_idx, topk_weights, layer, microbatch, rank,
-    RING: tl.constexpr, EARLY: tl.constexpr, EVICT: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
-    KP: tl.constexpr, E: tl.constexpr, H2: tl.constexpr, BLOCK: tl.constexpr, SP: tl.constexpr,
-    FP8: tl.constexpr, CASTS: tl.constexpr,
+    RING: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr, KP: tl.constexpr, E: tl.constexpr,
+    H2: tl.constexpr, BLOCK: tl.constexpr, SP: tl.constexpr, FP8: tl.constexpr, CASTS: tl.constexpr,
 ):  # fmt: skip
     """Each program after the first makes a token."""
     step, token = tl.load(state + own.STEP), tl.program_id(0) - 1
@@ -125,7 +124,7 @@ def experts(
     plan, pool, table, gains, notes, exhibits, tokens, mask, seen, peer_rows,
     x, scales, topk_idx, topk_weights, counts, out, checksums,
     layer, microbatch, rank, N, counters, by_expert, by_row, by_block,
-    RING: tl.constexpr, EARLY: tl.constexpr, EVICT: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
+    RING: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
     KP: tl.constexpr, E: tl.constexpr, L: tl.constexpr, R: tl.constexpr, MAX_T: tl.constexpr,
     G: tl.constexpr, GP: tl.constexpr, H2: tl.constexpr, BLOCK: tl.constexpr, SP: tl.constexpr,
     FP8: tl.constexpr, BY_EXPERT: tl.constexpr, SHRINKS: tl.constexpr, EXHIBIT: tl.constexpr,
@@ -136,8 +135,6 @@ def experts(
     After program 0, `counters` programs add the rows that are due to a balance. The rest share
     the rows that came, and subtract them. `by_*` are the strides of the scales.
     """
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
     step, count = tl.load(state + own.ROUND_STEP), tl.load(state + own.MARKERS)
     ends = _group_ends(counts, N, G, GP, COUNTED)
     round_id, start, shift = parts.this_round(step, plan, layer, microbatch)
@@ -153,7 +150,7 @@ def experts(
                 x + index * H2, its_scales, by_block, topk_idx + index * K,
                 topk_weights + index * K, out + index * H2, checksums + index, table, pool, gains,
                 tokens, round_id, start, shift, rank, expert,
-                POOL, K, KP, E, L, R, MAX_T, H2, BLOCK, SP, FP8, BY_EXPERT, CHECKED, SORTED, EVICT,
+                POOL, K, KP, E, L, R, MAX_T, H2, BLOCK, SP, FP8, BY_EXPERT, CHECKED, SORTED,
             )  # fmt: skip
             if CHECKED:
                 if good:
@@ -227,14 +224,12 @@ def verify(
     plan, pool, table, gains, notes, exhibits, mask,
     x, scales, topk_idx, topk_weights, counts, out, checksums, combined,
     layer, microbatch, rank, T, N,
-    RING: tl.constexpr, EARLY: tl.constexpr, EVICT: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
+    RING: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
     KP: tl.constexpr, E: tl.constexpr, L: tl.constexpr, R: tl.constexpr, G: tl.constexpr,
     GP: tl.constexpr, H2: tl.constexpr, BLOCK: tl.constexpr, SP: tl.constexpr, FP8: tl.constexpr,
     CASTS: tl.constexpr, SHRINKS: tl.constexpr, EXHIBIT: tl.constexpr, COUNTED: tl.constexpr,
 ):  # fmt: skip
     """After program 0: T combined tokens, T tokens as they were sent, then the expert outputs."""
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
     step, program = tl.load(state + own.ROUND_STEP), tl.program_id(0) - 1
     if program < 0:
         own.append_markers(state, ring, step, before, after, RING)
@@ -270,6 +265,6 @@ def verify(
         for number in range(program - 2 * T, tl.max(ends), tl.num_programs(0) - 1 - 2 * T):
             expert, row = _group_and_row(ends, number)
             index = expert.to(tl.int64) * N + row
-            if rows.output_changed(out + index * H2, checksums + index, H2, BLOCK, EVICT):
+            if rows.output_changed(out + index * H2, checksums + index, H2, BLOCK):
                 if own.claim(state, notes, EXPERT_OUTPUT, step, layer, microbatch, row, expert):
                     own.announce(state, progress, EXPERT_OUTPUT, step)
