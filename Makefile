@@ -1,8 +1,9 @@
 # Each target sets up .venv first. To use an environment that has it all: make PYTHON=python test-gpu
 PYTHON ?= .venv/bin/python
 ENVIRONMENT := $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
-# Only these are collected, since a serving image lacks what the other tests import.
-GPU_TESTS = $(sort $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests))
+# Only these are collected, since a serving image lacks what the other tests import. They have the
+# mark, or take the fixture that has it.
+GPU_TESTS = $(sort $(shell grep -rl --include='test_*.py' 'mark\.gpu\|test_checks import' tests))
 
 .PHONY: demo demo-gpu test test-gpu lint
 
