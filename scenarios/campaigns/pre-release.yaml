@@ -6,8 +6,6 @@ backend: deepep-ll
 model: {preset: deepseek-v3, layers: 4, dtype: fp8}
 workload: {steps: 2000, max_tokens_per_rank: 128, cuda_graph: true, routing: group_limited}
 deadlines: {step: 30s}
-# This leaves dispatch its SMs beside a collective. With more, see side-stream-deadlock.
-env: {NCCL_MAX_CTAS: 2}
 soak:
   duration: 8h
   stall_deadline: 15s
@@ -27,14 +25,14 @@ soak:
       - {kind: hot_rank, group_limited: true}
       - {kind: hot_node, group_limited: true}
       - {kind: moving_hotspot, group_limited: true}
+    # One thread block leaves dispatch its SMs. With more, see side-stream-deadlock.
     workload.side_traffic:
-      weights: [6, 1, 1, 1, 1]
+      weights: [5, 1, 1, 1]
       values:
         - null
-        - {operations: all_gather, size: 64KiB, when: before}
-        - {operations: [all_reduce, reduce_scatter], size: 256KiB, when: during}
-        - {operations: [all_to_all, send_recv, copy], size: 256KiB, when: after}
-        - {operations: all_gather, size: 4KiB, when: [before, after]}
+        - {operations: all_gather, size: 64KiB, when: before, max_ctas: 1}
+        - {operations: [all_reduce, reduce_scatter], size: 256KiB, when: during, max_ctas: 1}
+        - {operations: [all_to_all, send_recv, copy], size: 256KiB, when: after, max_ctas: 1}
     workload.rebalance:
       weights: [3, 1, 1]
       values:
@@ -77,6 +75,14 @@ soak:
           - {kind: lognormal, median: 1000, max: 32k}
           - {kind: ladder, max: 16k}
         workload.scheduler.idle_batch: [empty, dummy]
+    # Even and odd ranks order dispatch and a collective differently.
+    crossed:
+      weight: 1
+      set:
+        env.CUDA_DEVICE_MAX_CONNECTIONS: "32"
+        workload.side_traffic: {operations: all_gather, when: [before, after], max_ctas: 1}
+      vary:
+        workload.cuda_graph: [true, false]
     # It needs DeepEP 2: --set soak.cases.elastic.weight=3
     elastic:
       weight: 0

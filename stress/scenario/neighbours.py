@@ -60,6 +60,8 @@ class SideTraffic(Section):
     when: Annotated[
         list[Annotated[When, AnyCase]], Field(min_length=1), BeforeValidator(_listed)
     ] = [When.AFTER]
+    # The most thread blocks, and so SMs, that NCCL may use for it.
+    max_ctas: Annotated[Count, Field(le=64)] | None = None
 
     @property
     def needs_peers(self) -> bool:
@@ -125,6 +127,11 @@ def _rules(scenario: "Scenario") -> Iterator[tuple[object, Path, str]]:
             ranks == 1 and Transfer.SEND_RECV in side.operations,
             (*path, "operations"),
             "send_recv needs two ranks",
+        )
+        yield (
+            side.max_ctas and (spec.needs_gpu is False or not side.needs_peers),
+            (*path, "max_ctas"),
+            "is for NCCL, so it needs a GPU back end and an operation other than copy",
         )
         yield len(side.when) > ranks, (*path, "when"), f"has more entries than the {ranks} ranks"
         yield (

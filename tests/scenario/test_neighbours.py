@@ -18,6 +18,7 @@ REBALANCE = {"rebalance": {"every": 2}}
         ({}, {"side_traffic": {"operations": "allgather"}}, "operations.*all_gather"),
         ({}, {"side_traffic": {"when": ["after"] * 5}}, "more entries than the 4 ranks"),
         ({}, {"side_traffic": {"size": 0}}, "side_traffic.size"),
+        ({}, {"side_traffic": {"max_ctas": 1}}, "is for NCCL"),
         ({}, {"rebalance": {}}, "rebalance.every: .*before step 1000.*ends with step 5"),
         ({}, {"idle": {"first_step": 6}}, "idle.first_step"),
         ({}, {"rebalance": {"every": 2, "transport": "nccl"}}, "needs a GPU back end"),

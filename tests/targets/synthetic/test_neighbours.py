@@ -121,7 +121,8 @@ def test_rows_are_held_against_the_new_expert_map(bench, layout):  # noqa: F811
 )
 def test_a_collective_that_goes_wrong_by_itself_accuses_nobody(run, planted, found):
     workload = {"side_traffic": {"operations": "all_to_all"}, "rebalance": REBALANCE}
-    result = run(backend=f"{COLLECTIVES}:{planted}", workload=workload)
+    # Ranks with different loads plan different moves, and then wait out the deadline.
+    result = run(backend=f"{COLLECTIVES}:{planted}", workload=workload, deadlines={"step": "3s"})
     assert result.finding == ("wrong_result", [])
     failure = result["failure"]
     assert (failure["rank"], failure["step"]) == (1, 2)

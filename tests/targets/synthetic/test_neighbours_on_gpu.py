@@ -33,7 +33,7 @@ def test_all_neighbours_at_once_are_clean(run, backend, cuda_graph, mode, when):
         "steps": 8,
         "cuda_graph": cuda_graph,
         "routing": "zipf",
-        "side_traffic": {"operations": EVERYTHING, "size": "4KiB", "when": when},
+        "side_traffic": {"operations": EVERYTHING, "size": "4KiB", "when": when, "max_ctas": 1},
         "rebalance": {"every": 3, "mode": mode},
         "idle": {"every": 4, "duration": "50ms"},
     }

@@ -14,13 +14,19 @@ class Groups:
         self._setup = setup
         self._timeout = timedelta(seconds=timeout_s)
 
-    def new(self, library: str) -> dist.ProcessGroup:
+    def new(self, library: str, max_ctas: int | None = None) -> dist.ProcessGroup:
         """Of all ranks, which must all ask in the same order."""
+        if (library == "nccl" or max_ctas) and self._setup.device.type != "cuda":
+            raise CannotStart("NCCL and max_ctas need a GPU, and this back end uses none")
         if library == "nccl":
-            if self._setup.device.type != "cuda":
-                raise CannotStart("nccl needs a GPU, and this back end uses none")
             pose_as_host(self._setup)
+        options = None
+        if max_ctas is not None:
+            options = dist.ProcessGroupNCCL.Options()
+            options.config.min_ctas, options.config.max_ctas = 1, max_ctas
         if not dist.is_initialized():
             self._setup.join("gloo")
-        group: dist.ProcessGroup = dist.new_group(backend=library, timeout=self._timeout)
+        group: dist.ProcessGroup = dist.new_group(
+            backend=library, timeout=self._timeout, pg_options=options
+        )
         return group

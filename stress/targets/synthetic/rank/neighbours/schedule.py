@@ -33,9 +33,9 @@ class Neighbours:
         groups, on_gpu = Groups(setup, group_timeout_s(scenario)), setup.device.type == "cuda"
         self._work, self._idle = work, workload.idle
         self._side = self._rebalancer = None
-        if workload.side_traffic is not None:
-            needs_peers = workload.side_traffic.needs_peers
-            group = groups.new("nccl" if on_gpu else "gloo") if needs_peers else None
+        if (side := workload.side_traffic) is not None:
+            over = "nccl" if on_gpu else "gloo"
+            group = groups.new(over, side.max_ctas) if side.needs_peers else None
             lane = StreamLane(board) if on_gpu else ThreadLane(board)
             self._side = Side(scenario, setup.rank, setup.device, group, lane, report)
             work.on_collect = self._side.collect
