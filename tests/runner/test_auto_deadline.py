@@ -108,10 +108,12 @@ def test_auto_is_stored_as_written_and_a_server_refuses_it():
 def test_real_ranks_sit_out_a_pause_and_a_hang_is_named_under_a_short_deadline(run):
     faults = [
         {"kind": "freeze", "rank": 1, "step": 2, "duration": "1s"},
-        {"kind": "freeze", "rank": 2, "step": 200},
+        {"kind": "freeze", "rank": 2, "step": 35},
     ]
-    result = run(faults=faults, workload={"steps": 201}, model={"layers": 1}, deadlines=AUTO)
-    assert (result.finding, result["failure"]["step"]) == (("stall", [2]), 200)
+    # However fast the steps are, the driver hears of the first fault's end before the second.
+    workload = {"steps": 36, "idle": {"every": 10, "duration": "0.4s"}}
+    result = run(faults=faults, workload=workload, model={"layers": 1}, deadlines=AUTO)
+    assert (result.finding, result["failure"]["step"]) == (("stall", [2]), 35)
     deadline = result["deadline"]
     assert (deadline["key"], deadline["auto"]) == ("step", True)
     assert (
