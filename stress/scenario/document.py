@@ -102,6 +102,18 @@ def _hint(problem: str, text: str) -> str:
     return ""
 
 
+def _lacks_a_colon(key: yaml.Node, value: yaml.Node) -> bool:
+    """YAML reads `{nodes:2}` as the key "nodes:2" with no value, which would count as left out."""
+    return ":" not in (key.end_mark.buffer or "")[key.end_mark.pointer : value.start_mark.pointer]
+
+
+def _not_a_pair(entry: str) -> str:
+    if pair := re.fullmatch(r"([\w.]+) ?[:=] ?(.+)", entry):
+        meant = f"{pair[1]}: {pair[2]}"
+        return f"{entry!r:.60} needs a colon and a space. Write {meant!r:.60}"
+    return f"{entry!r:.60} has no value. Write KEY: VALUE, and quote a text that has a comma"
+
+
 def _is_text(path: Path) -> bool:
     if path[:1] == ("soak",):
         is_drawn = any(str(part).startswith("env.") for part in path)
@@ -179,6 +191,8 @@ class _Builder:
             where = self.place(key.start_mark)
             if not isinstance(key, yaml.ScalarNode):
                 raise BadInput(f"{where}: {dotted(path) or 'scenario'}: a key must be a name")
+            if node.flow_style and _lacks_a_colon(key, value):
+                raise BadInput(f"{where}: {dotted(path) or 'scenario'}: {_not_a_pair(key.value)}")
             if key.tag == _CORE + "merge":
                 for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(base, yaml.MappingNode):

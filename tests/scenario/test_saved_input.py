@@ -39,6 +39,12 @@ def saved(tmp_path):
     return save
 
 
+def test_a_key_in_braces_with_a_colon_and_no_value_is_left_out(saved):
+    text = 'topology: {nodes:, hosts: , labels: null, "ranks_per_node":4}'
+    topology = load_scenario(saved(text)).topology
+    assert (topology.nodes, topology.ranks) == (1, 4)
+
+
 def test_a_scenario(saved):
     assert load_scenario(saved(AS_SAVED)) == load_scenario(saved(CLEAN))
 
@@ -49,6 +55,11 @@ def test_a_scenario(saved):
         ("```yaml\nseed: 1\n```", "take out the ``` lines"),
         ("name:\xa0a\nseed: 1", "line 1 has a no-break space"),
         ("env: {A: 1, A: 2}", "env.A: is given twice"),
+        ("topology: {nodes:2, ranks_per_node: 4}", "topology: 'nodes:2' needs .* 'nodes: 2'"),
+        ("require: {transport=rdma}", "Write 'transport: rdma'"),
+        ("faults: [{kind: kill, rank: 1, step:10}]", r"faults\[0\]: .* Write 'step: 10'"),
+        ("expect: {stall}", "expect: 'stall' has no value"),
+        ("env: {NCCL_IB_HCA: mlx5_0,mlx5_1}", "'mlx5_1' has no value.* quote a text"),
         ('backend: deepep\nbackend_options: {deepep_config: \'{"a": 1, "a": 2}\'}', "given twice"),
         ("#" * 2**20 + "\n", "larger than the limit"),
         ("a: " + "[" * 100_000, "nests over 16 deep"),
