@@ -38,7 +38,7 @@ def command(source: str, overrides: tuple[str, ...], gpu_memory: str, as_json: b
         return _check_campaign(source, overrides, gpu_bytes, as_json)
     if scenario.server is not None:
         return _check_server(scenario, as_json)
-    violations = [*predict(scenario, gpu_bytes), *out_of_reach(scenario)]
+    violations = _crossed(scenario, gpu_bytes)
     shape = shape_of(scenario.topology.nodes, scenario.topology.ranks)
     found = counted(len(violations), "limit") if violations else "no limit"
     click.echo(
@@ -52,6 +52,10 @@ def command(source: str, overrides: tuple[str, ...], gpu_memory: str, as_json: b
         click.echo(f"walked {walked}{trace}", err=as_json)
         plan = {key: value for key, value in vars(walked).items() if key != "violations"}
     return _conclude(scenario, violations, as_json, plan=plan)
+
+
+def _crossed(scenario: Scenario, gpu_bytes: int) -> list[Violation]:
+    return [*predict(scenario, gpu_bytes), *out_of_reach(scenario)]
 
 
 def _check_server(scenario: Scenario, as_json: bool) -> ExitCode:
@@ -73,7 +77,7 @@ def _check_campaign(
 
     loaded = load_campaign(source, overrides)
     campaign, trials = loaded.space.written.campaign, loaded.examples
-    crossed = (one for trial in trials for one in predict(trial.scenario, gpu_bytes))
+    crossed = (one for trial in trials for one in _crossed(trial.scenario, gpu_bytes))
     # A drawn fault that goes over the capacity is meant to.
     violations = [one for one in dict.fromkeys(crossed) if not one.is_of_a_fault]
     found = counted(len(violations), "limit") if violations else "no limit"

@@ -23,6 +23,28 @@ def test_a_fault_beyond_the_last_step_is_named():
     assert "workload.steps to 21" in result["violations"][0]["fix"]
 
 
+@pytest.mark.parametrize("source", ["incident-001-kernels", "cross-node-one-gpu"])
+def test_a_hold_that_can_delay_nothing_is_named(source):
+    holds = "[{from_rank: 0, to_rank: 8}, {to_rank: 1}, {step: 99}, {from_rank: 0, to_rank: 0}]"
+    code, result = check(source, "--set", f"rdma_schedule={holds}")
+    fixes = {one["field"]: one["fix"] for one in result["violations"]}
+    assert (code, set(fixes)) == (1, {"rdma_schedule[2].step", "rdma_schedule[3].to_rank"})
+    assert "8" in fixes["rdma_schedule[3].to_rank"]
+
+
+@pytest.mark.parametrize(
+    ("require", "unmet"),
+    [
+        ("{hosts: 2, gpus: 16, transport: rdma}", ["hosts", "gpus", "transport"]),
+        ("{hosts: 1, gpus: 1, transport: soft-rdma}", []),
+        ("{gpus: 0}", []),
+    ],
+)
+def test_a_requirement_that_the_soft_nic_cannot_meet_is_named(require, unmet):
+    _, result = check("incident-001-kernels", "--set", f"require={require}")
+    assert [one["field"] for one in result["violations"]] == [f"require.{key}" for key in unmet]
+
+
 def test_no_built_in_has_one():
     assert not [one for name in builtin_scenarios() for one in out_of_reach(load_scenario(name))]
 
