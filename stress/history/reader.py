@@ -21,6 +21,7 @@ from stress.history.store import place_of
 from stress.history.writer import PARTS_NAME, VERDICT_NAME
 from stress.scenario.document import printable
 from stress.scenario.loading import RESOLVED_NAME
+from stress.scenario.near_paths import suggest_path
 from stress.scenario.remote import Uri
 
 SCHEMAS: dict[str, pa.Schema] = {record.table: schema_of(record) for record in TABLES}
@@ -86,6 +87,9 @@ class Folder:
             found = folder.system.get_file_info(folder.root).type
         if found != FileType.Directory:
             why = "no such folder" if found == FileType.NotFound else "this is a file, not a folder"
+            is_lost = found == FileType.NotFound and isinstance(place, Path)
+            if is_lost and (hint := suggest_path(location)):
+                why += f".{hint}"
             raise BadInput(f"{printable(folder.location)}: {why}")
         return folder
 

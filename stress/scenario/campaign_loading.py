@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 
-from stress.errors import BadInput, suggest
+from stress.errors import BadInput
 from stress.fields.problems import Path as KeyPath
 from stress.scenario.campaign import Campaign
 from stress.scenario.document import Document, dotted, parse, printable, read_text
-from stress.scenario.loading import builtin_scenarios, parse_mapping, validated
+from stress.scenario.loading import builtin_scenarios, parse_mapping, suggest_source, validated
 from stress.scenario.overrides import apply_override
 
 CAMPAIGN_NAME = "campaign.yaml"
@@ -47,7 +47,7 @@ def read_campaign(source: str) -> tuple[str, str]:
     is_a_file = os.path.exists(source) and not os.path.isdir(source)  # noqa: PTH110, PTH112
     path = Path(source) if is_a_file else builtins.get(source)
     if path is None:
-        hint = "" if "/" in source else f" {suggest(Path(source).stem, builtin_campaigns())}"
+        hint = suggest_source(source, builtin_campaigns())
         raise BadInput(f"{printable(source)[:200]}: no such file, soak or built-in campaign.{hint}")
     return read_text(path), str(path)
 

@@ -13,6 +13,7 @@ from stress.errors import BadInput, suggest
 from stress.scenario.document import Document, dotted, parse, printable, read_text
 from stress.scenario.explain import explain
 from stress.scenario.model_config import read_model_config
+from stress.scenario.near_paths import suggest_path
 from stress.scenario.overrides import apply_override
 from stress.scenario.recordings import inline_recordings
 from stress.scenario.remote import Uri, read_scenario_text
@@ -91,6 +92,13 @@ def dump_scenario(scenario: Scenario) -> str:
     return yaml.safe_dump(scenario.as_data(), sort_keys=False, default_flow_style=None, width=100)
 
 
+def suggest_source(missing: str, builtins: Iterable[str]) -> str:
+    """The user's own file or run comes before a built-in name."""
+    if (hint := suggest_path(missing)) or "/" in missing:
+        return hint
+    return f" {suggest(Path(missing).stem, builtins)}"
+
+
 def _locate(source: str) -> Path:
     # `os.path`, unlike `Path`, answers for a name that is too long or not searchable.
     is_folder = os.path.isdir(source)  # noqa: PTH112
@@ -105,7 +113,7 @@ def _locate(source: str) -> Path:
         raise IsACampaign(source)
     if is_folder:
         raise BadInput(f"{source}: this folder has no {RESOLVED_NAME}, so it is not a run")
-    hint = "" if "/" in source else f" {suggest(Path(source).stem, builtins)}"
+    hint = suggest_source(source, builtins)
     raise BadInput(f"{printable(source)[:200]}: no such file, run or built-in scenario.{hint}")
 
 
