@@ -19,6 +19,9 @@ RELEASES = sorted(path.name for path in (HERE / "recorded").iterdir())
 CORRECTED = {
     # The built-in campaign has gained axes, for side traffic and rebalancing.
     ("0.1.0", "check smoke --set soak.faults.hang=0"): ("/json/values",),
+    # These two lines do not show how ranks 1 and 2 ended, so they may have had the error too.
+    ("0.1.0", "triage inputs/out-of-memory.log"): ("/json/suspects",),
+    ("0.1.0", "api.triage inputs/out-of-memory.log"): ("/attributes/suspects", "/json/suspects"),
 }
 
 

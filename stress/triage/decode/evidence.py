@@ -1,7 +1,7 @@
 """What a scan keeps of the logs. Its size is bounded, however long they are."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from stress.deployment.settings import JobSettings
 from stress.kinds import FailureKind, Phase
@@ -13,6 +13,7 @@ from stress.triage.read.lines import Timestamp, VllmWorker
 if TYPE_CHECKING:
     from stress.analysis.stacks_text import ProcessSample
 
+NEXT_TO_LINES = 8
 MAX_EVENTS = 20_000
 MAX_TIMEOUTS = 50_000
 MAX_MESSAGE_CHARS = 600
@@ -89,6 +90,14 @@ class WatchdogLine:
     worker: VllmWorker | None = None
 
 
+class CutTraceback(NamedTuple):
+    """A line of a traceback whose error is not in the log."""
+
+    file: str
+    line: int
+    writer: str
+
+
 @dataclass
 class LogEvidence:
     events: dict[tuple[object, ...], LogEvent] = field(default_factory=dict)
@@ -106,7 +115,11 @@ class LogEvidence:
     files: list[str] = field(default_factory=list)
     ranks_with_own_file: set[int] = field(default_factory=set)
     unread: list[str] = field(default_factory=list)
+    cut_tracebacks: list[CutTraceback] = field(default_factory=list)
+    # The last line of each file that ends in a digit, where a number may have been cut short.
+    open_ends: set[tuple[str, int]] = field(default_factory=set)
     size_bytes: int = 0
+    truncated: bool = False  # a file starts inside a traceback, or could be read only in part
     folded_by_ray: bool = False
     uses_uccl: bool = False
     overflowed: bool = False
@@ -114,5 +127,10 @@ class LogEvidence:
 
     @property
     def complete(self) -> bool:
-        """Whether no lines were lost, so that a rank with no line really printed none."""
-        return not (self.folded_by_ray or self.overflowed)
+        """Whether nothing shows that lines were lost. An excerpt with clean edges passes too."""
+        return not (self.folded_by_ray or self.overflowed or self.truncated or self.cut_tracebacks)
+
+    def cut_traceback_of(self, event: LogEvent) -> CutTraceback | None:
+        """The traceback that the event's process began near it, if its error is missing."""
+        own = (c for c in self.cut_tracebacks if (c.file, c.writer) == (event.file, event.writer))
+        return next((cut for cut in own if abs(cut.line - event.line) <= NEXT_TO_LINES), None)

@@ -8,7 +8,7 @@ from stress.kinds import Phase
 from stress.triage.decode.matching import match
 from stress.triage.decode.signatures.model import LogSignature
 from stress.triage.decode.signatures.model import MessageRole as Role
-from stress.triage.decode.tracebacks import EXCEPTION, Traceback
+from stress.triage.decode.tracebacks import EXCEPTION, MAX_TRACEBACK_LINES, Traceback
 from stress.triage.read.line_windows import LogWindow
 from stress.triage.read.lines import LogLine
 
@@ -181,13 +181,26 @@ def truncated_traceback(window: LogWindow, index: int) -> LogSignature | None:
     """A signature for the traceback at `index`, whose exception is missing, if it is a failure."""
     lines = [window[at] for at in range(max(index - 2, 0), min(index + 100, len(window)))]
     text = "\n".join(line.body for line in lines)
-    if window[index].quiet or 'File "' not in text or re.search(NO_FAILURE, text):
+    # A sentence may quote the header too, but a log may also be cut just below it.
+    is_real = 'File "' in text or window[index].logged
+    if window[index].quiet or not is_real or re.search(NO_FAILURE, text):
         return None
     return (
         CUT_TRACEBACK
         if "hit an exception" in window[index].body and _has_no_known_cause(lines)
         else SECONDARY
     )
+
+
+def ends_behind_a_prefix(window: LogWindow, index: int) -> bool:
+    """Whether the traceback at `index` has its exception, but behind a prefix that is unknown."""
+    for at in range(index + 1, min(index + MAX_TRACEBACK_LINES, len(window))):
+        line = window[at]
+        if "Traceback (most" in line.body:
+            break
+        if line.writer in (window[index].writer, "") and behind_a_prefix(line):
+            return True
+    return False
 
 
 def _has_no_known_cause(lines: list[LogLine]) -> bool:

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from stress.analysis.exception_origin import FRAME
 from stress.kinds import FailureKind as Kind
-from stress.kinds import Phase
 from stress.triage.decode.evidence import MAX_MESSAGE_CHARS, LogEvent
 from stress.triage.decode.exceptions import NO_FAILURE
 from stress.triage.decode.repeated_waits import shows_progress
 from stress.triage.decode.signatures.model import LogSignature
 from stress.triage.decode.signatures.model import MessageRole as Role
-from stress.triage.decode.tracebacks import EXCEPTION, phase_of, traceback_before
+from stress.triage.decode.tracebacks import EXCEPTION, cut_phase, traceback_before
 from stress.triage.read.line_windows import LogWindow
 from stress.triage.read.lines import printable
 
@@ -81,7 +80,7 @@ def headless_traceback(window: LogWindow, file: str) -> LogEvent | None:
     if any(window[index].quiet for index in range(at, len(window))):
         return None  # the job went on
     stack = traceback_before(window, at + 1, window[at].writer).frames
-    phase = phase_of(window, at, window[at], stack, Phase.UNKNOWN)
+    phase = cut_phase(window, at, stack)
     return replace(_event(HEADLESS_TRACEBACK, window, at, file), phase=phase)
 
 

@@ -11,7 +11,7 @@ MAX_FINGERPRINTS = 50_000
 _DIGITS = b"0123456789"
 # The numbers that tell one process, or one failure, from another.
 _IDENTIFYING = re.compile(
-    rb"(?:ank[s =:]{0,2}|pid=|P|status[=: ]{1,2}|error |code:? -?|ignal "
+    rb"(?:ank[s =:]{0,2}|ANK |pid=|P|status[=: ]{1,2}|error |code:? -?|ignal "
     rb"|\[\d{1,5},|pod/\S{1,200}?)\d+"
 )
 _DECODED = re.compile(

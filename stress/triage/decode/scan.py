@@ -23,6 +23,7 @@ from stress.triage.decode.evidence import (
     MAX_EVENTS,
     MAX_MESSAGE_CHARS,
     MAX_TIMEOUTS,
+    CutTraceback,
     LogEvent,
     LogEvidence,
     TimeoutLine,
@@ -37,10 +38,13 @@ from stress.triage.decode.signatures.model import LogSignature, squeeze
 from stress.triage.decode.signatures.model import MessageRole as Role
 from stress.triage.decode.tracebacks import (
     Traceback,
+    cut_phase,
     exception_after,
     last_milestone,
     phase_of,
+    starts_in_a_traceback,
     traceback_before,
+    traceback_follows,
 )
 from stress.triage.read.line_windows import (
     Cues,
@@ -59,6 +63,8 @@ _WIDEST = ep_timeouts.GroupLayout(
 )
 _VAGUE = (Role.AFTERMATH, Role.PEER_LOST, Role.FRAMED, Role.WARNING)
 _UCCL_STARTS = "Registered proxies for device"
+_MAX_CUTS = 1024
+_FIRST_LINES = 600  # in which a traceback that the file starts in would end
 T = TypeVar("T")
 _KERNEL_TIMEOUT = next(known for known in SIGNATURES if known.name == KERNEL_TIMEOUT)
 
@@ -95,6 +101,7 @@ def _blocks(source: LogSource, evidence: LogEvidence) -> Iterator[bytes]:
         evidence.unread.append(str(error))
         if got_nothing:
             return
+        evidence.truncated = True
     evidence.files.append(printable(source.name))
 
 
@@ -117,6 +124,8 @@ class _Scanner:
             may_be_a_report = False
         if part is not None and not self._has_a_cause:
             self._read_end(last_lines(part), symptom)
+        if isinstance(part, LogWindow) and part.ends_in_a_digit:
+            self._evidence.open_ends.add((self._file, part.numbers[-1]))
         self._evidence.unanswered += self._waits.unanswered()
         if self._waits.all_answered or self._dumps.served_throughout:
             self._evidence.recovered.add(self._file)
@@ -133,6 +142,7 @@ class _Scanner:
             self._evidence.unanswered.append(stall)
         if cut := log_end.headless_traceback(window, self._file):
             self._evidence.events[self._file, cut.line, cut.signature.name] = cut
+            self._note_cut(cut, cut.line)
 
     def _read_window(self, window: LogWindow) -> None:
         done = -1
@@ -195,7 +205,7 @@ class _Scanner:
             # An exception with no message has no cue of its own.
             end = exception_after(window, index)
             if end is None and (signature := exceptions.truncated_traceback(window, index)):
-                return self._record(window, index, line, signature, Traceback(), False, 0)
+                return self._read_cut_traceback(window, index, line, signature)
             if end is None or _cues().occur_in(window.raw[end]):
                 return None
             index, line = end, window[end]
@@ -214,6 +224,22 @@ class _Scanner:
         mentioned = occurrence(line, len(line.text) - len(line.body)) is not Occurrence.PRINTED
         line = exceptions.with_statement(line, signature, traceback)
         return self._record(window, index, line, signature, traceback, mentioned, 0)
+
+    def _read_cut_traceback(
+        self, window: LogWindow, index: int, line: LogLine, signature: LogSignature
+    ) -> LogEvent | None:
+        if exceptions.ends_behind_a_prefix(window, index):
+            return self._record(window, index, line, exceptions.SECONDARY, Traceback(), False, 0)
+        if event := self._record(window, index, line, signature, Traceback(), False, 0):
+            if event.line == window.numbers[index]:
+                event.phase = cut_phase(window, index, [])
+            self._note_cut(event, window.numbers[index])
+        return event
+
+    def _note_cut(self, event: LogEvent, line: int) -> None:
+        cuts = self._evidence.cut_tracebacks
+        if event.role is not Role.HINT and len(cuts) < _MAX_CUTS:
+            cuts.append(CutTraceback(self._file, line, event.writer))
 
     def _read_quotation(self, window: LogWindow, index: int, line: LogLine) -> LogEvent | None:
         at = exceptions.quoted_at(line)
@@ -243,9 +269,12 @@ class _Scanner:
         if traceback.ignored and signature.kind is FailureKind.UNKNOWN:
             return None
         signature = exceptions.in_context(signature, context, traceback)
-        return self._record(
-            window, index, line, signature, traceback, use is Occurrence.MENTIONED, at
-        )
+        mentioned = use is Occurrence.MENTIONED
+        event = self._record(window, index, line, signature, traceback, mentioned, at)
+        announces = signature.name == exceptions.SECONDARY.name and not mentioned
+        if event and announces and not traceback_follows(window, index):
+            self._note_cut(event, window.numbers[index])
+        return event
 
     def _record(
         self,
@@ -261,6 +290,10 @@ class _Scanner:
         # SGLang puts its prefix on the first line of a traceback alone.
         author = traceback.header if traceback.header and line.rank is None else line
         rank = author.rank
+        if rank is None and "[TRT-LLM]" in line.text:
+            rank = surrounding_lines.mpi_rank(line)
+        if traceback.frames and not traceback.header and window.numbers[index] <= _FIRST_LINES:
+            self._evidence.truncated |= starts_in_a_traceback(window)
         if rank is None and signature.name == "ep_host_timeout":
             rank = surrounding_lines.global_rank_before(window, index, line)
         if signature.name == "ep_host_counters":

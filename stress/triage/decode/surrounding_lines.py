@@ -61,6 +61,14 @@ def root_cause_rank(window: LogWindow, index: int, otherwise: int | None) -> int
     return int(found[1]) if found else otherwise
 
 
+def mpi_rank(line: LogLine) -> int | None:
+    """The rank that TensorRT-LLM prints as its own. Other ranks in a message may be peers."""
+    found = re.search(
+        r"(?:\] \[RANK|Failed to initialize executor on rank) (\d{1,4})[\]:]", line.text
+    )
+    return int(found[1]) if found else None
+
+
 def global_rank(line: LogLine, otherwise: int | None) -> int | None:
     """The rank in DeepEP's `Global rank:` line."""
     found = _GLOBAL_RANK.search(line.text)

@@ -18,7 +18,7 @@ EXCEPTION = re.compile(
     r"((?:\w{1,40}\.){0,8}\w{0,60}(?:Error|Exception)|Stop(?:Async)?Iteration"
     # A library's class is printed with its module, whatever its name ends in.
     r"|(?:[a-z_]\w{1,40}\.){1,8}[A-Z][a-z]\w{1,60}(?=: )|_?queue\.(?:Empty|Full))"
-    r"(?:\(\w{1,40}\))?(?::|$)"
+    r"(?:\(\w{1,40}\))?(?::|(?:```)?$)"
 )
 _CHAINED = ("During handling of the above", "The above exception was the direct")
 
@@ -41,7 +41,8 @@ _STEPS = (
         Phase.INIT,
         r":(?:init_(?:process_group|device|torch_distributed|distributed\w*|memory_pool|dist)\b"
         r"|load_model|load_weights|initialize_model_parallel|_init_executor|_?initialize_kv_cache"
-        r"|ncclCommInitRank)|(?:scheduler|/core|llm_engine|/buffer|/elastic)\.py:__init__",
+        r"|ncclCommInitRank)"
+        r"|(?:scheduler|/core|core_client|async_llm|llm_engine|/buffer|/elastic)\.py:__init__",
     ),
     (Phase.EXPERTS, r"fused_moe|ep_moe|moe_runner"),
     (Phase.ATTENTION, r"/attention/|flash_attn|flash_mla"),
@@ -104,12 +105,46 @@ def traceback_before(window: LogWindow, index: int, writer: str) -> Traceback:
 
 def exception_after(window: LogWindow, index: int) -> int | None:
     """The line that ends the traceback whose header is at `index`."""
+    writer, is_interleaved = window[index].writer, False
     for at in range(index + 1, min(index + MAX_TRACEBACK_LINES, len(window))):
-        if "Traceback (most" in window[at].body:
-            break
-        if EXCEPTION.match(window[at].body):
+        line = window[at]
+        if "Traceback (most" in line.body:
+            if line.writer == writer:
+                break
+            is_interleaved = True
+        elif EXCEPTION.match(line.body) and (
+            # SGLang puts its prefix on the header alone.
+            line.writer == writer or not (is_interleaved or (line.writer and writer))
+        ):
             return at
     return None
+
+
+def traceback_follows(window: LogWindow, index: int) -> bool:
+    """Whether the process that announces an exception at `index` goes on to print it."""
+    after = (window[at] for at in range(index, min(index + MAX_LOOK_AHEAD_LINES, len(window))))
+    own = (line.body for line in after if line.writer in (window[index].writer, ""))
+    return any("Traceback (most" in body or EXCEPTION.match(body) for body in own)
+
+
+def starts_in_a_traceback(window: LogWindow) -> bool:
+    """Whether a frame is among the first lines, with no header above it."""
+    for at in range(min(MAX_GAP_LINES, len(window))):
+        if b"Traceback (most" in window.raw[at]:
+            break
+        if FRAME.search(window[at].body):
+            return True
+    return False
+
+
+def cut_phase(window: LogWindow, index: int, frames: list[str]) -> Phase:
+    """The phase of a traceback that lacks its inner frames.
+
+    An event loop is named after its server's role, and runs the warm-up too, so it tells nothing.
+    """
+    frames = frames or _frames_after(window, index, window[index].writer)
+    stack = "\n".join(frame for frame in frames if ":event_loop" not in frame)
+    return _first(_STAGES, stack) or _first(_STEPS, stack) or last_milestone(window, index)
 
 
 def phase_of(

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from stress.kinds import FailureKind
-from stress.triage.decode.evidence import LogEvent, LogEvidence
-from stress.triage.decode.log_end import HEADLESS_TRACEBACK, NO_THROUGHPUT
+from stress.triage.decode.evidence import CutTraceback, LogEvent, LogEvidence
+from stress.triage.decode.log_end import NO_THROUGHPUT
 from stress.triage.decode.repeated_waits import REPEATED_WAITS
 from stress.triage.decode.signatures.model import MessageRole as Role
 from stress.triage.decode.symptoms import DESCRIBED
@@ -13,7 +13,9 @@ from stress.triage.diagnose.findings import listed
 from stress.triage.diagnose.first_cause import STALE_S, lead_s
 from stress.triage.diagnose.wait_suspects import late_or_cut_off, why_undecided
 
+_SAY_NO_CAUSE = (Role.STRAY, Role.AFTERMATH, Role.WARNING)
 _SAY_LITTLE = (Role.AFTERMATH, Role.WARNING, Role.HINT)
+_NOTHING_KNOWN = "No known failure message was found"
 
 
 def caveats(
@@ -27,9 +29,15 @@ def caveats(
     if first is None:
         if evidence.size_bytes == 0:
             yield "The input is empty."
-        elif not evidence.stacks:
+        elif any(e.signature.name in REPEATED_WAITS for e in events if _is_open(e, evidence)):
             yield (
-                "No known failure message was found. A hung job prints none until it times out, "
+                "The engine waits as the log ends, but a healthy one also waits this long, as "
+                "when it compiles. Give the later lines, or run `epstress snapshot` on it."
+            )
+        elif not evidence.stacks:
+            nothing = "No message here shows a failure" if events else _NOTHING_KNOWN
+            yield (
+                f"{nothing}. A hung job prints none until it times out, "
                 "so run `epstress snapshot` on it."
             )
         if any(event.signature.name == "asked_to_stop" for event in events):
@@ -49,28 +57,52 @@ def caveats(
             "vLLM's TP index starts at 0 in each DP replica, and the logs do not show some "
             "workers' replica or the TP size, so their lines have no rank. Add each node's command."
         )
-    yield from _about_first(first, events)
+    yield from _about_first(first, events, evidence)
+    yield from _about_cuts(first, evidence)
     yield from _about_waits(first, waits, evidence.folded_by_ray)
 
 
-def _about_first(first: LogEvent, events: list[LogEvent]) -> Iterator[str]:
+def _is_open(event: LogEvent, evidence: LogEvidence) -> bool:
+    return not event.mentioned and event.file not in evidence.recovered
+
+
+def _cut_instead_of_an_error(first: LogEvent, evidence: LogEvidence) -> CutTraceback | None:
+    is_vague = first.mentioned or first.role in _SAY_NO_CAUSE
+    return evidence.cut_traceback_of(first) if is_vague else None
+
+
+def _about_cuts(first: LogEvent, evidence: LogEvidence) -> Iterator[str]:
+    own = _cut_instead_of_an_error(first, evidence)
+    if cut := next((cut for cut in evidence.cut_tracebacks if cut is not own), None):
+        yield (
+            f"The traceback at {cut.file}:{cut.line} is cut off before its error, so lines are "
+            "missing, and a rank's silence proves nothing."
+        )
+
+
+def _about_first(first: LogEvent, events: list[LogEvent], evidence: LogEvidence) -> Iterator[str]:
     if first.signature.name == DESCRIBED:
         yield "This is only what the report's author says. No log line shows it, or its cause."
+    elif _cut_instead_of_an_error(first, evidence):
+        yield "The traceback is cut off before its error. Give the lines that follow it."
     elif first.mentioned:
         yield "The first cause is only mentioned in prose or source code. No log line shows it."
     elif first.signature.name in ("nccl_system", "nccl_error", "nccl_cuda_error"):
         yield "This is only NCCL's error code. With NCCL_DEBUG=WARN it prints the reason."
-    elif first.signature is HEADLESS_TRACEBACK:
-        yield "The traceback is cut off before its error. Give the lines that follow it."
     elif first.signature.name in (*REPEATED_WAITS, NO_THROUGHPUT.name):
         yield "The log ends while the engine waits. It may only be slow: `epstress snapshot` tells."
     elif first.role in (Role.AFTERMATH, Role.PEER_LOST):
-        yield "Another process failed before this message, and its error is not in these logs."
+        yield "This only reports an earlier failure, whose error was not found in these logs."
+    elif first.signature.name == "logged_error":
+        yield "This error is not a known one, and the log does not show that it made the job fail."
     elif first.role is Role.WARNING:
         yield "This is only a warning, and the log does not show that it made the job fail."
     elif first.role is Role.FRAMED:
         yield "This message is not a known one. Its kind is inferred from where it was printed."
-    elif first.role is Role.STRAY:
+    elif first.role is Role.STRAY and first.signature.name not in (
+        "executor_failed",
+        "capture_failed",
+    ):
         yield "The log does not show that this exception ended a worker."
     rivals = [e for e in events if e.kind is not first.kind and not e.mentioned]
     rivals = [event for event in rivals if event.role not in _SAY_LITTLE]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 from stress.triage.decode.ep_timeouts import MAX_RANKS
 from stress.triage.decode.evidence import LogEvidence, WatchdogLine
+from stress.triage.diagnose.excerpts import doubt_about_silence
 from stress.triage.diagnose.findings import Suspect, listed
 from stress.triage.diagnose.separate_jobs import WaitReport, why_separate
 
@@ -37,28 +38,30 @@ def compare_watchdogs(evidence: LogEvidence) -> tuple[list[Suspect], list[str], 
         stuck = [m for m in members if m.sequence is not None and m.operation not in _PAIRWISE]
         if not stuck:
             continue
-        found = list(_never_entered(members, stuck))
+        found, doubt = list(_never_entered(members, stuck)), None
         if not found:
             found = list(_disagreeing(stuck, notes, certain=group[0] is not None))
             alike = len({(member.sequence, member.operation) for member in stuck}) == 1
             # A rank that is behind has timed out too, so it may be waiting for a silent one.
             some_behind = found and len({member.sequence for member in stuck}) > 1
-            if evidence.complete and (some_behind or (alike and not found)):
-                found[:0] = _silent(members, stuck, evidence.job.certain_ranks, lines)
+            if some_behind or (alike and not found):
+                silent, doubt = _silent(members, stuck, lines, evidence)
+                found[:0] = silent
         if all(member.is_global for member in members) or _is_the_world(
             group[0], members, evidence
         ):
-            suspects += found
+            suspects += [] if doubt else found
+            caveats += [doubt] if doubt else []
             continue
-        caveats = [_NOT_GLOBAL]
-        if found:
+        caveats.append(_NOT_GLOBAL)
+        if found and not doubt:
             ranks = listed("rank", (suspect.ranks[0] for suspect in found))
             name = f"Process group {group[0]}" if group[0] else "An unnamed process group"
             notes.append(f"{name} waits for its {ranks}, counted within it.")
     for event in evidence.events.values():
         if absent := _ABSENT.search(event.message):
             notes.append(f"Gloo's barrier missed rank {absent[1]}, counted within its group.")
-    return suspects, list(dict.fromkeys(notes))[:5], caveats
+    return suspects, list(dict.fromkeys(notes))[:5], list(dict.fromkeys(caveats))[:5]
 
 
 def _is_the_world(group: str | None, members: list[WatchdogLine], evidence: LogEvidence) -> bool:
@@ -133,19 +136,21 @@ def _disagreeing(stuck: list[WatchdogLine], notes: list[str], certain: bool) -> 
 def _silent(
     members: list[WatchdogLine],
     stuck: list[WatchdogLine],
-    size: int | None,
     lines: list[WatchdogLine],
-) -> Iterator[Suspect]:
-    """The ranks that did not time out, if they are few. If many are missing, this is an excerpt."""
+    evidence: LogEvidence,
+) -> tuple[list[Suspect], str | None]:
+    """The ranks that did not time out if they are few, with a caveat if this may be an excerpt."""
     if any(member.rank != member.group_rank for member in members):
-        return
-    ranks = range(min(max(size or 0, *(member.rank + 1 for member in members)), MAX_RANKS))
+        return [], None
+    stated = max(evidence.job.certain_ranks or 0, len(evidence.ranks_with_own_file))
+    size = min(max(stated, *(member.rank + 1 for member in members)), MAX_RANKS)
     waiting = {line.rank for line in lines if line.sequence is not None}
-    absent = [rank for rank in ranks if rank not in waiting]
-    if 3 * len(absent) <= len(stuck):
-        for rank in absent:
-            reason = f"{len(stuck)} other ranks timed out in a collective, and this one did not"
-            yield Suspect.rank(rank, reason)
+    absent = [rank for rank in range(size) if rank not in waiting]
+    if not absent or 3 * len(absent) > len(stuck):
+        return [], None
+    reason = f"{len(stuck)} other ranks timed out in a collective, and this one did not"
+    doubt = doubt_about_silence(absent, size, stuck, evidence)
+    return [Suspect.rank(rank, reason) for rank in absent], doubt
 
 
 def _split(

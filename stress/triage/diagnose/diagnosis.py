@@ -18,13 +18,12 @@ from stress.triage.diagnose.first_cause import CLEAR_LEAD_S, first_cause, lead_s
 from stress.triage.diagnose.global_ranks import rank_by_file_name
 from stress.triage.diagnose.harmless import count_unanswered_waits, demote_harmless
 from stress.triage.diagnose.likely_causes import likely_causes
+from stress.triage.diagnose.lone_fault import lone_fault
 from stress.triage.diagnose.silent_ranks import absent_from_barrier, lost_peer
 from stress.triage.diagnose.stacks import read_stacks
 from stress.triage.diagnose.vllm_ranks import rank_workers
 from stress.triage.diagnose.wait_suspects import MAX_SUSPECTS, wait_suspects
 from stress.triage.read.sources import Log, find_sources
-
-_OWN_FAULT = (Role.HARDWARE, Role.FAULT, Role.CRASH, Role.RELAY)
 
 
 @dataclass(frozen=True)
@@ -56,13 +55,16 @@ def examine(*logs: Log | Iterable[Log]) -> TriageCase:
     first = first_cause(events, waits)
     stacks = read_stacks(first, evidence)
     first = stacks.stall or or_described(first, evidence.symptoms)
-    observations = _observations(first, events)
+    observations = _observations(first, _without_own_traceback(first, events, evidence))
     kinds = [seen.kind for seen in observations if seen.relation == "consequence"]
     by_nccl, compared, unsure = compare_watchdogs(evidence)
     if separate := why_separate_jobs(evidence):
         by_nccl, compared = [], []
         waits.separate_jobs = waits.separate_jobs if waits.edges else separate
-    suspects = _suspects(first, events, evidence, waits, by_nccl) if first else []
+    alone, not_alone = lone_fault(first, events, evidence, waits) if first else ([], [])
+    lost, not_lost = lost_peer(first, events, evidence) if first else ([], [])
+    suspects = _suspects(first, events, evidence, waits, by_nccl, lost) if first else []
+    suspects = _distinct([*alone, *suspects])
     suspects = suspects or stacks.suspects
     size = waits.ranks_per_node
     crosses_nodes = any(edge.rank // size != edge.awaited // size for edge in waits.edges)
@@ -81,10 +83,11 @@ def examine(*logs: Log | Iterable[Log]) -> TriageCase:
         ],
         causes=[
             *bad_versions,
-            *(likely_causes(first, crosses_nodes) if first else []),
+            *(likely_causes(first, observations[0].phase, crosses_nodes) if first else []),
         ],
         caveats=[
             *caveats(first, events, evidence, waits),
+            *([] if suspects else [*not_alone, *not_lost]),
             *(unsure if first else []),
             *stacks.caveats,
         ],
@@ -92,6 +95,14 @@ def examine(*logs: Log | Iterable[Log]) -> TriageCase:
         files=evidence.files,
     )
     return TriageCase(diagnosis, evidence, waits, bad_versions)
+
+
+def _without_own_traceback(
+    first: LogEvent | None, events: list[LogEvent], evidence: LogEvidence
+) -> list[LogEvent]:
+    """Leaves out the line that only marks where the first cause's traceback is cut off."""
+    cut = evidence.cut_traceback_of(first) if first else None
+    return [e for e in events if e is first or not cut or (e.file, e.line) != (cut.file, cut.line)]
 
 
 def _observations(first: LogEvent | None, events: list[LogEvent]) -> list[Observation]:
@@ -136,23 +147,9 @@ def _suspects(
     evidence: LogEvidence,
     waits: EPWaits,
     by_nccl: list[Suspect],
+    lost: list[Suspect],
 ) -> list[Suspect]:
     found = []
-    if first.role in _OWN_FAULT and not _may_be_a_victim(first, events, evidence, waits):
-        alike = [e for e in events if e.kind is first.kind and e.role in _OWN_FAULT]
-        ranks = {event.rank for event in alike if not event.mentioned}
-        others = {event.rank for event in events if event.role is not Role.HINT} | waits.reporters
-        # An error that several ranks hit is in the program, and an excerpt of one rank's lines
-        # does not show that the others were spared.
-        alone = len(ranks - {None}) == 1 and others - ranks - {None} and evidence.complete
-        # A line with no rank is the same process's only if it comes from the same place.
-        alone = alone and len({(e.file, e.place) for e in alike if not e.mentioned}) == 1
-        alone = alone and not any(e.worker and e.rank is None for e in alike)
-        if alone and first.rank is not None and not first.mentioned:
-            reason = (
-                "only this rank printed the first cause. The others printed only its consequences"
-            )
-            found.append(Suspect.rank(first.rank, reason))
     if first.role is Role.DEATH:
         # Other lines about a death carry the rank of whoever noticed it.
         summaries = (e for e in events if e.role is Role.DEATH and e.message.startswith("exitcode"))
@@ -164,23 +161,12 @@ def _suspects(
         # A rank that is missing from a collective may only be stuck in an EP kernel.
         by_nccl = [suspect for suspect in by_nccl if suspect.ranks[0] not in waits.reporters]
         found += wait_suspects(waits, evidence.folded_by_ray) or by_nccl
-        found = found or absent_from_barrier(evidence) or lost_peer(first, events, evidence)
+        found = found or absent_from_barrier(evidence) or lost
+    return found
+
+
+def _distinct(found: list[Suspect]) -> list[Suspect]:
     unique: dict[tuple[object, ...], Suspect] = {}
     for suspect in found:
         unique.setdefault((suspect.kind, *suspect.ranks), suspect)
     return list(unique.values())[:MAX_SUSPECTS]
-
-
-def _may_be_a_victim(
-    first: LogEvent, events: list[LogEvent], evidence: LogEvidence, waits: EPWaits
-) -> bool:
-    """Whether the rank may have got its error only by waiting for a peer or reading from it."""
-    if first.signature.name in ("size_mismatch", "nccl_truncated", "nan_check"):
-        return True
-    if first.role is not Role.RELAY or first.rank in waits.awaited:
-        return False
-    job = evidence.job
-    in_use = job.text("deepep") or "deepep" in job.text("exchange")
-    exchanges = (Phase.DISPATCH, Phase.COMBINE)
-    seen = any(e.kind is FailureKind.EP_TIMEOUT or e.phase in exchanges for e in events)
-    return bool(in_use or seen) or first.signature.name == "peer_memory"

@@ -1,7 +1,7 @@
 """Builds the graph of who waited for whom from the EP kernels' timeout lines."""
 
 import re
-from collections.abc import KeysView
+from collections.abc import Iterable, KeysView
 from dataclasses import dataclass, field, replace
 
 from stress.analysis.wait_graph import WaitGraph
@@ -85,7 +85,9 @@ def ep_waits(evidence: LogEvidence) -> EPWaits:
             )
             node = (line.file, line.place) if wait.node_local else None
             edges.setdefault((wait.printer, awaited, origin, node), edge)
-    waits.edges = list(edges.values())
+    waits.edges = [
+        edge for edge in edges.values() if not _is_cut_short(edge, edges.values(), evidence)
+    ]
     waits.graph = WaitGraph((e.rank, e.awaited) for e in waits.edges if not e.node_local)
     waits.separate_jobs = why_separate(reports, layout.scale_up if stated else None)
     waits.never_trapped = (waits.awaited & evidence.ranks_with_own_file) - waits.reporters
@@ -96,6 +98,15 @@ def ep_waits(evidence: LogEvidence) -> EPWaits:
         ):
             waits.reporters.add(event.rank)
     return waits
+
+
+def _is_cut_short(edge: WaitEdge, edges: Iterable[WaitEdge], evidence: LogEvidence) -> bool:
+    """Whether the file ends in the first digits of a rank that other lines wait for."""
+    if (edge.file, edge.line) not in evidence.open_ends:
+        return False
+    others = {str(other.awaited) for other in edges if other is not edge}
+    digits = str(edge.awaited)
+    return digits not in others and any(rank.startswith(digits) for rank in others)
 
 
 def _depends_on_node_size(line: TimeoutLine, wait: DecodedWait, layout: GroupLayout) -> bool:

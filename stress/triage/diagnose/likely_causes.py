@@ -1,7 +1,9 @@
 """The likely causes of each kind of failure, each with an experiment that confirms it."""
 
 from stress.kinds import FailureKind as Kind
+from stress.kinds import Phase
 from stress.triage.decode.evidence import LogEvent
+from stress.triage.diagnose.ep_assertions import failed_condition
 from stress.triage.diagnose.findings import Cause
 
 _BLOCKING = "Rerun with CUDA_LAUNCH_BLOCKING=1 and no CUDA graphs"
@@ -30,6 +32,26 @@ _BAD_GPU = Cause(
     "A GPU is faulty.",
     "Look for Xids in `dmesg`. Move the rank, and see if the failure stays with the same GPU UUID.",
 )
+_NEVER_STARTED = Cause(
+    "A rank never started, or started after the others had given up.",
+    "Compare the times of the first lines in each node's log.",
+)
+_UNREACHABLE = Cause(
+    "The nodes disagree on the head's address or the job's size, or a port is closed.",
+    "Compare the nodes' commands, and connect to the head's port from each node.",
+)
+_OUTGROWN = Cause(
+    "One batch outgrew the buffer: a prefill or speculative tokens on a decode path.",
+    "Lower the batch limit below the buffer's capacity. If this is the cause, the job "
+    "fails only under load.",
+)
+_BAD_PADDING = Cause(
+    "Padding for an idle or nearly idle DP rank is wrong.",
+    "Send one long request to an idle server, then equal load to all ranks. If this is "
+    "the cause, only the long request fails.",
+)
+# These are tested by sending load, which a server that never started cannot take.
+_NEED_REQUESTS = (_DIVERGED, _OUTGROWN, _BAD_PADDING)
 
 _BY_KIND: dict[Kind, tuple[Cause, ...]] = {
     Kind.STALL: (_LATE, _DIVERGED, _DEAD, _PATH),
@@ -50,11 +72,7 @@ _BY_KIND: dict[Kind, tuple[Cause, ...]] = {
             "Run `epstress check` on the scenario. If this is the cause, every start fails the "
             "same way.",
         ),
-        Cause(
-            "One batch outgrew the buffer: a prefill or speculative tokens on a decode path.",
-            "Lower the batch limit below the buffer's capacity. If this is the cause, the job "
-            "fails only under load.",
-        ),
+        _OUTGROWN,
     ),
     Kind.TRANSPORT_INIT: (
         Cause(
@@ -66,10 +84,7 @@ _BY_KIND: dict[Kind, tuple[Cause, ...]] = {
             "The container lacks RDMA devices, locked or shared memory, or GPUDirect support.",
             "Run `epstress doctor` in the container and on the host, and compare.",
         ),
-        Cause(
-            "A rank never started, or started after the others had given up.",
-            "Compare the times of the first lines in each node's log.",
-        ),
+        _NEVER_STARTED,
     ),
     Kind.NETWORK_ERROR: (_DEAD, _PATH),
     Kind.LAUNCH_FAILURE: (
@@ -139,11 +154,7 @@ _BY_KIND: dict[Kind, tuple[Cause, ...]] = {
         ),
     ),
     Kind.DP_BATCH_MISMATCH: (
-        Cause(
-            "Padding for an idle or nearly idle DP rank is wrong.",
-            "Send one long request to an idle server, then equal load to all ranks. If this is "
-            "the cause, only the long request fails.",
-        ),
+        _BAD_PADDING,
         Cause(
             "The ranks chose different graph sizes or modes.",
             "Turn off CUDA graphs and speculative decoding, and see if the failure stops.",
@@ -222,6 +233,16 @@ _BY_SIGNATURE = {
         _DEAD,
         _DIVERGED,
     ),
+    "kernel_library_assertion": (
+        Cause(
+            "The kernel got a layout, a scale format or a value that its condition forbids.",
+            "Read the condition in that source file, and print those inputs at the call.",
+        ),
+        Cause(
+            "This version of the kernel library does not fit the engine or the GPU.",
+            "Install the version that the engine pins, or choose another kernel.",
+        ),
+    ),
     "launch_refused": (
         Cause(
             "The kernel was not built for this GPU or this driver.",
@@ -247,7 +268,13 @@ _BY_SIGNATURE = {
 }
 
 
-def likely_causes(first: LogEvent, crosses_nodes: bool) -> list[Cause]:
+def likely_causes(first: LogEvent, phase: Phase, crosses_nodes: bool) -> list[Cause]:
+    if first.kind is Kind.EP_ASSERTION and (condition := failed_condition(first.message)):
+        return [condition.cause]
+    if first.kind is Kind.STALL and phase is Phase.INIT:
+        return [_LATE, _NEVER_STARTED, _UNREACHABLE, _DEAD]
+    causes = _BY_SIGNATURE.get(first.signature.name) or _BY_KIND[first.kind]
     if first.signature.name == "ep_kernel_timeout" and not crosses_nodes:
-        return list(_BY_KIND[first.kind])
-    return list(_BY_SIGNATURE.get(first.signature.name) or _BY_KIND[first.kind])
+        causes = _BY_KIND[first.kind]
+    is_starting = phase in (Phase.INIT, Phase.WARMUP, Phase.GRAPH_CAPTURE)
+    return [cause for cause in causes if not (is_starting and cause in _NEED_REQUESTS)]

@@ -9,6 +9,7 @@ from stress.kinds import Phase
 from stress.triage.decode import tma
 from stress.triage.decode.evidence import LogEvent, LogEvidence
 from stress.triage.decode.signatures.model import MessageRole as Role
+from stress.triage.diagnose.ep_assertions import failed_condition
 
 _XIDS = {
     13: "an exception in a kernel, usually the program's fault",
@@ -40,17 +41,7 @@ _COMPLETIONS = {
     12: "retries exceeded: the peer never acknowledged, so it or the path to it is gone",
     13: "receiver-not-ready retries exceeded: the peer is alive and posted no receive",
 }
-_CONDITIONS = {
-    "qp_depth": "NVSHMEM_QP_DEPTH must be at least twice the token capacity plus 2.",
-    "num_max_dispatch_tokens_per_rank": "A batch is larger than the low-latency buffer's capacity.",
-    "num_max_tokens_per_rank": "A batch is larger than the buffer's capacity.",
-    "num_rdma_bytes": "The RDMA buffer's size is out of range for this shape or this version.",
-    "num_nvl_bytes": "The NVLink buffer's size is out of range for this shape or this version.",
-    "num_rc_per_pe": "There are too few queue pairs for the SMs or the local experts.",
-    "chunked": "The chunk sizes of `Config` do not fit each other or this number of nodes.",
-    "unsupported hidden": "The low-latency kernels are compiled for a few hidden sizes only.",
-    "ranks": "The kernels are compiled for a few numbers of ranks only.",
-}
+_REPORTED_AT_ONCE = ("launch_refused", "kernel_assertion", "kernel_library_assertion")
 _STICKY = (Kind.ILLEGAL_ADDRESS, Kind.LAUNCH_FAILURE, Kind.DEVICE_ASSERT)
 
 
@@ -75,8 +66,8 @@ def _about_first(first: LogEvent, events: list[LogEvent], evidence: LogEvidence)
             "The printed address, shape, strides and box are each within TMA's limits."
         ]
     elif first.kind is Kind.EP_ASSERTION:
-        condition = re.split(r"\.\w{1,3}:\d+", first.message.lower())[-1]
-        yield from [note for words, note in _CONDITIONS.items() if words in condition][:1]
+        if condition := failed_condition(first.message):
+            yield condition.meaning
     elif name == "dummy_batch_too_large":
         limit = f" ({job.text('requests')})" if job.text("requests") else ""
         yield (
@@ -88,7 +79,7 @@ def _about_first(first: LogEvent, events: list[LogEvent], evidence: LogEvidence)
             "cuBLAS gives this status also when an earlier kernel has faulted, so the failing "
             "call may only be reporting an earlier error."
         )
-    elif first.kind in _STICKY and name not in ("launch_refused", "kernel_assertion"):
+    elif first.kind in _STICKY and name not in _REPORTED_AT_ONCE:
         yield (
             "CUDA reports this error late, and then from every call. The call that reports it, "
             "such as a GEMM or NCCL's watchdog, is only the first to run after a kernel faulted."

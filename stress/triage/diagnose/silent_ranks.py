@@ -7,45 +7,41 @@ from stress.kinds import FailureKind as Kind
 from stress.triage.decode.ep_timeouts import MAX_RANKS, Library
 from stress.triage.decode.evidence import LogEvent, LogEvidence, PrintTime
 from stress.triage.decode.signatures.model import MessageRole as Role
+from stress.triage.diagnose.excerpts import doubt_about_silence
 from stress.triage.diagnose.findings import Suspect
 from stress.triage.diagnose.separate_jobs import WaitReport, why_separate
 
-# One rank's report may be about its own path, and two of an unknown number may be an excerpt.
-MIN_REPORTERS = 2
-MIN_REPORTERS_OF_UNKNOWN_JOB = 3
+MIN_REPORTERS = 2  # one rank's report may be about its own path
 _CLOSED = ("peer_closed", "peer_reset", "gloo_traffic")
 _OF_A_DEATH = (Role.DEATH, Role.AFTERMATH, Role.HINT, Role.WARNING)
-_SMALLEST_NODE = 4
-_PEER_HOST = r"(?:by peer|error|closed) \[([\w.:]{1,45})\]:\d"
-_FIRST_TO_EXIT = r"failed \(exitcode: [1-9]\d{0,2}\) local_rank: (\d{1,4})"
 _JOB_WAS_ENDED = r"(?i)due to (?:time limit|preemption)"
 
 
-def lost_peer(first: LogEvent, events: list[LogEvent], evidence: LogEvidence) -> list[Suspect]:
-    """The one rank that reported no closed connection, if all the others did."""
+def lost_peer(
+    first: LogEvent, events: list[LogEvent], evidence: LogEvidence
+) -> tuple[list[Suspect], list[str]]:
+    """The one rank that reported no closed connection if all the others did, or else a caveat."""
     job = evidence.job
-    if first.role not in (Role.PEER_LOST, Role.DEATH) or not evidence.complete or job.ambiguous:
-        return []
+    if first.role not in (Role.PEER_LOST, Role.DEATH) or job.ambiguous:
+        return [], []
     printed = [event for event in events if not event.mentioned and event.role not in _OF_A_DEATH]
     closed = [e for e in printed if e.signature.name in _CLOSED and e.kind is Kind.NETWORK_ERROR]
     reporters = {event.rank for event in closed if event.rank is not None}
     # A report with no rank may be the silent rank's.
     if any(e.rank is None and not e.bare for e in closed) or _of_several_runs(closed, evidence):
-        return []
+        return [], []
     # When the scheduler ends a job, some rank is merely the first to go.
     if any(re.search(_JOB_WAS_ENDED, event.message) for event in events):
-        return []
+        return [], []
     seen = {*evidence.ranks_with_own_file, *(e.rank for e in events if e.rank is not None)}
     size = min(max(job.ranks or 0, max(seen, default=0) + 1), MAX_RANKS)
-    known = job.certain_ranks == size or len(evidence.ranks_with_own_file) == size
     silent = set(range(size)) - reporters
-    enough = len(reporters) >= (MIN_REPORTERS if known else MIN_REPORTERS_OF_UNKNOWN_JOB)
-    enough = enough and (known or not _is_part_of_a_job(size, reporters, events))
-    if not enough or len(silent) != 1 or any(event.rank in silent for event in printed):
-        return []
+    if len(reporters) < MIN_REPORTERS or len(silent) != 1 or any(e.rank in silent for e in printed):
+        return [], []
+    if doubt := doubt_about_silence(silent, size, closed, evidence):
+        return [], [doubt]
     reason = f"the other {len(reporters)} ranks report a closed connection, and this one does not"
-    unsure = "" if known else f". That holds if the job has only these {size} ranks"
-    return [Suspect.rank(silent.pop(), reason + unsure)]
+    return [Suspect.rank(silent.pop(), reason)], []
 
 
 def _of_several_runs(closed: list[LogEvent], evidence: LogEvidence) -> bool:
@@ -62,21 +58,14 @@ def _of_several_runs(closed: list[LogEvent], evidence: LogEvidence) -> bool:
     return in_two_logs or restarted or why_separate(reports, None) is not None
 
 
-def _is_part_of_a_job(size: int, reporters: set[int], events: list[LogEvent]) -> bool:
-    """Whether the ranks below `size` seem to be an excerpt, which may lack the lost one."""
-    text = "\n".join(event.message for event in events)
-    # torchrun would have seen the silent rank exit first, had it been on this node and died.
-    outlived = reporters & set(map(int, re.findall(_FIRST_TO_EXIT, text)))
-    return bool(size % _SMALLEST_NODE or outlived or len(set(re.findall(_PEER_HOST, text))) > 1)
-
-
 def absent_from_barrier(evidence: LogEvidence) -> list[Suspect]:
     """The ranks that DeepGEMM's barrier lacks, if every rank that it counts has timed out in it."""
     timeouts = (line.timeout for line in evidence.timeouts.values())
     lines = [dict(each.fields) for each in timeouts if each.library is Library.DEEPGEMM]
     lines = [fields for fields in lines if {"rank", "counter", "signal", "target"} <= fields.keys()]
     states = {(fields["counter"][0], fields["signal"][0], fields["target"][0]) for fields in lines}
-    if len(states) != 1 or not evidence.complete or evidence.job.ambiguous:
+    # The count is checked against the reports below, so a log that is cut cannot mislead.
+    if len(states) != 1 or evidence.folded_by_ray or evidence.job.ambiguous:
         return []
     # The signal counts up to the number of ranks, and in the next round down to zero.
     _, signal, target = states.pop()

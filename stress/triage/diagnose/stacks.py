@@ -1,6 +1,7 @@
 """What the stack dumps in the logs add to a diagnosis."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from stress.kinds import FailureKind
 from stress.triage.decode.evidence import MAX_MESSAGE_CHARS, LogEvent, LogEvidence
@@ -8,6 +9,9 @@ from stress.triage.decode.signatures.model import LogSignature
 from stress.triage.decode.signatures.model import MessageRole as Role
 from stress.triage.diagnose.findings import PASTED_STACKS, Suspect, listed
 from stress.triage.read.lines import printable
+
+if TYPE_CHECKING:
+    from stress.analysis.stacks_text import ProcessSample
 
 MAX_POSITIONS = 8
 
@@ -36,10 +40,18 @@ def read_stacks(first: LogEvent | None, evidence: LogEvidence) -> StackReading:
         return StackReading()
     from stress.analysis.stacks import diagnose_stacks
     from stress.analysis.stacks_findings import Motion
+    from stress.analysis.stacks_ranks import rank_records
 
     samples = [sample for file in files for sample in evidence.stacks[file]]
     found = diagnose_stacks(samples, known_stalled=timed_out)
+    records = rank_records(samples, timed_out) if found.awaited else []
+    awaited = (record.samples[-1] for record in records if record.rank in found.awaited)
+    cut = [sample for sample in awaited if _is_cut(sample, samples)]
+    if cut and len(cut) < len(samples):
+        samples = [sample for sample in samples if sample not in cut]
+        found = diagnose_stacks(samples, known_stalled=timed_out)
     summary, caveats = printable(found.summary), list(map(printable, found.caveats))
+    caveats += [f"The dump in line {sample.line} is cut off, so it is left out." for sample in cut]
     places = [
         printable(f"Stack of {_who(at.ranks, at.processes)}: {at.where}.")
         for at in found.positions[:MAX_POSITIONS]
@@ -58,6 +70,18 @@ def read_stacks(first: LogEvent | None, evidence: LogEvidence) -> StackReading:
         notes=places if nothing_else else [summary, *places],
         caveats=caveats,
     )
+
+
+def _is_cut(sample: "ProcessSample", samples: list["ProcessSample"]) -> bool:
+    """Whether the dump is only the start of another's, and so stands apart by what it lacks."""
+    own = _calls(sample)
+    peers = (_calls(other) for other in samples if other.pid != sample.pid)
+    is_pasted = sample.seen.status is None
+    return is_pasted and any(len(calls) > len(own) and calls[: len(own)] == own for calls in peers)
+
+
+def _calls(sample: "ProcessSample") -> list[str]:
+    return [frame.function for thread in sample.threads for frame in thread.frames]
 
 
 def _who(ranks: list[int], processes: list[str]) -> str:

@@ -21,14 +21,16 @@ CONTEXT_BYTES = 1 << 16  # before a block; a quarter of it after
 MAX_LINE_BYTES = 4096  # a longer line is read in pieces, which bounds the work for each cue
 MAX_WRAPS = 8
 MIN_WRAP_WIDTH = 24
+SAME_START_BYTES = 16
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 # Besides white space: the backslashes of Markdown and JSON, and the bytes of a no-break space.
 _IGNORED = b" \t\r\v\f\0\\\xc2\xa0"
+# Few logs have these, so they are left for `re` to compile, which keeps the start fast.
 _COLOURS = (
-    (b"\x1b", re.compile(rb"\x1b(?:\[[0-?]{0,40}[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))")),
+    (b"\x1b", rb"\x1b(?:\[[0-?]{0,40}[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))"),
     *(
-        (spelling, re.compile(re.escape(spelling) + rb"[0-9;?]{0,40}[A-HJKmhl]"))
+        (spelling, re.escape(spelling) + rb"[0-9;?]{0,40}[A-HJKmhl]")
         for spelling in (
             *(b"^[[", rb"\u001b[", rb"\u001B[", rb"\x1b[", rb"\033[", b"#033[", b"ESC["),
             *("\u241b[".encode(), "\ufffd[".encode()),
@@ -55,6 +57,7 @@ _PATH = re.compile(r"\[?\.{0,2}/\w{1,30}/")
 _CUT_SHORT = re.compile(
     rb"DeepEP (?!error|PP)[^\n]{0,250}?(?:[^\d)\s] {0,9}\n|\n[,)/])|operation timeout: {0,9}\n"
 )
+_BROKEN_BY_HAND = r"\s{0,200}condition: |\s{2,200}[a-z][\w -]{1,30}[:=] ?-?\d"
 _NAMES_RANKS = re.compile(rb"DeepEP|EP [a-zN]|timed out")
 _NUMBER_GOES_ON = re.compile(rb"\d{1,20}[,)/]")
 
@@ -93,6 +96,7 @@ class LogWindow:
         self._add(block, numbers.start)
         self.own = range(start, len(self.raw))  # the indices of the block's lines
         self._add(after, numbers.stop)
+        self.ends_in_a_digit = not after and block[-1:].isdigit()
 
     def __len__(self) -> int:
         return len(self.raw)
@@ -117,6 +121,8 @@ class LogWindow:
 
     def unwrapped(self, first: int, last: int) -> tuple[int, int]:
         """The span of lines that were one line before a terminal or an editor wrapped it."""
+        if self.raw[last].rstrip().endswith(b",") and self._goes_on_by_hand(last + 1):
+            return first, last + 1
         near = range(max(first - MAX_WRAPS, 0), min(last + MAX_WRAPS, len(self)))
         width = max(map(_width, self.raw[near.start : near.stop]))
         reach = 1 if width >= MAX_LINE_BYTES // 2 else MAX_WRAPS
@@ -152,7 +158,11 @@ class LogWindow:
         # A full line was cut in mid-word. A shorter one was cut at a space, which was dropped.
         width = max(map(_width, parts))
         text = b"".join(part if _width(part) == width else part + b" " for part in parts)
-        return parse_line(text.decode(errors="replace"))
+        return parse_line(re.sub(rb", {2,200}", b", ", text).decode(errors="replace"))
+
+    def _goes_on_by_hand(self, index: int) -> bool:
+        """Whether a person broke the line above at its comma, before the next `name: value`."""
+        return index < len(self) and bool(re.match(_BROKEN_BY_HAND, self[index].text))
 
     def _continues(self, index: int, width: int) -> bool:
         if index in self.pieces:
@@ -164,6 +174,10 @@ class LogWindow:
         line, above = self[index], self.raw[index - 1]
         if filled <= width // 4 or _STARTS_A_MESSAGE.match(line.text):
             return False
+        if above.endswith(b"(most recent call last):"):
+            return False
+        if len(above) > SAME_START_BYTES and self.raw[index].startswith(above[:SAME_START_BYTES]):
+            return False  # the same prefix or message again
         if _PATH.match(line.text) or re.match(r"\d{1,4}: ", line.text):
             # These start a line of their own too, unless the line above is left open.
             in_a_path = filled == width and b"/" in above.rpartition(b" ")[2]
@@ -235,7 +249,7 @@ def _without_decoration(block: bytes) -> bytes:
         block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     for spelling, pattern in _COLOURS:
         if _holds(block, spelling):
-            block = pattern.sub(b"", block)
+            block = re.sub(pattern, b"", block)
     if _BARE_RESET.search(block):
         block = _BARE_COLOUR.sub(b"", block)
     if b">" in block:

@@ -16,7 +16,8 @@ _PREFIX = re.compile(
       (?P<progress>[^|\[]{{0,100}}\d%\s?(?:\|[^|]{{0,300}}|Completed\s)\|[^\[]{{0,30}}
                    \[[^\]]{{0,100}}\])
     | (?P<rank>\[rank\s?\d{{1,5}}\]:? | \[\d{{1,5}},\d{{1,5}}\]<std(?:out|err)>:)
-    | (?P<process>\((?:[^()]{{0,80}}pid=\d{{1,10}}|raylet)[^()]{{0,60}}\))
+    | (?P<process>\((?:[^()]{{0,80}}pid=\d{{1,10}}|raylet)[^()]{{0,60}}\)
+        | \((?:EngineCore|Worker_|A[Pp][Ii]Server)\w{{0,40}}\))
     | (?P<tagged>\[(?:\d{{4}}-\d\d-\d\d[T\ ])?{_CLOCK}(?:\ [A-Z_]{{2,8}}\d{{1,4}}){{1,6}}\])
     | (?P<dated>\[?\d{{4}}[-/]\d\d[-/]\d\d[T\ _]{_CLOCK}(?:Z|\ ?[+-]\d\d:?\d\d)?\]?:?
         | \d{{4}}-\d\d-\d\d\ \d\d:\d\d(?=\ )
@@ -33,7 +34,9 @@ _PREFIX = re.compile(
         | [a-z]\w{{1,40}}\ {{2,40}}\|)
     | (?P<local>[\w.-]{{1,80}}:\d{{1,10}}:\d{{1,10}}\ \[\d{{1,3}}\]
         | \[[a-z_]{{1,20}}\d{{1,4}}\]: | \d{{1,4}}:\ )
-    | (?P<other>\[[\w\ ./-]{{1,60}}\]:?(?!\() | [|+\u2502](?=\ ))
+    | (?P<other>\[[\w\ ./-]{{1,60}}\]:?(?!\() | [|+\u2502](?=\ ) | ```(?=\S)
+        | \d{{1,9}}(?::|\s{{1,4}})(?=\[\d{{4}}-|\[rank|\(\w{{1,40}}\ pid=
+          | File\ \"|[\w.]{{1,100}}(?:Error|Exception)(?::\ |$)))
     )""",
     re.VERBOSE,
 )
@@ -45,9 +48,10 @@ _TIME = re.compile(
 _TAG = re.compile(r"(?<![A-Za-z])(?<!ATTN_)(DP|TP|EP|PP|rank=)(\d{1,4})(?!\d)")
 _OLD_ENGINE = re.compile(r"EngineCore_(?=\d)")
 _ADDRESS = re.compile(r"ip=([\w.:]{1,45})")
-_AUTO_LINK = re.compile(r"\[([^\[\]]{1,300})\]\((?:https?|mailto):[^()\s]{0,400}\)")
-_ENTITY = re.compile(r"&(?:lt|gt|amp|quot|nbsp|#\d{2,3}|#x[0-9a-f]{2});")
-_MARKDOWN_ESCAPE = re.compile(r"\\([_*\[\]#<>])")
+# Few lines have markup, so these three are left for `re` to compile.
+_AUTO_LINK = r"\[([^\[\]]{1,300})\]\((?:https?|mailto):[^()\s]{0,400}\)"
+_ENTITY = r"&(?:lt|gt|amp|quot|nbsp|#\d{2,3}|#x[0-9a-f]{2});"
+_MARKDOWN_ESCAPE = r"\\([_*\[\]#<>])"
 _QUIET = re.compile(r"DEBUG|INFO|WARN|^\[?[IW]\d{3}")
 
 
@@ -109,13 +113,13 @@ def printable(text: str) -> str:
 
 def _without_markup(text: str) -> str:
     if "](" in text:
-        text = _AUTO_LINK.sub(r"\1", text)
-    if "&" in text and _ENTITY.search(text):
+        text = re.sub(_AUTO_LINK, r"\1", text)
+    if "&" in text and re.search(_ENTITY, text):
         import html  # its table of entities is slow to load
 
-        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+        text = re.sub(_ENTITY, lambda entity: html.unescape(entity[0]), text)
     if "\\" in text:
-        text = _MARKDOWN_ESCAPE.sub(r"\1", text)
+        text = re.sub(_MARKDOWN_ESCAPE, r"\1", text)
     return text.replace("\xa0", " ").replace("\ufeff", "")
 
 

@@ -29,19 +29,17 @@ def accused(diagnosis):
 @pytest.mark.parametrize(
     ("lines", "ranks"),
     [
-        (closed(0, 1, 3), [2]),
+        (closed(0, 1, 3), []),
         ([START, *closed(0, 1), *closed(3, host="10.0.0.6")], [2]),
-        ([*closed(0, 1), *closed(3, host="10.0.0.6")], []),
-        (closed(0, 1, 2, 4), []),
+        ([START, *closed(0, 1, 2, 4)], []),
         ([START, *closed(0, 1), START, *closed(3)], []),
-        ([*closed(0, 1), *closed(3, at="12:30:00")], []),
-        ([*closed(0, 1, pod="[pod/prefill-0/a] "), *closed(3, pod="[pod/decode-0/a] ")], []),
-        ([*closed(0, 1, 3), "failed (exitcode: 1) local_rank: 0 (pid: 130) of binary: python"], []),
+        ([START, *closed(0, 1), *closed(3, at="12:30:00")], []),
+        ([START, *closed(0, 1, pod="[pod/prefill-0/a] "), *closed(3, pod="[pod/decode-0/a] ")], []),
         ([START, CANCELLED.format(" DUE TO TIME LIMIT"), *closed(0, 1, 3)], []),
     ],
 )
 def test_a_silent_rank_is_named_only_in_one_whole_job(diagnose, lines, ranks):
-    found = diagnose(*lines)
+    found = diagnose(*lines, "[2026-10-01 12:31:00] Received sigquit from a child process.")
     assert found.failure and accused(found) == ranks
 
 

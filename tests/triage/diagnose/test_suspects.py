@@ -1,5 +1,8 @@
 import pytest
 
+TWO, EIGHT = "vllm serve a/b -dp 2", "vllm serve a/b -dp 8"
+END = "vllm.v1.engine.exceptions.EngineDeadError: see above"
+
 
 def awaits(rank, awaited):
     return f"Warning: DeepEP timeout for barrier, rank {rank}, dst_rank {awaited}"
@@ -74,9 +77,11 @@ def test_one_v2_line_gives_the_size_that_another_leaves_out(diagnose):
         ([watchdog(0), watchdog(1, operation="BROADCAST"), watchdog(2)], [1]),
         ([watchdog(0), watchdog(1, size=65)], []),
         ([watchdog(r, operation="ALLTOALL_BASE", size=64 + (r == 1)) for r in range(4)], []),
-        ([watchdog(r) for r in range(8) if r != 5], [5]),
+        ([EIGHT, *(watchdog(r) for r in range(8) if r != 5), END], [5]),
+        ([*(watchdog(r) for r in range(8) if r != 5), END], []),
         ([watchdog(r) for r in (2, 9, 14)], []),
-        (["vllm serve a/b -dp 8", *(watchdog(r) for r in range(7))], [7]),
+        ([EIGHT, *(watchdog(r) for r in range(7)), END], [7]),
+        ([EIGHT, *(watchdog(r) for r in range(7))], []),
     ],
 )
 def test_watchdog_lines_are_compared(diagnose, lines, suspects):
@@ -91,30 +96,34 @@ def test_a_rank_that_never_enqueued_the_collective(diagnose):
 
 def test_silence_proves_nothing_once_ray_has_folded_lines(diagnose):
     lines = [watchdog(rank) for rank in range(8) if rank != 5]
-    found = diagnose(*lines, lines[0] + " [repeated 2x across cluster]")
+    found = diagnose(EIGHT, *lines, lines[0] + " [repeated 2x across cluster]", END)
     assert found.suspects == []
     assert "silence proves nothing" in found.caveats[0]
 
 
 def test_a_printer_is_blamed_only_if_others_are_seen_to_be_spared(diagnose):
     fault = "[rank{}]: RuntimeError: CUDA error: an illegal memory access was encountered"
-    assert named(diagnose(fault.format(3), watchdog(0))) == [("rank", 3)]
-    assert named(diagnose(fault.format(3))) == []
-    assert named(diagnose(fault.format(3), fault.format(4), watchdog(0))) == []
+    assert named(diagnose(TWO, fault.format(1), watchdog(0))) == [("rank", 1)]
+    assert named(diagnose(fault.format(1), watchdog(0))) == []
+    assert named(diagnose(EIGHT, fault.format(1), watchdog(0))) == []
+    assert named(diagnose(TWO, fault.format(1))) == []
+    assert named(diagnose(TWO, fault.format(0), fault.format(1), watchdog(0))) == []
 
 
 def test_a_line_with_no_rank_from_another_host_is_another_printer(diagnose):
     fault = "RuntimeError: CUDA error: an illegal memory access was encountered"
-    assert named(diagnose(f"[pod/a/m] [rank3]: {fault}", f"[pod/b/m] {fault}", watchdog(0))) == []
+    assert (
+        named(diagnose(TWO, f"[pod/a/m] [rank1]: {fault}", f"[pod/b/m] {fault}", watchdog(0))) == []
+    )
 
 
 def test_a_rank_that_may_only_have_waited_is_not_blamed(diagnose):
-    trap = "[rank3]: RuntimeError: CUDA error: unspecified launch failure"
-    peer = "[rank3]: RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink"
-    deepep = "python -m sglang.launch_server --moe-a2a-backend deepep"
-    assert named(diagnose(trap, watchdog(0))) == [("rank", 3)]
+    trap = "[rank1]: RuntimeError: CUDA error: unspecified launch failure"
+    peer = "[rank1]: RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink"
+    deepep = "python -m sglang.launch_server --tp 2 --moe-a2a-backend deepep"
+    assert named(diagnose(TWO, trap, watchdog(0))) == [("rank", 1)]
     assert named(diagnose(deepep, trap, watchdog(0))) == []
-    assert named(diagnose(peer, watchdog(0))) == []
+    assert named(diagnose(TWO, peer, watchdog(0))) == []
 
 
 def barrier(rank, prefix=""):
@@ -159,7 +168,7 @@ def test_sends_and_receives_are_no_disagreement(diagnose):
 
 
 def test_a_subgroups_rank_is_not_taken_for_a_global_one(diagnose):
-    lines = (watchdog(r).partition(":")[2] for r in range(8) if r != 5)
+    lines = (watchdog(r, 40 - (r == 5)).partition(":")[2] for r in range(8))
     found = diagnose(*(line.replace("[Rank", "[PG ID 2 PG GUID 7 Rank") for line in lines))
     assert named(found) == []
     assert "waits for its rank 5" in found.notes[-1]
@@ -197,7 +206,7 @@ def test_formats_of_other_versions_and_forks(diagnose, line, awaited):
 
 def test_the_receiver_of_a_wrong_size_is_not_blamed(diagnose):
     line = "[rank1]: what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 2668 vs 4."
-    assert named(diagnose(line, watchdog(0))) == []
+    assert named(diagnose(TWO, line, watchdog(0))) == []
 
 
 @pytest.mark.parametrize(
@@ -212,5 +221,6 @@ def test_torchrun_names_the_rank_that_was_killed(diagnose, heading, suspects):
 
 
 def test_a_silent_rank_comes_before_those_that_timed_out_one_collective_behind(diagnose):
-    found = diagnose(*(watchdog(rank, 40 + (rank != 1)) for rank in (0, 1, 2, 4, 5, 6, 7)))
-    assert named(found) == [("rank", 3), ("rank", 1)]
+    lines = [watchdog(rank, 40 + (rank != 1)) for rank in (0, 1, 2, 4, 5, 6, 7)]
+    assert named(diagnose(EIGHT, *lines, END)) == [("rank", 3), ("rank", 1)]
+    assert named(diagnose(*lines)) == []

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:9] Connection closed by peer [192.0.2.1]:9"
+FOUR = "sglang serve a/b --tp 4"
 STOP = "INFO 02-03 04:30:00 [launcher.py:9] [shutdown] API server: shutdown triggered"
 DEAD = "ERROR 02-03 04:30:{:02} [a.py:9] vllm.v1.engine.exceptions.EngineDeadError: see above"
 BARRIER = "DeepGEMM NVLink barrier timeout: rank={}, counter=9, signal={}, target={}, phase=0, sign=0, tag=1"
@@ -40,20 +41,20 @@ def test_a_server_that_was_told_to_stop_has_not_failed(case_of, logs, has_failed
 @pytest.mark.parametrize(
     ("lines", "ranks"),
     [
-        (closed(0, 1, 3), [2]),
-        (["sglang serve a/b --tp 4", *closed(0, 1, 2)], [3]),
+        (closed(0, 1, 3), []),
+        ([FOUR, *closed(0, 1, 2)], [3]),
         (["vllm serve a/b -dp 3", *(f"(EngineCore_DP{n} pid=9) {CLOSED}" for n in (0, 2))], [1]),
         ([f"(EngineCore_DP{n} pid=9) {CLOSED}" for n in (0, 1, 3)], []),
         (closed(0, 1, 2), []),
         (closed(0, 2), []),
         (closed(0, 1, 4), []),
         (["sglang serve a/b --tp 16", *closed(0, 1, 2, 4, 5, 6, 7)], []),
-        ([*closed(0, 1, 3), f"(Worker pid=9) {CLOSED}"], []),
-        ([*closed(0, 1, 3), "(Worker pid=9) a [repeated 2x across cluster]"], []),
+        ([FOUR, *closed(0, 1, 3), f"(Worker pid=9) {CLOSED}"], []),
+        ([FOUR, *closed(0, 1, 3), "(Worker pid=9) a [repeated 2x across cluster]"], []),
     ],
 )
 def test_the_one_rank_that_reports_no_closed_connection(diagnose, lines, ranks):
-    assert suspected(diagnose(*lines)) == ranks
+    assert suspected(diagnose(*lines, DEAD.format(1))) == ranks
 
 
 @pytest.mark.parametrize(

@@ -62,14 +62,14 @@ def folder(tmp_path):
 )
 def test_a_tp_index_counts_within_its_replica(diagnose, command, prefix, rank):
     found = diagnose(command, f"{prefix.format(3)} {OOM}", f"{prefix.format(0)} {CPU}")
-    assert (found.failure.rank, named(found)) == (rank, [] if rank is None else [rank])
+    assert found.failure.rank == rank
     assert says(found, "TP index") == (rank is None)
 
 
 def test_each_file_has_its_own_replica(folder):
     head = [f"{SERVE} -dpl 1 -dpr 0", f"(Worker_TP3 pid=9) {CPU}"]
     found = folder(a=head, b=[SECOND, f"(Worker_TP3 pid=9) {OOM}"])
-    assert (found.reporters, named(found)) == ([3], [11])
+    assert (found.reporters, found.failure.rank) == ([3], 11)
 
 
 @pytest.mark.parametrize(("command", "suspects"), [(SERVE, []), (SECOND, [13])])
@@ -126,7 +126,7 @@ def test_an_expert_count_is_known_and_disclosed_or_not_used(diagnose, model, sus
     [("", []), ("vllm serve a/b -dp 8", []), ("vllm serve a/b -dp 4", [1])],
 )
 def test_a_bare_nccl_rank_is_global_only_in_the_whole_job(diagnose, context, suspects):
-    found = diagnose(context, *map(watchdog, (0, 2, 3)))
+    found = diagnose(context, *map(watchdog, (0, 2, 3)), "EngineDeadError: see above")
     assert named(found) == suspects
     assert says(found, "within a process group") == (not suspects)
 

@@ -178,6 +178,9 @@ ROWS = (
     # What is left of a failed comparison when its first words are cut off.
     Signature("fatal_check", Kind.UNKNOWN, Role.STRAY, (" vs. ",),
               r"[=<>] .{0,200} \(\d{1,20} vs\. \d{1,20}\) :", r"(?:error|exception):"),
+    # TensorRT-LLM words any exception at start-up so. The traceback below it may say more.
+    Signature("executor_failed", Kind.UNKNOWN, Role.STRAY,
+              ("Failed to initialize executor on rank",), phase=Phase.INIT),
     # Any other program's error level. An exception on such a line is read with its traceback.
     Signature("logged_error", Kind.UNKNOWN, Role.WARNING, ("] [E] ", "[ERROR]"),
               r"\] \[e\] | \[error\]",

@@ -113,7 +113,7 @@ ASSERTIONS = (
     Signature("ep_device_assertion", Kind.EP_ASSERTION, Role.FAULT, ("Assertion failed:",),
               needs=r", condition:", unless=_OTHER_KERNELS),
     Signature("kernel_library_assertion", Kind.DEVICE_ASSERT, Role.FAULT, ("Assertion failed:",),
-              needs=r", condition:"),
+              needs=r", condition: | failed: [\w./-]{1,300} \.cuh: \d{1,6} ,$"),
     Signature("launch_refused", Kind.LAUNCH_FAILURE, Role.RELAY,
               ("JIT launch failure for", "] kernel launch error:")),
 )
