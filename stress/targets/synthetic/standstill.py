@@ -8,6 +8,8 @@ from stress.machine.activity import Activity, ActivityReader
 _SAMPLE_S = 0.1
 # An agent that comes this late was not running itself, as when the whole host is paused.
 _LATE_S = 0.3
+# The shortest deadline falls between these, so here the driver is told more often than it asks.
+_URGENT_S = (0.4, 1.0)
 
 
 class StandstillClock:
@@ -18,6 +20,10 @@ class StandstillClock:
         self._progress_ns = -1
         self._before: Activity | None = None
         self.counted_s = 0.0
+
+    @property
+    def is_urgent(self) -> bool:
+        return _URGENT_S[0] <= self.counted_s < _URGENT_S[1]
 
     def look(self, progress_ns: int, pids: Collection[int], held: bool, now: bool = False) -> None:
         """`progress_ns` is the time of the node's last marker. `held` ranks wait for epstress.

@@ -22,7 +22,7 @@ from stress.targets.synthetic.rank_monitor import RankMonitor
 from stress.targets.synthetic.standstill import StandstillClock
 from stress.targets.target import Target
 
-_LOOK_S = 0.5
+_LOOK_S, _URGENT_LOOK_S = 0.5, 0.04
 _DUMP_S, _PY_SPY_S = 0.15, 3.0
 
 
@@ -158,7 +158,9 @@ class SyntheticRanks(Target):
     def has_news(self) -> bool:
         monitors = self._monitors.values()
         just_done = not self._told_done and all(monitor.done for monitor in monitors)
-        return just_done or any(monitor.urgent for monitor in monitors)
+        stands = self._standstill is not None and self._standstill.is_urgent
+        is_due = stands and time.monotonic() - self._looked_s > _URGENT_LOOK_S
+        return just_done or is_due or any(monitor.urgent for monitor in monitors)
 
     @property
     def needs_fast_ticks(self) -> bool:
