@@ -80,6 +80,8 @@ class PaceMeter:
         """A step is complete once the next has begun."""
         markers = self._unfolded[self._unfolded[:, POSITION] > at.pack(Stage.STEPS)]
         steps = markers[:, POSITION] >> at.STEP_SHIFT & at.STEP_MASK
+        # A step's time runs until the next one's first call, whatever comes between them.
+        steps -= _between_steps(markers[:, POSITION] & at.POINT_MASK)
         starts = np.flatnonzero(np.diff(steps, prepend=-1))
         self._unfolded = markers[starts[-1] :] if len(starts) else markers
         if len(starts) > 1:
@@ -98,9 +100,11 @@ class PaceMeter:
             own_ns = gaps_ns - np.diff(np.maximum.accumulate(-2 - markers[:, VALUE]))
             starved_ns[:] = 0
         # Rests and rebalances are neither a rank's own work nor a call of the library.
-        in_step = (points < Point.IDLE_ENTER) | (points > Point.REBALANCE_EXIT)
+        in_step = ~_between_steps(points)
         in_call = waits & in_step & (points != Point.SIDE_ENTER)
-        sums = [own_ns * (~waits & in_step), gaps_ns * in_call, markers[:-1, VALUE] * counted]
+        # What follows either is, as in any other step, the making of the first batch.
+        is_own = ~waits & (points != Point.IDLE_ENTER)
+        sums = [own_ns * is_own, gaps_ns * in_call, markers[:-1, VALUE] * counted]
         rows = np.column_stack(
             [
                 steps[first],
@@ -141,6 +145,10 @@ class PaceMeter:
             quickest = rows[np.lexsort((rows[:, _OWN], rows[:, _STEP]))[first]]
             self._bins[:, _ROWS] = quickest[:, _ROWS]
             self._bins = np.column_stack([self._bins, quickest[:, _LOADS:]])
+
+
+def _between_steps(points: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return (points >= Point.IDLE_ENTER) & (points <= Point.REBALANCE_EXIT)
 
 
 class Starvation:

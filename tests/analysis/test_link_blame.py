@@ -13,7 +13,7 @@ from stress.history.records import FailureRow
 from stress.machine.probe import Probe
 from stress.markers.board import PEER_COUNTERS
 from stress.markers.pace import MAX_BINS, Pace, PaceMeter
-from stress.markers.position import Point, Schedule, Stage, pack
+from stress.markers.position import EXITS, Point, Schedule, Stage, pack
 from stress.markers.status import RankCounters, RankStatus
 from stress.runner.link_probe import paths_in_use
 
@@ -198,6 +198,21 @@ def pace(own_ms, rows=100, starved_ms=0):
 def test_a_straggler_is_late_again_and_again_and_beyond_its_load(last, tokens, is_late):
     found = find_stragglers([pace(10), pace(10), pace(1, rows=0), last], [64, 64, 0, tokens])
     assert list(found) == ([3] if is_late else [])
+
+
+@pytest.mark.parametrize("pause", [Point.IDLE_ENTER, Point.REBALANCE_ENTER])
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_pause_between_steps_hides_no_lateness_after_it(pause, every):
+    schedule, markers, now_ns = Schedule(1), [], 0
+    for step in range(8):
+        between = (pause, EXITS[pause]) if step and step % every == 0 else ()
+        for point in between + schedule.round_points:
+            now_ns += {Point.DISPATCH_ENTER: 10**7, EXITS[pause]: 10**9}.get(point, 0)
+            rows = 7 if point is Point.EXPERTS_EXIT else -1
+            markers.append((pack(Stage.STEPS, step, 0, point), now_ns, rows))
+    meter = PaceMeter(schedule)
+    meter.add(np.array(markers))
+    assert meter.pace().own_s.tolist() == [0.01] * 7
 
 
 @pytest.mark.parametrize(("steps", "width"), [(11, 1), (4 * MAX_BINS + 1, 4)])
