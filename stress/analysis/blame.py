@@ -117,8 +117,9 @@ def _deaths(evidence: Evidence, first: FailureRow, lost: frozenset[int]) -> Blam
     if first.node in dead_nodes:
         return blame_silent_nodes(evidence, dead_nodes | lost)
     deaths = [row for row in deaths if row.node not in dead_nodes]
-    reasons = [f"{row.message}, having reported nothing wrong" for row in deaths]
-    return blame_ranks(evidence, [row.rank for row in deaths], *reasons)
+    ranks = [row.rank for row in deaths]
+    unexplained = f"no earlier error of {numbered('rank', ranks)} explains that"
+    return blame_ranks(evidence, ranks, *(row.message for row in deaths), unexplained)
 
 
 def _own_error(evidence: Evidence, first: FailureRow) -> Blame:

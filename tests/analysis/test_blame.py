@@ -47,6 +47,15 @@ def test_a_death_outranks_the_echoes_that_were_heard_before_it():
     assert found(said(0, "network_error"), said(3, "process_died")) == ("process_died", [3])
 
 
+def test_a_rank_with_last_words_is_not_said_to_have_had_none():
+    words = "rank 0 was killed by SIGABRT after: Fatal Python error: Aborted"
+    death = FailureRow(rank=0, node=0, kind="process_died", message=words, source="exit")
+    statuses = (RankStatus(0), RankStatus(1))
+    seen = {"observations": (death,), "first_statuses": statuses, "statuses": statuses}
+    culprit = blame(Evidence(schedule=Schedule(layers=1), ranks_per_node=2, **seen), death)
+    assert culprit.evidence == (words, "no earlier error of rank 0 explains that")
+
+
 def test_a_rank_whose_gpu_may_be_held_by_side_traffic_is_not_accused():
     gpus = dict.fromkeys(range(4), "GPU-0")
     held = {"position": BEFORE, "side_traffic_open": True}
