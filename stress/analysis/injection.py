@@ -18,12 +18,12 @@ def is_injected(
         return False
     symptom = Symptom(failure.kind, failure.step, waited_s)
     faults = (scenario.faults[index] for index in fired)
-    return any(_came_in_time(fault, failure) and fault.can_cause(symptom) for fault in faults)
+    return any(_came_in_time(scenario, one, failure) and one.can_cause(symptom) for one in faults)
 
 
-def _came_in_time(fault: Fault, failure: FailureRow) -> bool:
+def _came_in_time(scenario: Scenario, fault: Fault, failure: FailureRow) -> bool:
     """Ranks go on after a failure, and fire their later faults. One may be a step ahead."""
-    step = -1 if fault.phase in START_PHASES else fault.step
+    step = -1 if fault.phase in START_PHASES else fault.earliest_step(scenario)
     if failure.step is None and failure.phase not in START_PHASES:
         return True
     failed_in = -1 if failure.step is None else failure.step

@@ -22,7 +22,8 @@ def wrong_data_beside(
     if first.kind == FailureKind.WRONG_RESULT:
         # Data that was wrong before any fault spoiled it must not pass for that fault's effect.
         step = -1 if first.step is None else first.step
-        return first if spoilers and all(step < fault.step for fault in spoilers) else None
+        is_earlier = all(step < fault.earliest_step(scenario) for fault in spoilers)
+        return first if spoilers and is_earlier else None
     # With no fault and no expectation, the first cause fails the run by itself.
     if not (scenario.faults or scenario.expect.a_failure):
         return None

@@ -17,6 +17,14 @@ from stress.fields.units import Section
 
 GROUP = "epstress.backends"
 CLASS_PATTERN = r"[^\W\d][\w.]*:[^\W\d]\w*"
+# What the engines' flags call the built-in back ends.
+ENGINE_NAMES = {
+    "deepep_low_latency": "deepep-ll",
+    "deepep_high_throughput": "deepep",
+    "deepep_v2": "deepep-v2",
+    "flashinfer_nvlink_one_sided": "flashinfer-one-sided",
+    "allgather_reducescatter": "nccl",
+}
 
 
 def backend_names() -> list[str]:
@@ -40,7 +48,8 @@ def backend_name(value: Any) -> str:
     is_a_class = isinstance(value, str) and re.fullmatch(CLASS_PATTERN, value)
     name = value if is_a_class else str(value).strip().lower()
     if not (is_a_class or _entries(name)):
-        raise ValueError(f"{value!r:.60} is not a back end. {suggest(str(value), backend_names())}")
+        meant = ENGINE_NAMES.get(name.replace("-", "_"), name)
+        raise ValueError(f"{value!r:.60} is not a back end. {suggest(meant, backend_names())}")
     try:
         backend_spec(name)
     except CannotStart as error:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from stress.backends.deepep.options import ChunkConfigs
 from stress.backends.deepep_ll.limits import HIDDEN_SIZES
-from stress.backends.registry import backend_spec
+from stress.backends.registry import ENGINE_NAMES, backend_spec
 from stress.backends.spec import BackendSpec
 from stress.deployment import batches, scenario_values
 from stress.deployment.draft import Draft
@@ -23,14 +23,7 @@ from stress.scenario.model import Model
 from stress.scenario.model_config import read_model_config
 from stress.scenario.presets import PRESETS
 
-_BACKENDS = {
-    "deepep_low_latency": "deepep-ll",
-    "deepep_high_throughput": "deepep",
-    "deepep_v2": "deepep-v2",
-    "flashinfer_nvlink_one_sided": "flashinfer-one-sided",
-    "allgather_reducescatter": "nccl",
-    "none": "nccl",
-}
+_BACKENDS = ENGINE_NAMES | {"none": "nccl"}
 _DEEPEP_MODES = {"auto": "deepep-auto", "normal": "deepep", "low_latency": "deepep-ll"}
 _FP8_PRESETS = ("deepseek-v3", "deepseek-r1", "kimi-k2")
 

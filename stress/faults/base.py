@@ -179,6 +179,10 @@ class Fault(Section):
         """The rank to which the route must stop delivering the firing rank's messages."""
         return None
 
+    def earliest_step(self, scenario: Scenario) -> int:
+        """The first step in which it can fire, which is later if it waits for something."""
+        return self.step
+
     def check_against(self, scenario: Scenario) -> None:
         """Raise `FieldError`, with a path inside this fault, if it does not fit the scenario."""
         if self.at is not None:

@@ -29,6 +29,14 @@ class LateSwitch(RankFault):
     kind: Literal["late_switch"]
     phase: Annotated[Phase, AnyCase] = Phase.REBALANCE
 
+    def earliest_step(self, scenario: Scenario) -> int:
+        rebalance = scenario.workload.rebalance
+        assert rebalance is not None
+        step = max(self.step, rebalance.starts[0])
+        # In the background, a move that began before that step may end in it.
+        is_blocking = rebalance.mode == "blocking"
+        return step + (rebalance.starts[0] - step) % rebalance.every * is_blocking
+
     def check_against(self, scenario: Scenario) -> None:
         super().check_against(scenario)
         if scenario.workload.check_every > 1:

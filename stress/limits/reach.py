@@ -8,9 +8,18 @@ from stress.scenario.schema import Scenario
 
 
 def out_of_reach(scenario: Scenario) -> Iterator[Violation]:
-    asked = {f"faults[{index}].step": fault.step for index, fault in enumerate(scenario.faults)}
+    asked = {
+        f"faults[{i}].step": one.earliest_step(scenario) for i, one in enumerate(scenario.faults)
+    }
     for field, step in {**asked, "expect.step": scenario.expect.step}.items():
         yield from _too_late(scenario, field, step, "the run cannot pass")
+    if scenario.workload.rebalance is not None and scenario.topology.ranks == 1:
+        yield Violation(
+            limit="rebalance_peers",
+            field="workload.rebalance",
+            message="one rank has no peer to move an expert to, so the run cannot pass",
+            fix="give topology two ranks or more, or leave it out",
+        )
     if isinstance(scenario.rdma_schedule, list):
         for index, hold in enumerate(scenario.rdma_schedule):
             yield from _idle_hold(scenario, f"rdma_schedule[{index}]", hold)

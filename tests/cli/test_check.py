@@ -7,6 +7,7 @@ from stress.cli.check import command
 from stress.errors import BadInput
 from stress.limits.reach import out_of_reach
 from stress.scenario.loading import builtin_scenarios, load_scenario
+from tests.running import scenario
 
 
 def check(*arguments):
@@ -21,6 +22,26 @@ def test_a_fault_beyond_the_last_step_is_named():
     assert code == 1
     assert [one["field"] for one in result["violations"]] == ["faults[0].step", "expect.step"]
     assert "workload.steps to 21" in result["violations"][0]["fix"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "fields"),
+    [
+        ("faults.0.step=20", []),
+        ("faults.0.step=21", ["faults[0].step"]),
+        ("faults.0.step=21 workload.rebalance.mode=background", []),
+    ],
+)
+def test_a_late_switch_after_the_last_rebalance_is_named(changes, fields):
+    late = load_scenario("late-switch", ["workload.steps=25", *changes.split()])
+    assert [one.field for one in out_of_reach(late)] == fields
+
+
+def test_a_rebalance_on_one_rank_is_named():
+    alone = scenario(
+        topology={"nodes": 1, "ranks_per_node": 1}, workload={"rebalance": {"every": 2}}
+    )
+    assert [one.field for one in out_of_reach(alone)] == ["workload.rebalance"]
 
 
 @pytest.mark.parametrize("source", ["incident-001-kernels", "cross-node-one-gpu"])
@@ -58,3 +79,11 @@ def test_a_campaign_is_checked_as_one_and_not_run_as_a_scenario(tmp_path):
     for source in (path, tmp_path, "smoke"):
         with pytest.raises(BadInput, match="give it to epstress soak"):
             load_scenario(source)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"), [("deepep_high_throughput", "deepep"), ("DeepEP-Low-Latency", "deepep-ll")]
+)
+def test_an_engines_name_for_a_back_end_leads_to_ours(name, meant):
+    with pytest.raises(BadInput, match=f"Did you mean '{meant}'"):
+        scenario(backend=name)

@@ -7,6 +7,7 @@ from rich.console import Console
 
 from stress import api
 from stress.analysis.injection import is_injected
+from stress.analysis.wrong_data import wrong_data_beside
 from stress.campaign.repeat import repeat
 from stress.campaign.series import Session
 from stress.history.records import FailureRow
@@ -52,6 +53,21 @@ def test_only_a_fault_that_fired_and_can_cause_it_counts(fault, kind, step, wait
     failure = FailureRow(kind=kind, step=step, phase="dispatch", message="", source="")
     assert is_injected(case, {0}, failure, waited_s) is injected
     assert not is_injected(case, set(), failure, waited_s)
+
+
+@pytest.mark.parametrize(("step", "injected"), [(3, False), (4, True)])
+def test_a_late_switch_explains_no_wrong_data_before_its_rebalance(step, injected):
+    late = {"kind": "late_switch", "rank": 1, "step": 3}
+    case = scenario(workload={"rebalance": {"every": 2}}, faults=[late])
+    wrong = FailureRow(kind="wrong_result", step=step, phase="dispatch", message="", source="check")
+    assert is_injected(case, {0}, wrong, 0.1) is injected
+    assert wrong_data_beside(case, wrong, [wrong], False) is (None if injected else wrong)
+
+
+def test_a_run_that_never_started_claims_no_basis(run):
+    result = run(backend="tests.nowhere:Missing", reproduction="injected")
+    assert result["outcome"] == "not_started"
+    assert "basis" not in shown(print_summary, result)
 
 
 def test_a_real_failure_beside_a_harmless_fault_is_reproduced(run):

@@ -62,7 +62,7 @@ def sections_of(result: RunResult) -> list[tuple[str, list[str]]]:
         went_badly = result.wrong_data or (result.survival and result.survival.problem)
         said = "a fault caused the failure, but not what followed" if went_badly else NOTHING_LEARNT
         sections.append(("basis", [f"injected: {said}"]))
-    elif result.reproduction:
+    elif result.reproduction and result.outcome != "not_started":
         sections.append(("basis", [_REPRODUCTIONS[result.reproduction]]))
     if result.outcome != "not_started":
         server = result.server
