@@ -162,6 +162,8 @@ def _doubts(scenario: Scenario, happened: RunFacts) -> Iterator[str]:
         workload = scenario.workload
         if workload.rebalance and not all(status.map_switches for status in happened.statuses):
             yield "the run ended before the experts were rebalanced: give it more time"
+        elif workload.rebalance and not any(s.experts_received for s in happened.statuses):
+            yield "no rebalance moved an expert to another rank: give it more ranks, or more load"
         if workload.idle and steps <= workload.idle.starts[0]:
             yield "the run ended before its first idle gap: give it more time"
     else:

@@ -91,7 +91,7 @@ class Corrupt(RankFault):
         row_bits = 8 * scenario.row_bytes[self.phase is Phase.COMBINE]
         if self.bit is not None and self.bit >= row_bits:
             raise FieldError(("bit",), f"a row has bits 0 to {row_bits - 1}")
-        if self.step % scenario.workload.check_every:
+        if self.step % scenario.workload.check_every and self.phase not in NEIGHBOUR_PHASES:
             raise FieldError(("step",), "workload.check_every leaves this step unchecked")
 
     def can_cause(self, symptom: Symptom) -> bool:

@@ -40,6 +40,8 @@ class Slot(IntEnum):
     SIDE_TRAFFIC_OPEN = 20
     # How often the rank has switched its expert map.
     MAP_SWITCHES = 21
+    # How many experts' weights those switches have brought it from other ranks.
+    EXPERTS_RECEIVED = 22
 
 
 class FaultEvent(IntEnum):

@@ -58,6 +58,8 @@ class RankStatus:
     # It has started a round's side traffic, which has not ended.
     side_traffic_open: bool = False
     map_switches: int = 0
+    # The experts whose weights came to it from another rank, over all those switches.
+    experts_received: int = 0
 
     @property
     def done(self) -> bool:

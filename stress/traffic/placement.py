@@ -56,6 +56,12 @@ def sources(old: ExpertMap, new: ExpertMap, per_rank: int) -> NDArray[np.int32]:
     return np.where(old == new, slots, found).astype(np.int32)
 
 
+def newcomers(old: ExpertMap, new: ExpertMap, per_rank: int, rank: int) -> int:
+    """How many of this rank's slots get their weights from another rank."""
+    senders = sources(old, new, per_rank)[rank * per_rank : (rank + 1) * per_rank] // per_rank
+    return int(np.count_nonzero(senders != rank))
+
+
 def _copy_of(
     experts: NDArray[np.int32], turns: NDArray[np.int64], expert_map: ExpertMap
 ) -> NDArray[np.int32]:

@@ -278,6 +278,7 @@ class RankMonitor:
             gpu_bytes=slots[Slot.GPU_BYTES],
             side_traffic_open=bool(slots[Slot.SIDE_TRAFFIC_OPEN]),
             map_switches=slots[Slot.MAP_SWITCHES],
+            experts_received=slots[Slot.EXPERTS_RECEIVED],
             masked=tuple(sorted(self._masked_at)),
             masked_at=tuple(position for _, position in sorted(self._masked_at.items())),
         )

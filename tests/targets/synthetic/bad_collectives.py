@@ -46,3 +46,18 @@ class Miscounts(GlooDirect):
             sums[0] += setup.rank == 1 and len(calls) == 2
 
         dist.all_reduce = all_reduce
+
+
+class SlowAfterAVote(GlooDirect):
+    """Rank 1 is held up once every rank has said that the new weights have come."""
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        real = dist.all_reduce
+
+        def all_reduce(votes, **options):
+            real(votes, **options)
+            if setup.rank == 1 and votes.tolist() == [setup.num_ranks]:
+                time.sleep(3)
+
+        dist.all_reduce = all_reduce

@@ -72,7 +72,9 @@ def test_a_library_with_a_stale_map_is_blamed_only_on_a_rank_that_differs(run, p
     [("side_traffic", 1, "side_received"), ("rebalance", 0, "weights_received")],
 )
 def test_a_flipped_bit_beside_the_rounds_is_wrong_data(run, phase, layer, buffer):
-    workload = {"side_traffic": {"operations": "all_reduce"}, "rebalance": REBALANCE}
+    # These checks run also in a step whose rows go unchecked.
+    side = {"operations": "all_reduce"}
+    workload = {"side_traffic": side, "rebalance": REBALANCE, "check_every": 3}
     fault = {"kind": "corrupt", "rank": 1, "step": 4, "layer": layer, "phase": phase}
     result = run(workload=workload, faults=[fault])
     assert result.finding == ("wrong_result", [1])
@@ -100,6 +102,27 @@ def test_a_timed_run_that_never_rebalanced_proves_nothing(run):
     result = run(workload={"steps": None, "duration": "100ms", "rebalance": {"every": "1m"}})
     assert result["verdict"] == "inconclusive"
     assert "before the experts were rebalanced" in result["reason"]
+
+
+def test_rebalances_that_moved_nothing_prove_nothing(run):
+    result = run(topology={"nodes": 1}, workload={"tokens_per_rank": 0, "rebalance": REBALANCE})
+    assert result["verdict"] == "inconclusive"
+    assert result["reason"].startswith("no rebalance moved an expert to another rank")
+
+
+def test_a_sender_of_wrong_weights_is_named_though_it_is_slow_after_the_vote(run):
+    fault = {"kind": "corrupt", "rank": 1, "step": 2, "phase": "rebalance"}
+    workload = {"rebalance": {**REBALANCE, "mode": "background"}}
+    result = run(backend=f"{COLLECTIVES}:SlowAfterAVote", workload=workload, faults=[fault])
+    assert result.finding == ("wrong_result", [1])
+
+
+def test_a_delay_ends_with_the_last_rebalance_before_its_until_step(run):
+    fault = {"kind": "delay", "rank": 1, "phase": "rebalance", "duration": "1ms"}
+    faults = [{**fault, "step": 2, "until_step": 5}]
+    result = run(topology={"nodes": 1}, workload={"rebalance": REBALANCE}, faults=faults)
+    result.assert_clean()
+    assert [row["event"] for row in result.rows("faults")] == ["armed", "fired", "undone"]
 
 
 @pytest.mark.parametrize("layout", ["token", "sorted", "expert"])

@@ -90,8 +90,10 @@ class Injector:
 
     def due_in_rebalance(self, step: int) -> Due:
         """Apart from the step's own, since no graph holds a rebalance."""
+        rebalance = self._scenario.workload.rebalance
+        assert rebalance is not None
         return tuple(
-            (index, step == fault.last_step)
+            (index, step + rebalance.every > fault.last_step)
             for index, fault in self._own.items()
             if fault.phase is Phase.REBALANCE and fault.step <= step <= fault.last_step
         )

@@ -22,7 +22,7 @@ from stress.targets.synthetic.rank.neighbours.weights import Weights
 from stress.targets.synthetic.rank.neighbours.words import Report
 from stress.targets.synthetic.rank.recipe import Recipe
 from stress.targets.synthetic.rank.work import Work, blank_batch
-from stress.traffic.placement import ExpertMap, balanced_map
+from stress.traffic.placement import ExpertMap, balanced_map, newcomers
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Rebalancer:
         self._library, self._recipe, self._work = library, recipe, work
         self._injector, self._slots, self._report = injector, board.slots, report
         self._starts, self._steps = spec.starts, scenario.workload.steps
-        self._experts, self._ranks = scenario.model.num_experts, setup.num_ranks
+        self._experts = scenario.model.num_experts
+        self._rank, self._ranks = setup.rank, setup.num_ranks
         device, on_gpu = setup.device, setup.device.type == "cuda"
         self._group = groups.new(spec.library(on_gpu))
         self._wire = device if spec.library(on_gpu) == "nccl" else torch.device("cpu")
@@ -109,7 +110,7 @@ class Rebalancer:
         """A timed run may end in the middle of a move, whose weights are checked all the same."""
         if self._move is not None:
             self._work.mark_now(0, Point.REBALANCE_ENTER)
-            self._tell(self._move.staged.result(), self._move.step)
+            self._is_staged(self._move, waits=True)
             self._work.mark_now(0, Point.REBALANCE_EXIT)
 
     def _count(self, batch: Batch) -> None:
@@ -151,20 +152,29 @@ class Rebalancer:
         self._stream.synchronize()
         return found
 
-    def _switch_if_ready(self, move: _Move, step: int, waits: bool) -> None:
+    def _is_staged(self, move: _Move, waits: bool) -> bool:
         """In the background every step votes, so that all ranks switch before the same one."""
         wait([move.staged], None if waits else 0)
         is_ready = move.staged.done()
         found = move.staged.result() if is_ready else []
         if self._votes is not None:
+            # The move's step is long over, so a sender that is silent would count as intact.
+            self._tell([one for one in found if one["buffer"] == "weights_sent"], move.step)
             votes = torch.tensor([int(is_ready)])
             dist.all_reduce(votes, group=self._votes)
             if votes.item() < self._ranks:
-                return
-        self._move = None
+                return False
         self._tell(found, move.step)
+        return True
+
+    def _switch_if_ready(self, move: _Move, step: int, waits: bool) -> None:
+        if not self._is_staged(move, waits):
+            return
+        self._move = None
         self._weights.switch()
-        self._late.switched(step, self._recipe.expert_map, move.new)
+        old, per_rank = self._recipe.expert_map, self._recipe.experts_per_rank
+        self._slots[Slot.EXPERTS_RECEIVED] += newcomers(old, move.new, per_rank, self._rank)
+        self._late.switched(step, old, move.new)
         self._reroute(move.new, step)
         self._chosen.zero_()
         self._library.experts_moved(move.new.tolist())
