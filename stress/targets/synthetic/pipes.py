@@ -19,13 +19,21 @@ class LinePipe:
         os.set_blocking(self.fd, False)
         self._max_line_bytes = max_line_bytes
         self._unread = bytearray()
-        self._full_since_s: float | None = None
-        self._blocked_bytes = 0
-        # How long the child has had to wait for the reader, up to a limit.
-        self.blocked_s = 0.0
+        self._read_s = time.monotonic()
+        self._was_full = False
+        self._blocked_s, self._blocked_bytes = 0.0, 0
+
+    @property
+    def blocked_s(self) -> float:
+        """How long the child has had to wait for the reader, up to a limit.
+
+        A child that filled the pipe fills it again while the reader works on what it has read.
+        """
+        still_s = time.monotonic() - self._read_s if self._was_full else 0.0
+        return min(_MAX_BLOCKED_S, self._blocked_s + still_s)
 
     def forget_blocking(self) -> None:
-        self.blocked_s, self._blocked_bytes = 0.0, 0
+        self._blocked_s, self._blocked_bytes = 0.0, 0
 
     def read(self, final: bool = False) -> list[str]:
         """With `final`, a last line that has no end too."""
@@ -52,9 +60,9 @@ class LinePipe:
         os.close(self.child_fd)
 
     def _note_blocking(self, read_bytes: int) -> None:
-        """A pipe that is full at two reads in a row held the child up between them."""
-        since_s, now_s = self._full_since_s, time.monotonic()
-        self._full_since_s = now_s if read_bytes >= _FULL_BYTES else None
-        if since_s and self._full_since_s and self._blocked_bytes < _MAX_BLOCKED_BYTES:
+        """A pipe that is full may have held the child up ever since the last read."""
+        since_s, self._read_s = self._read_s, time.monotonic()
+        self._was_full = read_bytes >= _FULL_BYTES and self._blocked_bytes < _MAX_BLOCKED_BYTES
+        if self._was_full:
             self._blocked_bytes += read_bytes
-            self.blocked_s = min(_MAX_BLOCKED_S, self.blocked_s + now_s - since_s)
+            self._blocked_s += self._read_s - since_s
