@@ -1,6 +1,7 @@
 """One for each node: runs its target, and answers the driver. It never touches CUDA."""
 
 import contextlib
+import math
 import os
 import selectors
 import socket
@@ -37,6 +38,7 @@ class Agent:
         restore_gpu_order()
         self._node = node
         self._changed = threading.Condition()
+        self._answer_due_s = math.inf
         self._selector = selectors.DefaultSelector()
         self._target: Target = SyntheticRanks(self._changed, self._selector)
         self._responders: list[Responder] = []
@@ -81,9 +83,12 @@ class Agent:
 
     def poll(self) -> NodeReport:
         """Answers at once if something has gone wrong or all is done, or else after a while."""
+        due_s = self._answer_due_s = time.monotonic() + POLL_S
         with self._changed:
             self._silence_s = 0.0
-            self._changed.wait_for(self._has_news, POLL_S)
+            self._changed.wait_for(self._has_news, due_s - time.monotonic())
+            self._answer_due_s = math.inf
+            self._changed.notify_all()
             return self._report(self._target.status())
 
     def inject(self, fault: int) -> None:
@@ -149,6 +154,9 @@ class Agent:
                 before = time.monotonic()
                 ready = self._selector.select(tick_s)
                 with self._changed:
+                    # Locks are not fair. Under a flood of output this thread would keep the
+                    # answer from the driver, and the node would be accused of silence.
+                    self._changed.wait_for(self._owes_no_answer, POLL_S)
                     self._handle(ready)
                     # Time for which this process was itself stopped is not the driver's silence.
                     self._tick(min(time.monotonic() - before, 2 * _CALM_TICK_S))
@@ -159,6 +167,9 @@ class Agent:
             # With nobody watching, the run would end in a stall and an accusation.
             self._own_failure = f"the agent of node {self._node} failed: {error!r}"
             raise
+
+    def _owes_no_answer(self) -> bool:
+        return time.monotonic() < self._answer_due_s
 
     def _handle(self, ready: list[tuple[selectors.SelectorKey, int]]) -> None:
         for key, _ in ready:
