@@ -41,6 +41,12 @@ class LogEvent:
     worker: VllmWorker | None = None
 
     @property
+    def shows_no_cause(self) -> bool:
+        """Whether it is only quoted, or says that something failed without saying why."""
+        vague = (Role.STRAY, Role.AFTERMATH, Role.WARNING)
+        return self.mentioned or self.role in vague
+
+    @property
     def kind(self) -> FailureKind:
         return self.signature.kind
 

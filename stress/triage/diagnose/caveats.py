@@ -13,7 +13,6 @@ from stress.triage.diagnose.findings import listed
 from stress.triage.diagnose.first_cause import STALE_S, lead_s
 from stress.triage.diagnose.wait_suspects import late_or_cut_off, why_undecided
 
-_SAY_NO_CAUSE = (Role.STRAY, Role.AFTERMATH, Role.WARNING)
 _SAY_LITTLE = (Role.AFTERMATH, Role.WARNING, Role.HINT)
 _NOTHING_KNOWN = "No known failure message was found"
 
@@ -67,8 +66,7 @@ def _is_open(event: LogEvent, evidence: LogEvidence) -> bool:
 
 
 def _cut_instead_of_an_error(first: LogEvent, evidence: LogEvidence) -> CutTraceback | None:
-    is_vague = first.mentioned or first.role in _SAY_NO_CAUSE
-    return evidence.cut_traceback_of(first) if is_vague else None
+    return evidence.cut_traceback_of(first) if first.shows_no_cause else None
 
 
 def _about_cuts(first: LogEvent, evidence: LogEvidence) -> Iterator[str]:

@@ -17,7 +17,6 @@ MAX_POSITIONS = 8
 
 _STALL = LogSignature("stack_dump", FailureKind.STALL, Role.WAIT, ())
 _LOOKS_STALLED = LogSignature(PASTED_STACKS, FailureKind.STALL, Role.WAIT, ())
-_SAY_LESS = (Role.STRAY, Role.AFTERMATH, Role.WARNING)
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class StackReading:
 
 def read_stacks(first: LogEvent | None, evidence: LogEvidence) -> StackReading:
     """`first` is the first cause by the other messages."""
-    nothing_else = first is None or first.mentioned or first.role in _SAY_LESS
+    nothing_else = first is None or first.shows_no_cause
     timed_out = not nothing_else and first is not None and first.role is Role.WAIT
     # An engine also dumps its stacks as it crashes, and when a wait is merely long.
     files = [file for file in evidence.stacks if timed_out or file not in evidence.recovered]

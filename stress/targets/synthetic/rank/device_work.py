@@ -75,9 +75,8 @@ class DeviceWork(Work):
             whole = [blank_batch(exchange, self._most_tokens) for _ in self._batches]
             self._whole_batches[self._casts] = whole
         self._batches = [batch.head(self._tokens) for batch in self._whole_batches[self._casts]]
-        tags = shared["R"] * shared["MAX_T"] * shared["K"]
-        if self._by_expert and len(shared["seen"]) < tags:
-            shared["seen"] = shared["seen"].new_full((tags,), -1)
+        if len(shared["seen"]) < self._most_rows:
+            shared["seen"] = shared["seen"].new_full((self._most_rows,), -1)
         shared |= {"T": self._tokens, "CASTS": self._casts, "BY_EXPERT": self._by_expert}
         shared["tokens"].copy_(torch.from_numpy(self._recipe.tokens))
         self._takes.clear()
@@ -221,7 +220,6 @@ class DeviceWork(Work):
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         recipe, shapes, pool = self._recipe, self._shared, self._recipe.pool
-        tags = shapes["R"] * shapes["MAX_T"] * (shapes["K"] if self._by_expert else 1)
         plan = [recipe.seed, recipe.layers, pool.shift_every, pool.shift_by, pool.num_experts]
         on_device = {
             "state": np.zeros(kernel_state.STATE_WORDS, np.int64),
@@ -230,7 +228,7 @@ class DeviceWork(Work):
             "gains": recipe.gains,
             "tokens": recipe.tokens,
             "mask": np.zeros(shapes["R"], np.int32),
-            "seen": np.full(tags, -1, np.int32),
+            "seen": np.full(self._most_rows, -1, np.int32),
             "peer_rows": np.zeros(shapes["R"], np.int64),
         }
         notes, exhibits = (
@@ -260,21 +258,26 @@ class DeviceWork(Work):
         if self._held:
             self.flush()
         arguments |= {"layer": layer, "microbatch": batch, "pool": self._pool_of(layer)}
-        arguments |= {"before": self._take_markers(), "num_warps": self._warps()}
+        # Where the rows are too few to fill the GPU, each gets more threads.
+        warps = 8 if self._most_rows <= _ROW_PROGRAMS // 2 else 4
+        arguments |= {"before": self._take_markers(), "num_warps": warps}
         self._held = _Launch(kernel, 1 + programs, arguments)
 
     def _release(self, checked_batches: int = -1) -> None:
-        """Launch what is held, or else `mark`. Given the step's checked batches, that ends it."""
+        """Launch the held kernel, or `mark` if none is held.
+
+        Unless `checked_batches` is -1, that launch also ends the step.
+        """
         (kernel, programs, arguments), self._held = self._held or _MARK, None
         if "checked_batches" in kernel.arg_names:
             arguments = {**arguments, "checked_batches": checked_batches}
         self._launch(kernel, programs, **arguments, after=self._take_markers())
 
-    def _warps(self) -> int:
-        """Where the rows are too few to fill the GPU, each gets more threads."""
+    @property
+    def _most_rows(self) -> int:
+        """The most rows that one dispatch can deliver to this rank."""
         shapes = self._shared
-        most_rows = shapes["R"] * shapes["MAX_T"] * (shapes["K"] if self._by_expert else 1)
-        return 8 if most_rows <= _ROW_PROGRAMS // 2 else 4
+        return int(shapes["R"] * shapes["MAX_T"] * (shapes["K"] if self._by_expert else 1))
 
     def _pool_of(self, layer: int) -> torch.Tensor:
         return self._pool_tables[self._recipe.pool.table_of(layer)]
