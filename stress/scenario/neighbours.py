@@ -112,7 +112,7 @@ def _rules(scenario: "Scenario") -> Iterator[tuple[object, Path, str]]:
     """For each rule: whether it is broken, the key at fault and the message."""
     workload, spec, ranks = scenario.workload, scenario.backend_info, scenario.topology.ranks
     side, rebalance, steps = workload.side_traffic, workload.rebalance, workload.steps
-    needs_all = "needs every rank, and backend_options.enable_shrink goes on without one"
+    needs_all = "needs every rank, but enable_shrink and enable_mask go on without a lost one"
     nccl_is_replaced = scenario.topology.has_soft_nic and spec.soft_nic_library == "nccl"
     no_nccl = f"the soft NIC stands in for NCCL under {spec.name}"
     if side is not None:

@@ -207,7 +207,7 @@ class SoakRecorder:
         if (life := self.tally.long_life) and life.result is TrialOutcome.INCONCLUSIVE:
             return (
                 Verdict.INCONCLUSIVE,
-                f"no finding, but the long life said nothing: {life.reason}",
+                f"no finding, but the long-life trial was inconclusive: {life.reason}",
             )
         if not coverage.met:
             return (

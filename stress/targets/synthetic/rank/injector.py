@@ -89,7 +89,7 @@ class Injector:
         return tuple((i, step == last) for i, first, last in steps if first <= step <= last)
 
     def due_in_rebalance(self, step: int) -> Due:
-        """Apart from the step's own, since no graph holds a rebalance."""
+        """The faults of the rebalance before this step. They fire outside any CUDA graph."""
         rebalance = self._scenario.workload.rebalance
         assert rebalance is not None
         return tuple(

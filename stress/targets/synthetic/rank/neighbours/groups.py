@@ -1,4 +1,4 @@
-"""Communicators that no exchange can get into."""
+"""Makes process groups for side traffic and rebalancing, apart from the back end's own."""
 
 from datetime import timedelta
 
@@ -15,7 +15,7 @@ class Groups:
         self._timeout = timedelta(seconds=timeout_s)
 
     def new(self, library: str, max_ctas: int | None = None) -> dist.ProcessGroup:
-        """Of all ranks, which must all ask in the same order."""
+        """A group of all ranks. Every rank must ask for its groups in the same order."""
         if (library == "nccl" or max_ctas) and self._setup.device.type != "cuda":
             raise CannotStart("NCCL and max_ctas need a GPU, and this back end uses none")
         if library == "nccl":

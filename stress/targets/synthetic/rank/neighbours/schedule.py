@@ -44,9 +44,10 @@ class Neighbours:
             self._rebalancer = Rebalancer(scenario, library, *shared)
 
     def warm_up(self, rounds: Rounds) -> None:
-        """After that of the rounds, and by itself.
+        """Runs each neighbour once, after the rounds have warmed up and with no round beside it.
 
-        Loading a kernel waits for those that run, and NCCL's first call waits for the peers.
+        Together they could deadlock: loading a kernel waits for the kernels that are running, and
+        NCCL's first call waits for the peers.
         """
         if self._rebalancer is not None:
             self._rebalancer.warm_up()

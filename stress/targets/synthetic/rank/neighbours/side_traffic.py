@@ -23,7 +23,7 @@ _Addends = list[tuple[int, int]]
 
 
 class Side:
-    """Nothing here waits for the GPU, and the round is counted there, so a graph can hold it."""
+    """One rank's side traffic. The host never waits for the GPU, so a CUDA graph can hold it."""
 
     def __init__(
         self,
