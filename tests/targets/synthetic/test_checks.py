@@ -105,6 +105,20 @@ def test_markers_say_the_step_and_the_rows(bench):
     assert bench.board.slots[Slot.PROGRESS] == at.pack(Stage.STEPS, 2)
 
 
+def test_more_markers_than_a_launch_takes_are_all_written_across_the_rings_end(bench, monkeypatch):
+    monkeypatch.setattr("stress.markers.board.DEVICE_RING_RECORDS", 64)
+    monkeypatch.setattr("stress.targets.synthetic.rank.device_work.DEVICE_RING_RECORDS", 64)
+    bench = bench()
+    readers = [RingReader(ring) for ring in (bench.board.host_ring, bench.board.device_ring)]
+    for layer in (0, 1, at.LAYER_MASK):
+        for point in Point:
+            bench.work.mark(layer, point)
+        bench.work.drain()
+        markers = np.concatenate([reader.drain() for reader in readers])[-len(Point) :]
+        assert markers[:, 0].tolist() == [at.pack(Stage.STEPS, 0, layer, point) for point in Point]
+        assert (np.diff(markers[:, 1]) >= 0).all()
+
+
 @pytest.mark.parametrize("how", ["lost", "doubled"])
 def test_a_wrong_arrival_is_on_the_board_before_combine_can_hang(bench, how):
     bench = bench()

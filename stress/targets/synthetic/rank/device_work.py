@@ -31,7 +31,7 @@ class _Launch(NamedTuple):
     arguments: dict[str, Any]
 
 
-_MARK = _Launch(kernels.mark, 1, {"before": 0, "num_warps": 1})
+_MARK = _Launch(kernels.mark, 1, {"num_warps": 1})
 
 
 class DeviceWork(Work):
@@ -62,7 +62,8 @@ class DeviceWork(Work):
         self._pool_tables = torch.tensor(recipe.pool.tables, device=self._device).unbind()
         self._takes: dict[Any, dict[str, Any]] = {}
         # The markers that no launch has taken yet, and the launch that will.
-        self._marked_layer = self._points = 0
+        self._marked_layer = 0
+        self._points: list[Point] = []
         self._held: _Launch | None = None
         self._steps_ahead = max(2, _ROUNDS_AHEAD // recipe.layers)
         self._published_s = 0.0
@@ -97,10 +98,11 @@ class DeviceWork(Work):
         self._launch(kernels.mark_stage, 1, position=position, value=value, num_warps=1)
 
     def mark(self, layer: int, point: Point) -> None:
-        if self._points and layer != self._marked_layer:
+        is_full = len(self._points) == kernel_state.GROUP_MARKERS.value
+        if is_full or (self._points and layer != self._marked_layer):
             self.flush()
         self._marked_layer = layer
-        self._points |= 1 << point
+        self._points.append(point)
 
     def flush(self) -> None:
         if self._points or self._held:
@@ -283,7 +285,7 @@ class DeviceWork(Work):
         return self._pool_tables[self._recipe.pool.table_of(layer)]
 
     def _take_markers(self) -> int:
-        points, self._points = self._points, 0
+        points, self._points = self._points, []
         return kernel_state.pack_markers(self._marked_layer, points)
 
     def _words_of(self, rows: Batch | Received) -> dict[str, torch.Tensor]:

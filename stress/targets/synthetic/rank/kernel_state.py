@@ -1,6 +1,8 @@
 # mypy: ignore-errors
 """A rank's state on its GPU, and how kernels tell the host of it: markers and mismatches."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 
@@ -22,79 +24,87 @@ NOTE_WORDS = tl.constexpr(4)
 ROWS_SHIFT, BALANCE_SHIFT = tl.constexpr(16), tl.constexpr(40)
 ROWS_MASK = tl.constexpr(2**24 - 1)
 
+# The most markers that a launch writes before it, or after it.
+GROUP_MARKERS = tl.constexpr(8)
+
 FIRST_STEP = tl.constexpr(at.pack(at.Stage.STEPS))
 POINT_MASK = tl.constexpr(at.POINT_MASK)
 _PROGRAMS_MASK = tl.constexpr(2**16 - 1)
 _LAYER_SHIFT = tl.constexpr(at.LAYER_SHIFT)
 _ONE_STEP = tl.constexpr(1 << at.STEP_SHIFT)
+_WORDS = tl.constexpr(ring.WORDS)
+_POSITION, _VALUE, _SEAL = map(tl.constexpr, (ring.POSITION, ring.VALUE, ring.SEAL))
 _SEAL_FACTOR = tl.constexpr(ring.SEAL_FACTOR)
 _EXPERTS_EXIT = tl.constexpr(int(at.Point.EXPERTS_EXIT))
 _EXPERTS_EXIT_B = tl.constexpr(int(at.Point.EXPERTS_EXIT_B))
 
 
 @triton.jit
-def write_marker(ring, count, position, time, value, RING: tl.constexpr):
-    """Scalar stores all come from one thread, so the seal is of the time that was stored."""
-    record = ring + count % RING * 4
-    tl.store(record, position)
-    tl.store(record + 1, time)
-    tl.store(record + 2, value)
-    tl.store(record + 3, count + 1 + (position + time + value) * _SEAL_FACTOR)
+def _records():
+    """The record that each word of a group belongs to."""
+    return tl.arange(0, GROUP_MARKERS * _WORDS) // _WORDS
 
 
 @triton.jit
-def write_markers(ring, count, step, markers, rows, RING: tl.constexpr):
-    """Writes a group of markers from record `count` on.
+def write_records(ring, count, size, positions, values, RING: tl.constexpr):
+    """Writes `size` records from number `count` on.
 
-    `markers` is a layer and a bit for each point, as `pack_markers` joins them.
+    Each store crosses to the host before the kernel can end, so one warp makes them as one.
     """
-    markers = markers.to(tl.int64)
-    position = step + (markers >> 48 << _LAYER_SHIFT)
-    points, time = markers & (2**40 - 1), now_ns()
-    while points != 0:
-        # The lowest bit's place is the exponent that it has as a float.
-        point = ((points & -points).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-        counts_rows = (point == _EXPERTS_EXIT) | (point == _EXPERTS_EXIT_B)
-        value = tl.where(counts_rows, rows, -1).to(tl.int64)
-        write_marker(ring, count, position + point, time, value, RING)
-        count += 1
-        points &= points - 1
+    words, time = tl.arange(0, GROUP_MARKERS * _WORDS), now_ns()
+    seals = count + _records() + 1 + (positions + time + values) * _SEAL_FACTOR
+    fields = tl.where(words % _WORDS == _POSITION, positions, time)
+    fields = tl.where(words % _WORDS == _VALUE, values, fields)
+    fields = tl.where(words % _WORDS == _SEAL, seals, fields)
+    first = (count % RING).to(tl.int32) * _WORDS
+    tl.store(ring + (first + words) % (RING * _WORDS), fields, mask=_records() < size)
+
+
+def pack_markers(layer: int, points: Sequence[int]) -> int:
+    """A group of markers as one argument: its layer, its size, and five bits for each point."""
+    listed = sum(point << 5 * place for place, point in enumerate(points))
+    return layer << 48 | len(points) << 40 | listed
 
 
 @triton.jit
 def size_of(markers):
-    return markers.to(tl.int64) >> 40 & 0xFF
-
-
-def pack_markers(layer: int, points: int) -> int:
-    """A group of markers as one argument: its layer, its size, and a bit for each point."""
-    return layer << 48 | points.bit_count() << 40 | points
+    return tl.cast(markers, tl.int64) >> 40 & 0xFF
 
 
 @triton.jit
-def append_markers(state, ring, step, before, after, RING: tl.constexpr):
-    """For a launch in which this one program writes all the markers."""
+def write_markers(ring, count, step, markers, rows, RING: tl.constexpr):
+    """Writes a group from `pack_markers`, and gives the count of records after it."""
+    markers = tl.cast(markers, tl.int64)
+    points = markers >> 5 * _records() & 31
+    positions = step + (markers >> 48 << _LAYER_SHIFT) + points
+    values = tl.where((points == _EXPERTS_EXIT) | (points == _EXPERTS_EXIT_B), rows, -1)
+    write_records(ring, count, size_of(markers), positions, values.to(tl.int64), RING)
+    return count + size_of(markers)
+
+
+@triton.jit
+def mark_around(
+    state, ring, progress, step, before, after, checked_batches, PUBLISH: tl.constexpr,
+    RING: tl.constexpr,
+):  # fmt: skip
+    """All the bookkeeping of a launch in which one program writes every marker.
+
+    Unless `checked_batches` is -1, it ends the step. With PUBLISH, it tells the host the progress.
+    Every load comes before the first store, so that they are waited for together.
+    """
     count, rows = tl.load(state + MARKERS), tl.load(state + ROWS)
-    write_markers(ring, count, step, before, rows, RING)
-    count += size_of(before)
-    write_markers(ring, count, step, after, rows, RING)
-    tl.store(state + MARKERS, count + size_of(after))
-
-
-@triton.jit
-def end_step(state, step, checked_batches):
-    """The host learns of it from a later `publish`, when the step's checks are sure to be over."""
-    checked = tl.load(state + CHECKED) + tl.where(step >= FIRST_STEP, checked_batches, 0)
-    tl.store(state + CHECKED, checked)
-    tl.store(state + STEP, step + _ONE_STEP)
-
-
-@triton.jit
-def publish(state, progress):
-    checked = tl.load(state + CHECKED)
-    word = tl.load(state + STEP) | tl.load(state + MISMATCHES)
-    tl.store(progress + 1, checked)
-    tl.store(progress, word)
+    checked, mismatches = tl.load(state + CHECKED), tl.load(state + MISMATCHES)
+    tl.debug_barrier()
+    count = write_markers(ring, count, step, before, rows, RING)
+    tl.store(state + MARKERS, write_markers(ring, count, step, after, rows, RING))
+    if checked_batches >= 0:
+        checked += tl.where(step >= FIRST_STEP, checked_batches, 0)
+        step += _ONE_STEP
+        tl.store(state + CHECKED, checked)
+        tl.store(state + STEP, step)
+    if PUBLISH:
+        tl.store(progress + 1, checked)
+        tl.store(progress, step | mismatches)
 
 
 @triton.jit

@@ -32,7 +32,7 @@ _VARYING = ["before", "after", "layer", "microbatch", "rank"]
 @triton.jit(do_not_specialize=["position", "value"])
 def mark_stage(state, ring, progress, position: tl.int64, value: tl.int64, RING: tl.constexpr):
     count = tl.load(state + own.MARKERS)
-    own.write_marker(ring, count, position, own.now_ns(), value, RING)
+    own.write_records(ring, count, 1, position, value, RING)
     tl.store(state + own.MARKERS, count + 1)
     if position & own.POINT_MASK == 0:
         tl.store(state + own.STEP, position)
@@ -44,20 +44,15 @@ def mark_now(state, ring, offset: tl.int64, value: tl.int64, RING: tl.constexpr)
     """`offset` is a layer and a point within the current step."""
     count = tl.load(state + own.MARKERS)
     position = tl.load(state + own.STEP) + offset
-    own.write_marker(ring, count, position, own.now_ns(), value, RING)
+    own.write_records(ring, count, 1, position, value, RING)
     tl.store(state + own.MARKERS, count + 1)
 
 
-@triton.jit(do_not_specialize=["before", "after", "checked_batches"])
-def mark(
-    state, ring, progress, before: tl.int64, after: tl.int64, checked_batches, RING: tl.constexpr
-):
+@triton.jit(do_not_specialize=["after", "checked_batches"])
+def mark(state, ring, progress, after: tl.int64, checked_batches, RING: tl.constexpr):
     """For markers that have no kernel of the round next to them, and to publish the progress."""
     step = tl.load(state + own.STEP)
-    own.append_markers(state, ring, step, before, after, RING)
-    if checked_batches >= 0:
-        own.end_step(state, step, checked_batches)
-    own.publish(state, progress)
+    own.mark_around(state, ring, progress, step, 0, after, checked_batches, True, RING)
 
 
 @triton.jit
@@ -75,8 +70,7 @@ def prepare(
     """Each program after the first makes a token."""
     step, token = tl.load(state + own.STEP), tl.program_id(0) - 1
     if token < 0:
-        own.publish(state, progress)
-        own.append_markers(state, ring, step, before, after, RING)
+        own.mark_around(state, ring, progress, step, before, after, -1, True, RING)
         tl.store(state + own.ROUND_STEP, step)
     else:
         round_id, start, shift = parts.this_round(step, plan, layer, microbatch)
@@ -191,9 +185,8 @@ def experts(
                     layer, microbatch, rank, blocks, MAX_T, POOL, K, KP, E, L, BY_EXPERT, SHRINKS,
                 )  # fmt: skip
         tl.store(state + own.ROWS, counted)
-        count += own.size_of(before)
-        own.write_markers(ring, count, step, after, counted, RING)
-        tl.store(state + own.MARKERS, count + own.size_of(after))
+        count = own.write_markers(ring, count + own.size_of(before), step, after, counted, RING)
+        tl.store(state + own.MARKERS, count)
 
 
 @triton.jit
@@ -232,9 +225,8 @@ def verify(
     """After program 0: T combined tokens, T tokens as they were sent, then the expert outputs."""
     step, program = tl.load(state + own.ROUND_STEP), tl.program_id(0) - 1
     if program < 0:
-        own.append_markers(state, ring, step, before, after, RING)
-        if checked_batches >= 0:
-            own.end_step(state, step, checked_batches)
+        # A later launch tells the host of the step's end, when its checks are sure to be over.
+        own.mark_around(state, ring, progress, step, before, after, checked_batches, False, RING)
     elif program < T:
         round_id, start, shift = parts.this_round(step, plan, layer, microbatch)
         summed = combined + program.to(tl.int64) * H2
