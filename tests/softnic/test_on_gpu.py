@@ -32,7 +32,12 @@ def soft(backend, nodes, ranks_per_node, **changes):
 @pytest.mark.parametrize(("dtype", "graph"), [("bf16", False), ("fp8", True)])
 @pytest.mark.parametrize(
     ("backend", "nodes", "ranks_per_node"),
-    [("deepep", 2, 8), ("deepep-ll", 2, 8), ("deepep-v2", 2, 2), ("deepep", 4, 8)],
+    [
+        ("deepep", 2, 8),
+        ("deepep-ll", 2, 8),
+        ("deepep-v2", 2, 2),
+        pytest.param("deepep", 4, 8, marks=pytest.mark.alone),
+    ],
 )
 def test_every_element_is_right_beside_idle_ranks(
     run, backend, nodes, ranks_per_node, dtype, graph

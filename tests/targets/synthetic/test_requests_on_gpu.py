@@ -11,6 +11,8 @@ from tests.targets.synthetic.shapes import run_builtin, serving
 from tests.targets.synthetic.test_compute import REAL_DIMS, needs
 
 pytestmark = pytest.mark.gpu
+# Each chunk of a long prefill is larger than the last, and torch keeps the blocks of them all.
+GROWS_INTO_FREE_MEMORY = pytest.mark.alone
 SGLANG = {"preset": "sglang"}
 CASES = {
     "nccl-groups": ("nccl", {"route": "allgather", "workload": {"scheduler": {"attention_tp": 2}}}),
@@ -60,6 +62,7 @@ def test_incident_000_surfaces_in_the_bmm_and_the_rerun_names_the_kernel(cluster
     assert result["verdict"] == "pass"
 
 
+@GROWS_INTO_FREE_MEMORY
 def test_incident_002_is_refused_by_the_driver(cluster, tmp_path):
     result = run_builtin(cluster, tmp_path, "incident-002")
     assert "INVALID_VALUE for a stride of 2305843007066210304" in result["failure"]["message"]
@@ -76,6 +79,13 @@ def test_incident_003_depends_on_the_version(cluster, tmp_path):
         assert (result["outcome"], result["steps_completed"]) == ("clean", 8)
 
 
-@pytest.mark.parametrize("number", ["000", "002", pytest.param("003", marks=needs("deep_gemm"))])
+@pytest.mark.parametrize(
+    "number",
+    [
+        "000",
+        pytest.param("002", marks=GROWS_INTO_FREE_MEMORY),
+        pytest.param("003", marks=needs("deep_gemm")),
+    ],
+)
 def test_the_control_is_clean(cluster, tmp_path, number):
     run_builtin(cluster, tmp_path, f"incident-{number}-control").assert_clean()
