@@ -3,7 +3,7 @@
 python benchmarks/round_profile.py deepep-ll --set model.dtype=fp8
 
 Beside each of our kernels stand the bytes that it must read and write, and how long they take at
-the rate of a large copy on the same card. The last line is a launch that only writes a marker.
+the rate of a large copy on the same card.
 """
 
 import socket
@@ -38,14 +38,6 @@ def copied_bytes_per_us():
     """Reads and writes together, of buffers that no cache holds."""
     source, target = torch.empty(2, 2**28, dtype=torch.uint8, device="cuda")
     return 2 * source.nbytes / sum(kernel_times_us(lambda: target.copy_(source)).values())
-
-
-def lone_marker_us(work):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        work.mark(0, at.Point.DISPATCH_ENTER)
-        work.flush()
-    return kernel_times_us(graph.replay)["mark"]
 
 
 def traffic_bytes(scenario, exchange):
@@ -83,7 +75,6 @@ def main(backend, overrides):
         floor = f"{size / 1e6:4.1f} MB, or {size / rate:4.1f} us at {rate / 1e6:.2f} TB/s"
         print(f"{name:12} {times.pop(name):5.1f} us   {floor}")
     print(f"{backend:12} {sum(times.values()):5.1f} us")
-    print(f"{'a marker':12} {lone_marker_us(work):5.1f} us")
 
 
 if __name__ == "__main__":
