@@ -157,7 +157,7 @@ class FailureRow(Record):
         "weights_received, weights_sent or loads"
     )
     mismatch: str | None = optional(
-        "altered, stale, lost, doubled, misrouted, stale_map, unplanned or garbled"
+        "altered, stale, lost, doubled, misrouted, stale_map, unplanned, garbled or miscounted"
     )
     row: int | None = optional("The wrong row's index in that buffer")
     sender: int | None = optional("The rank that sent the wrong row")

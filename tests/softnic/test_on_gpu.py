@@ -86,6 +86,14 @@ def test_a_fault_that_meets_no_request_is_inconclusive(run):
     assert "no request of the run met it" in result["reason"]
 
 
+def test_a_flipped_bit_in_the_experts_counts_is_caught(run):
+    # The second write of a hybrid dispatch, on its first queue pair, holds those counts.
+    fault = {"from_rank": 1, "to_rank": 3, "qps": [0], "op": "write", "after": 1, "step": 1}
+    result = run(**soft("deepep-v2", 2, 2, faults=[{"kind": "rdma_corrupt", **fault}]))
+    assert (result["failure"]["mismatch"], result["failure"]["step"]) == ("miscounted", 1)
+    assert (result["culprit"]["kind"], result["culprit"]["ranks"]) == ("link", [1, 3])
+
+
 def test_a_frozen_rank_is_blamed_and_not_its_links(run):
     fault = {"kind": "freeze", "rank": 2, "step": 1}
     result = run(**soft("deepep-ll", 2, 2, faults=[fault], deadlines={"step": "2s"}))

@@ -80,6 +80,7 @@ class Elastic(Exchange):
             topk_idx=indices,
             topk_weights=weights,
             counts=None if self._cpu_sync else handle.psum_num_recv_tokens_per_scaleup_rank[-1:],
+            expert_totals=handle.psum_num_recv_tokens_per_expert,
             handle=handle,
         )
         return lambda: self._after(event, received)

@@ -107,6 +107,8 @@ class Bench:
         if not self.by_expert:
             parts |= {"topk_idx": indices, "topk_weights": weights}
             parts = {name: tensor[0] for name, tensor in parts.items()}
+            chosen = [e for token, _ in arrivals for e in token.experts]
+            parts["expert_totals"] = torch.tensor([chosen.count(e) for e in self.local]).cumsum(0)
         parts["counts"] = torch.tensor(counts, dtype=torch.int32)
         return Received(**{name: tensor.to(self.device) for name, tensor in parts.items()})
 

@@ -3,6 +3,7 @@
 With no GPU the kernels run in Triton's interpreter.
 """
 
+import dataclasses
 import os
 
 import numpy as np
@@ -171,6 +172,37 @@ def test_wrong_routing_that_travels_with_a_row_is_found(bench, name):
     getattr(received, name)[0, received.topk_idx[0].argmax()] += 1
     bench.round(received)
     assert name in only(bench)["message"]
+
+
+@pytest.mark.parametrize(("expert", "error"), [(0, 2**14), (1, -1)])
+def test_a_wrong_count_for_an_expert_is_found(bench, expert, error):
+    bench = bench()
+    arrivals = bench.arrivals()
+    received = bench.received(arrivals)
+    received.expert_totals[expert:] += error
+    bench.round(received)
+    found, named = only(bench), bench.local[expert]
+    assert (found["buffer"], found["mismatch"]) == ("received", "miscounted")
+    assert (found["phase"], found["row"], found.get("sender")) == ("dispatch", None, None)
+    due = sum(named in token.experts for token, _ in arrivals)
+    said = f"dispatch reported a count of {due + error} for expert {named}, and delivered {due}"
+    assert found["message"] == said
+
+
+def test_counts_on_the_host_are_held_against_every_valid_row_and_no_other(bench):
+    bench = bench(tokens=(220, 1, 220, 220), hidden=32)
+    received = bench.received(bench.arrivals())
+    # The kernel reads 1,024 choices at once, and the rows beyond the valid ones name expert 0.
+    assert 1024 < 3 * int(received.counts) < received.topk_idx.numel()
+    bench.round(dataclasses.replace(received, expert_totals=received.expert_totals.cpu().int()))
+    assert bench.found == []
+
+
+def test_a_lost_row_is_not_also_called_a_wrong_count(bench):
+    bench = bench()
+    whole, short = bench.received(bench.arrivals()), bench.received(bench.arrivals()[1:])
+    bench.round(dataclasses.replace(short, expert_totals=whole.expert_totals))
+    assert only(bench)["mismatch"] == "lost"
 
 
 @LAYOUTS

@@ -160,14 +160,16 @@ class DeviceWork(Work):
         self._require_combined(combined, batch)
         checksums = self._checksums.pop(microbatch, None)
         programs, counts = self._over_rows(received)
+        totals = self._totals_of(received, checked=checksums is not None)
         self._refresh_mask(True)
         self._hold(
             kernels.verify,
-            2 * self._tokens + (0 if checksums is None else programs),
+            2 * self._tokens + totals["TOTALS"] + (0 if checksums is None else programs),
             layer,
             microbatch,
             **self._words_of(batch),
             **counts,
+            **totals,
             out=rows.view(torch.int32),
             checksums=self._shared["seen"] if checksums is None else checksums,
             combined=_pairs(combined),
@@ -307,6 +309,14 @@ class DeviceWork(Work):
         shape = {"N": rows, "G": groups, "GP": _power_of_2(groups)}
         return min(groups * rows, _ROW_PROGRAMS), {"counts": counts, "COUNTED": counted, **shape}
 
+    def _totals_of(self, received: Received, checked: bool) -> dict[str, Any]:
+        """The arguments with which `verify` checks the experts' counts, or leaves them be."""
+        totals, chosen = received.expert_totals, received.topk_idx
+        if totals is None or chosen is None or not checked:
+            return {"TOTALS": 0, "totals": self._shared["seen"], "chosen": self._shared["seen"]}
+        totals = totals.contiguous().to(self._device, non_blocking=True)
+        return {"TOTALS": len(totals), "totals": totals, "chosen": chosen.contiguous()}
+
     def _refresh_mask(self, checked: bool) -> None:
         mask = self._exchange.masked() if checked else None
         if mask is not None:
@@ -334,6 +344,10 @@ class DeviceWork(Work):
     def _exhibit(self, check: Check) -> Exhibit:
         shapes, recipe = self._shared, self._recipe
         position, microbatch, row, expert = shapes["notes"][check].tolist()
+        now = recipe.round_at(position, microbatch)
+        if check is Check.EXPERT_COUNT:
+            reported = int(shapes["exhibits"][check, 0])
+            return Exhibit(check=check, round=now, row=row, expert=expert, reported=reported)
         pairs, rest = np.split(shapes["exhibits"][check].numpy(), [shapes["H2"]])
         as_fp8 = recipe.fp8 and (
             check is Check.RECEIVED or (check is Check.SENT and not self._casts)
@@ -344,7 +358,7 @@ class DeviceWork(Work):
         masked = np.flatnonzero(rest[: shapes["R"]]) if check is Check.COMBINED else rest[:0]
         return Exhibit(
             check=check,
-            round=recipe.round_at(position, microbatch),
+            round=now,
             row=row,
             expert=expert if has_expert else None,
             elements=pairs.astype(np.int16).view(np.uint8) if as_fp8 else pairs.view(np.uint16),

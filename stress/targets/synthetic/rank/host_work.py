@@ -16,7 +16,7 @@ from stress.markers.board import Board, Slot
 from stress.markers.pace import Starvation
 from stress.markers.position import Point, Stage
 from stress.markers.ring import RingWriter
-from stress.targets.synthetic.rank.mismatches import Check, Exhibit
+from stress.targets.synthetic.rank.mismatches import ON_ARRIVAL, Check, Exhibit
 from stress.targets.synthetic.rank.recipe import (
     TOKEN_BITS,
     Elements,
@@ -120,6 +120,8 @@ class HostWork(Work):
         recipe, made, arrived = self._recipe, self._made[microbatch], self._valid_rows(received)
         if checked:
             self._check_arrived(made.round, arrived)
+            if received.expert_totals is not None:
+                self._check_expert_counts(made.round, arrived, received.expert_totals.numpy())
             self._rows_received = len(arrived.rows)
         local = (arrived.topk_idx >= 0) & (arrived.topk_idx < recipe.experts_per_rank)
         gains = recipe.gains[np.where(local, arrived.topk_idx, 0) + self._first_expert]
@@ -205,6 +207,22 @@ class HostWork(Work):
         if now.position >= at.pack(Stage.STEPS):
             senders = ids[~wrong] >> TOKEN_BITS
             self._board.peers["rows"] += np.bincount(senders, minlength=len(recipe.tokens))
+
+    def _check_expert_counts(self, now: Round, arrived: _Arrived, totals: NDArray[Any]) -> None:
+        if self._board.slots[Slot.REPORTED_MISMATCHES] & ON_ARRIVAL:
+            return
+        delivered = np.bincount(arrived.topk_idx[arrived.topk_idx >= 0], minlength=len(totals))
+        reported = np.diff(totals, prepend=0)
+        for expert in np.flatnonzero(reported != delivered)[:1].tolist():
+            self._tell(
+                Exhibit(
+                    check=Check.EXPERT_COUNT,
+                    round=now,
+                    row=int(delivered[expert]),
+                    expert=expert,
+                    reported=int(reported[expert]),
+                )
+            )
 
     def _local(self, experts: NDArray[np.int32]) -> NDArray[np.int32]:
         local = experts - self._first_expert

@@ -20,11 +20,13 @@ import triton.language as tl
 from stress.targets.synthetic.rank import kernel_parts as parts
 from stress.targets.synthetic.rank import kernel_rows as rows
 from stress.targets.synthetic.rank import kernel_state as own
-from stress.targets.synthetic.rank.mismatches import Check
+from stress.targets.synthetic.rank import mismatches
 
-RECEIVED, LOST, SENT, EXPERT_OUTPUT, COMBINED = (tl.constexpr(int(check)) for check in Check)
-ON_ARRIVAL = tl.constexpr(1 << Check.RECEIVED | 1 << Check.LOST)
-TOKENS_AT_ONCE = tl.constexpr(128)
+RECEIVED, LOST, SENT, EXPERT_OUTPUT, COMBINED, EXPERT_COUNT = (
+    tl.constexpr(int(check)) for check in mismatches.Check
+)
+ON_ARRIVAL = tl.constexpr(mismatches.ON_ARRIVAL)
+TOKENS_AT_ONCE, CHOICES_AT_ONCE = tl.constexpr(128), tl.constexpr(1024)
 # Values that change from call to call, or from rank to rank, must not each cost a compilation.
 _VARYING = ["before", "after", "layer", "microbatch", "rank"]
 
@@ -211,18 +213,41 @@ def _find_lost_row(
                     own.announce(state, progress, LOST, step)
 
 
+@triton.jit
+def _check_expert_count(
+    state, progress, notes, exhibit, totals, chosen, choices, step, layer, microbatch, expert
+):
+    """Holds the library's count for one expert against the `choices` of the rows that came."""
+    reported = tl.load(totals + expert) - tl.load(totals + expert - 1, mask=expert > 0, other=0)
+    hits = tl.zeros([CHOICES_AT_ONCE], tl.int32)
+    for first in range(0, choices, CHOICES_AT_ONCE):
+        index = first + tl.arange(0, CHOICES_AT_ONCE)
+        hits += (tl.load(chosen + index, mask=index < choices, other=-1) == expert).to(tl.int32)
+    delivered = tl.sum(hits)
+    if reported != delivered:
+        if tl.atomic_or(state + own.CLAIMED, 0) & ON_ARRIVAL == 0:
+            if own.claim(state, notes, EXPERT_COUNT, step, layer, microbatch, delivered, expert):
+                tl.store(exhibit, reported.to(tl.int32))
+                own.announce(state, progress, EXPERT_COUNT, step)
+
+
 @triton.jit(do_not_specialize=[*_VARYING, "checked_batches", "T", "N"])
 def verify(
     state, ring, progress, before: tl.int64, after: tl.int64, checked_batches,
     plan, pool, table, gains, notes, exhibits, mask,
-    x, scales, topk_idx, topk_weights, counts, out, checksums, combined,
+    x, scales, topk_idx, topk_weights, counts, out, checksums, combined, totals, chosen,
     layer, microbatch, rank, T, N,
     RING: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
     KP: tl.constexpr, E: tl.constexpr, L: tl.constexpr, R: tl.constexpr, G: tl.constexpr,
     GP: tl.constexpr, H2: tl.constexpr, BLOCK: tl.constexpr, SP: tl.constexpr, FP8: tl.constexpr,
     CASTS: tl.constexpr, SHRINKS: tl.constexpr, EXHIBIT: tl.constexpr, COUNTED: tl.constexpr,
+    TOTALS: tl.constexpr,
 ):  # fmt: skip
-    """After program 0: T combined tokens, T tokens as they were sent, then the expert outputs."""
+    """After program 0: T combined tokens, T tokens as they were sent, the counts of TOTALS experts
+    (which is L, or 0 if the library reports none), and then the expert outputs.
+
+    `chosen` is the `topk_idx` that was received.
+    """
     step, program = tl.load(state + own.ROUND_STEP), tl.program_id(0) - 1
     if program < 0:
         # A later launch tells the host of the step's end, when its checks are sure to be over.
@@ -254,9 +279,16 @@ def verify(
                 own.announce(state, progress, SENT, step)
     else:
         ends = _group_ends(counts, N, G, GP, COUNTED)
-        for number in range(program - 2 * T, tl.max(ends), tl.num_programs(0) - 1 - 2 * T):
-            expert, row = _group_and_row(ends, number)
-            index = expert.to(tl.int64) * N + row
-            if rows.output_changed(out + index * H2, checksums + index, H2, BLOCK):
-                if own.claim(state, notes, EXPERT_OUTPUT, step, layer, microbatch, row, expert):
-                    own.announce(state, progress, EXPERT_OUTPUT, step)
+        first, sharing = program - 2 * T - TOTALS, tl.num_programs(0) - 1 - 2 * T - TOTALS
+        if first >= 0:
+            for number in range(first, tl.max(ends), sharing):
+                expert, row = _group_and_row(ends, number)
+                index = expert.to(tl.int64) * N + row
+                if rows.output_changed(out + index * H2, checksums + index, H2, BLOCK):
+                    if own.claim(state, notes, EXPERT_OUTPUT, step, layer, microbatch, row, expert):
+                        own.announce(state, progress, EXPERT_OUTPUT, step)
+        elif TOTALS:
+            _check_expert_count(
+                state, progress, notes, exhibits + EXPERT_COUNT * EXHIBIT, totals, chosen,
+                tl.max(ends) * K, step, layer, microbatch, first + TOTALS,
+            )  # fmt: skip

@@ -35,6 +35,11 @@ class Check(IntEnum):
     SENT = 2
     EXPERT_OUTPUT = 3
     COMBINED = 4
+    EXPERT_COUNT = 5
+
+
+# A row that is wrong or lost on arrival also changes the experts' counts, and says more than they.
+ON_ARRIVAL = 1 << Check.RECEIVED | 1 << Check.LOST
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +48,13 @@ class Exhibit:
 
     check: Check
     round: Round
-    # Of `LOST`, the id of the token. In layout "expert", the index within that expert's rows.
+    # Of `LOST`, the id of the token. Of `EXPERT_COUNT`, how many rows chose the expert.
+    # Otherwise the row's index, which in layout "expert" is within that expert's rows.
     row: int
-    # The local expert, in layout "expert".
+    # The local expert, in layout "expert" and of `EXPERT_COUNT`.
     expert: int | None = None
+    # Of `EXPERT_COUNT`, how many rows the library said.
+    reported: int | None = None
     elements: Elements | None = None
     scales: NDArray[np.float32] | None = None
     topk_idx: NDArray[Any] | None = None
@@ -72,18 +80,20 @@ class MismatchExplainer:
             Check.SENT: self._sent,
             Check.EXPERT_OUTPUT: self._expert_output,
             Check.COMBINED: self._combined,
+            Check.EXPERT_COUNT: self._expert_count,
         }[exhibit.check](exhibit)
         place = at.place_of(exhibit.round.position | at.Point.DISPATCH_ENTER)
-        on_return = exhibit.check >= Check.EXPERT_OUTPUT and place.step is not None
+        on_return = exhibit.check in (Check.EXPERT_OUTPUT, Check.COMBINED)
+        has_no_row = exhibit.check in (Check.LOST, Check.EXPERT_COUNT)
         if "sender" in found:
             found.setdefault("senders", [found["sender"]])
         return {
             "kind": FailureKind.WRONG_RESULT,
             "step": place.step,
             "layer": place.layer,
-            "phase": Phase.COMBINE if on_return else place.phase,
-            "buffer": "received" if exhibit.check is Check.LOST else exhibit.check.name.lower(),
-            "row": None if exhibit.check is Check.LOST else exhibit.row,
+            "phase": Phase.COMBINE if on_return and place.step is not None else place.phase,
+            "buffer": "received" if has_no_row else exhibit.check.name.lower(),
+            "row": None if has_no_row else exhibit.row,
             **found,
         }
 
@@ -176,6 +186,10 @@ class MismatchExplainer:
         sender, token = split_id(exhibit.row)
         message = f"token {token} of rank {sender} never arrived{self._of_expert(exhibit)}"
         return {"mismatch": "lost", "sender": sender, "token": token, "message": message}
+
+    def _expert_count(self, exhibit: Exhibit) -> dict[str, Any]:
+        said = f"dispatch reported a count of {exhibit.reported}{self._of_expert(exhibit)}"
+        return {"mismatch": "miscounted", "message": f"{said}, and delivered {exhibit.row}"}
 
     def _sent(self, exhibit: Exhibit) -> dict[str, Any]:
         recipe, elements = self._recipe, exhibit.elements
