@@ -94,6 +94,10 @@ class Ending(Word):
         return self.is_silent_failure or self in (Ending.ERROR, Ending.DISCONNECTED)
 
 
+# The `mismatch` of a library whose rows are right, and whose count of them for an expert is not.
+MISCOUNTED = "miscounted"
+
+
 class CulpritKind(Word):
     RANK = "rank"
     NODE = "node"

@@ -103,7 +103,7 @@ class Received:
     # How many leading rows are valid: integers [1] or [L], on the device. None means all N.
     counts: torch.Tensor | None = None
     # Layout "token", if the library tells its caller how many rows chose each local expert: the
-    # running total of those, as integers [L]. Outside a graph it may be on the host.
+    # `cumsum` of those counts, as int32 or int64 [L]. Outside a graph it may be on the host.
     expert_totals: torch.Tensor | None = None
     # Whatever combine needs.
     handle: Any = None

@@ -120,11 +120,13 @@ def test_more_markers_than_a_launch_takes_are_all_written_across_the_rings_end(b
         assert (np.diff(markers[:, 1]) >= 0).all()
 
 
-@pytest.mark.parametrize("how", ["lost", "doubled"])
-def test_a_wrong_arrival_is_on_the_board_before_combine_can_hang(bench, how):
+@pytest.mark.parametrize("check", [Check.LOST, Check.RECEIVED, Check.EXPERT_COUNT])
+def test_a_wrong_arrival_is_on_the_board_before_combine_can_hang(bench, check):
     bench = bench()
     arrivals = bench.arrivals()
-    received = bench.received(arrivals[1:] if how == "lost" else [arrivals[0], *arrivals])
+    wrong = {Check.LOST: arrivals[1:], Check.RECEIVED: [arrivals[0], *arrivals]}
+    received = bench.received(wrong.get(check, arrivals))
+    received.expert_totals[-1] += 1
     bench.work.prepare(0, 0)
     bench.work.experts(0, 0, received, True)
     bench.work.flush()
@@ -132,7 +134,7 @@ def test_a_wrong_arrival_is_on_the_board_before_combine_can_hang(bench, how):
         torch.cuda.synchronize()
     slots = bench.board.slots
     flags = slots[Slot.PROGRESS] & at.POINT_MASK | slots[Slot.REPORTED_MISMATCHES]
-    assert flags == 1 << (Check.LOST if how == "lost" else Check.RECEIVED)
+    assert flags == 1 << check
 
 
 @LAYOUTS
@@ -198,11 +200,12 @@ def test_counts_on_the_host_are_held_against_every_valid_row_and_no_other(bench)
     assert bench.found == []
 
 
-def test_a_lost_row_is_not_also_called_a_wrong_count(bench):
+@pytest.mark.parametrize("totals", [[3, 7], torch.tensor([3.0, 7.0]), torch.tensor([3, 7, 7])])
+def test_totals_of_another_form_are_refused_by_name(bench, totals):
     bench = bench()
-    whole, short = bench.received(bench.arrivals()), bench.received(bench.arrivals()[1:])
-    bench.round(dataclasses.replace(short, expert_totals=whole.expert_totals))
-    assert only(bench)["mismatch"] == "lost"
+    received = dataclasses.replace(bench.received(bench.arrivals()), expert_totals=totals)
+    with pytest.raises(ValueError, match="the back end's expert_totals"):
+        bench.round(received)
 
 
 @LAYOUTS

@@ -130,7 +130,8 @@ class DeviceWork(Work):
         strides = (0, 0, 0, *(() if scales is None else scales.stride()))[-3:]
         programs, rows = self._over_rows(received)
         blocks = self._shared["R"] * -(-self._shared["MAX_T"] // kernels.TOKENS_AT_ONCE.value)
-        counters = min(blocks, _ROW_PROGRAMS) if checked else 0
+        totals = self._totals(received.expert_totals if checked else None)
+        counters = totals["TOTALS"] + min(blocks, _ROW_PROGRAMS) if checked else 0
         self._refresh_mask(checked)
         self._hold(
             kernels.experts,
@@ -139,6 +140,7 @@ class DeviceWork(Work):
             microbatch,
             **self._words_of(received),
             **rows,
+            **totals,
             **dict(zip(("by_expert", "by_row", "by_block"), strides, strict=True)),
             counters=counters,
             out=out.view(torch.int32),
@@ -160,16 +162,14 @@ class DeviceWork(Work):
         self._require_combined(combined, batch)
         checksums = self._checksums.pop(microbatch, None)
         programs, counts = self._over_rows(received)
-        totals = self._totals_of(received, checked=checksums is not None)
         self._refresh_mask(True)
         self._hold(
             kernels.verify,
-            2 * self._tokens + totals["TOTALS"] + (0 if checksums is None else programs),
+            2 * self._tokens + (0 if checksums is None else programs),
             layer,
             microbatch,
             **self._words_of(batch),
             **counts,
-            **totals,
             out=rows.view(torch.int32),
             checksums=self._shared["seen"] if checksums is None else checksums,
             combined=_pairs(combined),
@@ -309,13 +309,14 @@ class DeviceWork(Work):
         shape = {"N": rows, "G": groups, "GP": _power_of_2(groups)}
         return min(groups * rows, _ROW_PROGRAMS), {"counts": counts, "COUNTED": counted, **shape}
 
-    def _totals_of(self, received: Received, checked: bool) -> dict[str, Any]:
-        """The arguments with which `verify` checks the experts' counts, or leaves them be."""
-        totals, chosen = received.expert_totals, received.topk_idx
-        if totals is None or chosen is None or not checked:
-            return {"TOTALS": 0, "totals": self._shared["seen"], "chosen": self._shared["seen"]}
-        totals = totals.contiguous().to(self._device, non_blocking=True)
-        return {"TOTALS": len(totals), "totals": totals, "chosen": chosen.contiguous()}
+    def _totals(self, totals: torch.Tensor | None) -> dict[str, Any]:
+        """The arguments with which `experts` checks the library's counts."""
+        if totals is None:
+            return {"TOTALS": 0, "totals": self._shared["seen"]}
+        if totals.is_cpu:
+            # CUDA takes its own copy of pageable memory at once, and does not wait for the stream.
+            totals = totals.clone().to(self._device, non_blocking=True)
+        return {"TOTALS": len(totals), "totals": totals.contiguous()}
 
     def _refresh_mask(self, checked: bool) -> None:
         mask = self._exchange.masked() if checked else None

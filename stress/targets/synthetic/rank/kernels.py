@@ -26,6 +26,7 @@ RECEIVED, LOST, SENT, EXPERT_OUTPUT, COMBINED, EXPERT_COUNT = (
     tl.constexpr(int(check)) for check in mismatches.Check
 )
 ON_ARRIVAL = tl.constexpr(mismatches.ON_ARRIVAL)
+ROW_OR_COUNT = tl.constexpr(mismatches.ON_ARRIVAL | 1 << mismatches.Check.EXPERT_COUNT)
 TOKENS_AT_ONCE, CHOICES_AT_ONCE = tl.constexpr(128), tl.constexpr(1024)
 # Values that change from call to call, or from rank to rank, must not each cost a compilation.
 _VARYING = ["before", "after", "layer", "microbatch", "rank"]
@@ -114,22 +115,35 @@ def _due_here(pool, tokens, mask, start, shift, rank, block, MAX_T, POOL, K, KP,
     return sender, token, local, here
 
 
+@triton.jit
+def _counts_of(expert, totals, topk_idx, choices):
+    """The rows that the library reported for a local expert, and how many of `choices` name it."""
+    reported = tl.load(totals + expert) - tl.load(totals + expert - 1, mask=expert > 0, other=0)
+    hits = tl.zeros([CHOICES_AT_ONCE], tl.int32)
+    for first in range(0, choices, CHOICES_AT_ONCE):
+        index = first + tl.arange(0, CHOICES_AT_ONCE)
+        hits += (tl.load(topk_idx + index, mask=index < choices, other=-1) == expert).to(tl.int32)
+    return reported, tl.sum(hits)
+
+
 @triton.jit(do_not_specialize=[*_VARYING, "N", "counters", "by_expert", "by_row", "by_block"])
 def experts(
     state, ring, progress, before: tl.int64, after: tl.int64,
     plan, pool, table, gains, notes, exhibits, tokens, mask, seen, peer_rows,
-    x, scales, topk_idx, topk_weights, counts, out, checksums,
+    x, scales, topk_idx, topk_weights, counts, totals, out, checksums,
     layer, microbatch, rank, N, counters, by_expert, by_row, by_block,
     RING: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
     KP: tl.constexpr, E: tl.constexpr, L: tl.constexpr, R: tl.constexpr, MAX_T: tl.constexpr,
     G: tl.constexpr, GP: tl.constexpr, H2: tl.constexpr, BLOCK: tl.constexpr, SP: tl.constexpr,
     FP8: tl.constexpr, BY_EXPERT: tl.constexpr, SHRINKS: tl.constexpr, EXHIBIT: tl.constexpr,
-    COUNTED: tl.constexpr, CHECKED: tl.constexpr, SORTED: tl.constexpr,
+    COUNTED: tl.constexpr, CHECKED: tl.constexpr, SORTED: tl.constexpr, TOTALS: tl.constexpr,
 ):  # fmt: skip
     """Checks each received row and makes its expert output, reading it once for both.
 
     After program 0, `counters` programs add the rows that are due to a balance. The rest share
-    the rows that came, and subtract them. `by_*` are the strides of the scales.
+    the rows that came, and subtract them. The last to end looks into a balance that is left over.
+    If the library reports `totals`, TOTALS is L: each of the first L counters then checks one
+    expert's count instead, and adds 1 if it is wrong. `by_*` are the strides of the scales.
     """
     step, count = tl.load(state + own.ROUND_STEP), tl.load(state + own.MARKERS)
     ends = _group_ends(counts, N, G, GP, COUNTED)
@@ -166,14 +180,17 @@ def experts(
                         own.copy_words(exhibit + H2 + SP, topk_idx + index * K, K)
                         own.copy_words(exhibit + H2 + SP + K, topk_weights + index * K, K)
                     own.announce(state, progress, RECEIVED, step)
-    elif program >= 0:
-        for block in range(program, blocks, counters):
+    elif program >= TOTALS:
+        for block in range(program - TOTALS, blocks, counters - TOTALS):
             _sender, _token, _local, here = _due_here(
                 pool, tokens, mask, start, shift, rank, block, MAX_T, POOL, K, KP, E, L, SHRINKS
             )
             balance += tl.sum(here.to(tl.int32) if BY_EXPERT else tl.max(here.to(tl.int32), axis=1))
-    else:
+    elif program < 0:
         own.write_markers(ring, count, step, before, -1, RING)
+    elif TOTALS:
+        reported, delivered = _counts_of(program, totals, topk_idx, tl.max(ends) * K)
+        balance += (reported != delivered).to(tl.int64)
 
     sums = (good_rows << own.ROWS_SHIFT) + (balance << own.BALANCE_SHIFT)
     is_last, sums = own.add_to_tally(state, sums)
@@ -186,6 +203,11 @@ def experts(
                     state, progress, notes, pool, tokens, mask, seen, step, round_id, start, shift,
                     layer, microbatch, rank, blocks, MAX_T, POOL, K, KP, E, L, BY_EXPERT, SHRINKS,
                 )  # fmt: skip
+                if TOTALS:
+                    _find_wrong_count(
+                        state, progress, notes, exhibits + EXPERT_COUNT * EXHIBIT, totals, topk_idx,
+                        tl.max(ends) * K, step, layer, microbatch, TOTALS,
+                    )  # fmt: skip
         tl.store(state + own.ROWS, counted)
         count = own.write_markers(ring, count + own.size_of(before), step, after, counted, RING)
         tl.store(state + own.MARKERS, count)
@@ -196,7 +218,7 @@ def _find_lost_row(
     state, progress, notes, pool, tokens, mask, seen, step, round_id, start, shift,
     layer, microbatch, rank, blocks, MAX_T, POOL, K, KP, E, L, BY_EXPERT, SHRINKS,
 ):  # fmt: skip
-    """Too few good rows came. Unless a bad one has already been claimed, one was lost."""
+    """Unless a bad row has already been claimed, this claims one that was due and never came."""
     if tl.atomic_or(state + own.CLAIMED, 0) & ON_ARRIVAL == 0:
         for block in range(blocks):
             sender, token, local, here = _due_here(
@@ -214,40 +236,31 @@ def _find_lost_row(
 
 
 @triton.jit
-def _check_expert_count(
-    state, progress, notes, exhibit, totals, chosen, choices, step, layer, microbatch, expert
+def _find_wrong_count(
+    state, progress, notes, exhibit, totals, topk_idx, choices, step, layer, microbatch, TOTALS
 ):
-    """Holds the library's count for one expert against the `choices` of the rows that came."""
-    reported = tl.load(totals + expert) - tl.load(totals + expert - 1, mask=expert > 0, other=0)
-    hits = tl.zeros([CHOICES_AT_ONCE], tl.int32)
-    for first in range(0, choices, CHOICES_AT_ONCE):
-        index = first + tl.arange(0, CHOICES_AT_ONCE)
-        hits += (tl.load(chosen + index, mask=index < choices, other=-1) == expert).to(tl.int32)
-    delivered = tl.sum(hits)
-    if reported != delivered:
-        if tl.atomic_or(state + own.CLAIMED, 0) & ON_ARRIVAL == 0:
-            if own.claim(state, notes, EXPERT_COUNT, step, layer, microbatch, delivered, expert):
-                tl.store(exhibit, reported.to(tl.int32))
-                own.announce(state, progress, EXPERT_COUNT, step)
+    """Claims the first expert whose count is wrong, unless a row has been claimed."""
+    if tl.atomic_or(state + own.CLAIMED, 0) & ROW_OR_COUNT == 0:
+        for expert in range(TOTALS):
+            reported, came = _counts_of(tl.cast(expert, tl.int32), totals, topk_idx, choices)
+            if reported != came:
+                if own.claim(state, notes, EXPERT_COUNT, step, layer, microbatch, came, expert):
+                    tl.store(exhibit, reported.to(tl.int32))
+                    own.announce(state, progress, EXPERT_COUNT, step)
 
 
 @triton.jit(do_not_specialize=[*_VARYING, "checked_batches", "T", "N"])
 def verify(
     state, ring, progress, before: tl.int64, after: tl.int64, checked_batches,
     plan, pool, table, gains, notes, exhibits, mask,
-    x, scales, topk_idx, topk_weights, counts, out, checksums, combined, totals, chosen,
+    x, scales, topk_idx, topk_weights, counts, out, checksums, combined,
     layer, microbatch, rank, T, N,
     RING: tl.constexpr, POOL: tl.constexpr, K: tl.constexpr,
     KP: tl.constexpr, E: tl.constexpr, L: tl.constexpr, R: tl.constexpr, G: tl.constexpr,
     GP: tl.constexpr, H2: tl.constexpr, BLOCK: tl.constexpr, SP: tl.constexpr, FP8: tl.constexpr,
     CASTS: tl.constexpr, SHRINKS: tl.constexpr, EXHIBIT: tl.constexpr, COUNTED: tl.constexpr,
-    TOTALS: tl.constexpr,
 ):  # fmt: skip
-    """After program 0: T combined tokens, T tokens as they were sent, the counts of TOTALS experts
-    (which is L, or 0 if the library reports none), and then the expert outputs.
-
-    `chosen` is the `topk_idx` that was received.
-    """
+    """After program 0: T combined tokens, T tokens as they were sent, then the expert outputs."""
     step, program = tl.load(state + own.ROUND_STEP), tl.program_id(0) - 1
     if program < 0:
         # A later launch tells the host of the step's end, when its checks are sure to be over.
@@ -279,16 +292,9 @@ def verify(
                 own.announce(state, progress, SENT, step)
     else:
         ends = _group_ends(counts, N, G, GP, COUNTED)
-        first, sharing = program - 2 * T - TOTALS, tl.num_programs(0) - 1 - 2 * T - TOTALS
-        if first >= 0:
-            for number in range(first, tl.max(ends), sharing):
-                expert, row = _group_and_row(ends, number)
-                index = expert.to(tl.int64) * N + row
-                if rows.output_changed(out + index * H2, checksums + index, H2, BLOCK):
-                    if own.claim(state, notes, EXPERT_OUTPUT, step, layer, microbatch, row, expert):
-                        own.announce(state, progress, EXPERT_OUTPUT, step)
-        elif TOTALS:
-            _check_expert_count(
-                state, progress, notes, exhibits + EXPERT_COUNT * EXHIBIT, totals, chosen,
-                tl.max(ends) * K, step, layer, microbatch, first + TOTALS,
-            )  # fmt: skip
+        for number in range(program - 2 * T, tl.max(ends), tl.num_programs(0) - 1 - 2 * T):
+            expert, row = _group_and_row(ends, number)
+            index = expert.to(tl.int64) * N + row
+            if rows.output_changed(out + index * H2, checksums + index, H2, BLOCK):
+                if own.claim(state, notes, EXPERT_OUTPUT, step, layer, microbatch, row, expert):
+                    own.announce(state, progress, EXPERT_OUTPUT, step)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stress.kinds import FailureKind, Phase
+from stress.kinds import MISCOUNTED, FailureKind, Phase
 from stress.markers import position as at
 from stress.targets.synthetic.rank.recipe import (
     BF16_SIGN,
@@ -189,7 +189,7 @@ class MismatchExplainer:
 
     def _expert_count(self, exhibit: Exhibit) -> dict[str, Any]:
         said = f"dispatch reported a count of {exhibit.reported}{self._of_expert(exhibit)}"
-        return {"mismatch": "miscounted", "message": f"{said}, and delivered {exhibit.row}"}
+        return {"mismatch": MISCOUNTED, "message": f"{said}, and delivered {exhibit.row}"}
 
     def _sent(self, exhibit: Exhibit) -> dict[str, Any]:
         recipe, elements = self._recipe, exhibit.elements

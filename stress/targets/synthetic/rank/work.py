@@ -138,10 +138,12 @@ class Work(ABC):
             self._require_shape(f"received {name}", tensor, *lead, width)
         if received.counts is not None:
             self._require_shape("counts", received.counts, lead[0] if self._by_expert else 1)
-        if received.expert_totals is not None:
+        if (totals := received.expert_totals) is not None:
             if self._by_expert:
                 raise ValueError("the back end gives expert_totals, which layout expert lacks")
-            self._require_shape("expert_totals", received.expert_totals, recipe.experts_per_rank)
+            if getattr(totals, "dtype", None) not in (torch.int32, torch.int64):
+                raise ValueError("the back end's expert_totals is not a tensor of int32 or int64")
+            self._require_shape("expert_totals", totals, recipe.experts_per_rank)
 
     def _require_combined(self, combined: torch.Tensor, batch: Batch) -> None:
         self._require_shape("combined output", combined, *batch.x.shape)
