@@ -15,7 +15,7 @@ from stress.analysis.pauses import is_frozen, lost_nodes
 from stress.analysis.software import failed_in_the_library, software
 from stress.analysis.wording import numbered
 from stress.history.records import FailureRow
-from stress.kinds import CulpritKind, FailureKind
+from stress.kinds import MISCOUNTED, CulpritKind, FailureKind
 from stress.markers import position as at
 from stress.markers.position import Point, Stage
 from stress.markers.status import RankStatus
@@ -175,6 +175,9 @@ def _wrong_data(evidence: Evidence, first: FailureRow) -> Blame:
     said = f"rank {first.rank} saw that {first.message}"
     if first.mismatch == causes.STALE_MAP and (late := late_to_switch(evidence, alike)):
         return blame_ranks(evidence, late, said, "no other rank's tokens came back wrong")
+    if first.mismatch == MISCOUNTED:
+        everyone = (status.rank for status in evidence.statuses)
+        return blame_nobody(everyone, said, "the rows were right, and every rank adds to a count")
     if first.mismatch == MASKED:
         return blame_nobody(observers, said, "no agent had seen that peer die or stall")
     if first.buffer is None or not _have_rechecked(evidence, senders, first):

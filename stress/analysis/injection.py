@@ -16,7 +16,7 @@ def is_injected(
     """`waited_s` is the time from the last progress to the failure."""
     if failure is None or failure.mismatch == MASKED:
         return False
-    symptom = Symptom(failure.kind, failure.step, waited_s)
+    symptom = Symptom(failure.kind, failure.step, waited_s, failure.mismatch)
     faults = (scenario.faults[index] for index in fired)
     return any(_came_in_time(scenario, one, failure) and one.can_cause(symptom) for one in faults)
 

@@ -4,7 +4,7 @@ from stress.analysis import fabric
 from stress.analysis.evidence import Blame, Evidence
 from stress.analysis.first_cause import has_rechecked, own_errors, wrong_results
 from stress.history.records import FailureRow
-from stress.kinds import CulpritKind, FailureKind, Phase
+from stress.kinds import MISCOUNTED, CulpritKind, FailureKind, Phase
 from stress.markers import position as at
 from stress.markers.status import RankStatus
 
@@ -68,6 +68,9 @@ def _why_no_rank_altered(evidence: Evidence, first: FailureRow) -> str | None:
     one_element = len(alike) == 1 and first.mismatch == "altered" and first.element is not None
     if one_element and (first.bit is not None or first.buffer != "received"):
         # Memory that fails changes a bit or an element, and the receiver's may have.
+        return None
+    if len(alike) == 1 and first.mismatch == MISCOUNTED:
+        # So may one bit on any of the ranks that add to a count.
         return None
     statuses, senders = evidence.statuses, {sender for row in alike for sender in row.senders}
     if first.buffer is not None and all(

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from stress.analysis.masks import MASKED
+from stress.faults.base import Symptom
 from stress.history.records import FailureRow
-from stress.kinds import FailureKind
+from stress.kinds import MISCOUNTED, FailureKind
 from stress.scenario.schema import Scenario
 
 
@@ -19,6 +20,10 @@ def wrong_data_beside(
         if row.mismatch == MASKED:
             return row
     spoilers = [fault for fault in scenario.faults if fault.spoils_data]
+    for row in (row for row in seen if spoilers and row.mismatch == MISCOUNTED):
+        symptom = Symptom(row.kind, row.step, 0.0, row.mismatch)
+        if not any(fault.can_cause(symptom) for fault in scenario.faults):
+            return row
     if first.kind == FailureKind.WRONG_RESULT:
         # Data that was wrong before any fault spoiled it must not pass for that fault's effect.
         step = -1 if first.step is None else first.step

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from stress.fields.problems import FieldError, require_below
 from stress.fields.steps import PLUGIN_PHASES, ROUND_PHASES, START_PHASES
 from stress.fields.units import SecondsOrZero, Section
-from stress.kinds import FailureKind, Phase
+from stress.kinds import MISCOUNTED, FailureKind, Phase
 
 if TYPE_CHECKING:
     from stress.scenario.schema import Scenario
@@ -67,6 +67,13 @@ class Symptom:
     step: int | None
     # The time from the last progress to the failure.
     waited_s: float
+    # Of wrong data, as the history stores it.
+    mismatch: str | None = None
+
+    @property
+    def is_wrong_row(self) -> bool:
+        """Wrong data, other than a library's count of rows that are right."""
+        return self.kind == FailureKind.WRONG_RESULT and self.mismatch != MISCOUNTED
 
     def can_follow_a_wait(self, duration_s: float | None) -> bool:
         """Whether making ranks wait for that long (None: for ever) can lead to this failure."""

@@ -93,6 +93,12 @@ def test_one_flipped_bit_may_be_the_receivers_memory():
     assert blamed(flipped, nic()) == ("unknown", [])
 
 
+def test_one_wrong_count_may_be_a_bit_on_any_rank_or_link():
+    miscounted = said(1, "wrong_result", buffer="received", mismatch="miscounted")
+    assert blamed(miscounted, nic()) == blamed(miscounted, None) == ("unknown", [])
+    assert blamed(miscounted, nic(queue(altered=True))) == ("link", [1, 3])
+
+
 def test_a_kernel_error_in_the_library_is_no_ranks_fault():
     own_gpus = {rank: f"GPU-{rank}" for rank in range(4)}
     assert blamed(said(0, "illegal_address"), None) == ("software", [])
