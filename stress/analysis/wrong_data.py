@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from stress.analysis.injection import is_injected
 from stress.analysis.masks import MASKED
-from stress.faults.base import Symptom
 from stress.history.records import FailureRow
 from stress.kinds import MISCOUNTED, FailureKind
 from stress.scenario.schema import Scenario
@@ -20,9 +20,10 @@ def wrong_data_beside(
         if row.mismatch == MASKED:
             return row
     spoilers = [fault for fault in scenario.faults if fault.spoils_data]
-    for row in (row for row in seen if spoilers and row.mismatch == MISCOUNTED):
-        symptom = Symptom(row.kind, row.step, 0.0, row.mismatch)
-        if not any(fault.can_cause(symptom) for fault in scenario.faults):
+    # A fault that only alters rows must not excuse a wrong count of them.
+    every_fault = range(len(scenario.faults))
+    for row in seen if spoilers else ():
+        if row.mismatch == MISCOUNTED and not is_injected(scenario, every_fault, row, waited_s=0.0):
             return row
     if first.kind == FailureKind.WRONG_RESULT:
         # Data that was wrong before any fault spoiled it must not pass for that fault's effect.

@@ -64,6 +64,15 @@ def test_a_late_switch_explains_no_wrong_data_before_its_rebalance(step, injecte
     assert wrong_data_beside(case, wrong, [wrong], False) is (None if injected else wrong)
 
 
+@pytest.mark.parametrize(("skip_step", "excused"), [(1, True), (4, False)])
+def test_a_wrong_count_is_excused_only_by_a_fault_that_came_before_it(skip_step, excused):
+    flip, skip = {"kind": "corrupt", "step": 1}, {"kind": "skip", "step": skip_step}
+    case = scenario(faults=[{**flip, "rank": 2}, {**skip, "rank": 3}])
+    found = {"kind": "wrong_result", "mismatch": "miscounted", "message": "", "source": "check"}
+    wrong = FailureRow(step=2, phase="dispatch", **found)
+    assert wrong_data_beside(case, wrong, [wrong], False) is (None if excused else wrong)
+
+
 def test_a_run_that_never_started_claims_no_basis(run):
     result = run(backend="tests.nowhere:Missing", reproduction="injected")
     assert result["outcome"] == "not_started"
