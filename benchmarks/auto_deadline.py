@@ -57,7 +57,8 @@ def hangs(folder, count, seed):
             kind, rank = ("hang", "freeze")[index % 2], draw.randrange(4)
             fault = {"kind": kind, "rank": rank, "step": draw.randrange(5, 200)}
             fault["phase"] = draw.choice(["dispatch", "experts", "combine"])
-            result = run(faults=[fault], workload={"steps": 200}, deadlines={"step": "auto"})
+            short_steps = {"model": {"layers": 1}, "workload": {"steps": 200}}
+            result = run(faults=[fault], deadlines={"step": "auto"}, **short_steps)
             if result.finding != ("stall", [rank]):
                 sys.exit(f"{fault}: {result['reason']}")
             times[kind].append(result["failure"]["detected_after_s"])

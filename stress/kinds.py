@@ -94,7 +94,7 @@ class Ending(Word):
         return self.is_silent_failure or self in (Ending.ERROR, Ending.DISCONNECTED)
 
 
-# The `mismatch` of a library whose rows are right, and whose count of them for an expert is not.
+# A `mismatch`: dispatch delivered the right rows, but reported a wrong count for an expert.
 MISCOUNTED = "miscounted"
 
 

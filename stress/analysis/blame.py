@@ -177,7 +177,8 @@ def _wrong_data(evidence: Evidence, first: FailureRow) -> Blame:
         return blame_ranks(evidence, late, said, "no other rank's tokens came back wrong")
     if first.mismatch == MISCOUNTED:
         everyone = (status.rank for status in evidence.statuses)
-        return blame_nobody(everyone, said, "the rows were right, and every rank adds to a count")
+        why = "the rows were right, and the count is a sum of numbers from every rank"
+        return blame_nobody(everyone, said, why)
     if first.mismatch == MASKED:
         return blame_nobody(observers, said, "no agent had seen that peer die or stall")
     if first.buffer is None or not _have_rechecked(evidence, senders, first):

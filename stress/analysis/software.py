@@ -70,7 +70,7 @@ def _why_no_rank_altered(evidence: Evidence, first: FailureRow) -> str | None:
         # Memory that fails changes a bit or an element, and the receiver's may have.
         return None
     if len(alike) == 1 and first.mismatch == MISCOUNTED:
-        # So may one bit on any of the ranks that add to a count.
+        # A count sums numbers from every rank, so one bad bit on any of them would explain it.
         return None
     statuses, senders = evidence.statuses, {sender for row in alike for sender in row.senders}
     if first.buffer is not None and all(

@@ -67,12 +67,12 @@ class Symptom:
     step: int | None
     # The time from the last progress to the failure.
     waited_s: float
-    # Of wrong data, as the history stores it.
+    # For wrong data, the `mismatch` column of the `failures` table.
     mismatch: str | None = None
 
     @property
-    def is_wrong_row(self) -> bool:
-        """Wrong data, other than a library's count of rows that are right."""
+    def is_wrong_payload(self) -> bool:
+        """Whether the data itself was wrong, and not only the library's count of it."""
         return self.kind == FailureKind.WRONG_RESULT and self.mismatch != MISCOUNTED
 
     def can_follow_a_wait(self, duration_s: float | None) -> bool:

@@ -96,7 +96,7 @@ class Corrupt(RankFault):
 
     def can_cause(self, symptom: Symptom) -> bool:
         # A wrong token count in a server's vote can end in anything.
-        return symptom.is_wrong_row or self.phase is Phase.SYNC
+        return symptom.is_wrong_payload or self.phase is Phase.SYNC
 
     @classmethod
     def draw_on_server(cls, draw: TrialDraw) -> Keys:

@@ -43,7 +43,7 @@ class LateSwitch(RankFault):
             raise FieldError((), "may fall in any step, so it needs workload.check_every: 1")
 
     def can_cause(self, symptom: Symptom) -> bool:
-        return symptom.is_wrong_row
+        return symptom.is_wrong_payload
 
     @classmethod
     def draw_target(cls, draw: TrialDraw, when: Keys) -> Keys:

@@ -43,7 +43,7 @@ class Normal(Exchange):
         per_rank, per_node, per_expert, in_rank, laid_out = self.buffer.get_dispatch_layout(
             topk_idx, self.setup.num_experts, **self._ordering()
         )
-        x, indices, weights, counts, handle, event = self.buffer.dispatch(
+        x, indices, weights, expert_counts, handle, event = self.buffer.dispatch(
             batch.x if batch.scales is None else (batch.x, batch.scales),
             topk_idx=topk_idx,
             topk_weights=batch.topk_weights,
@@ -62,8 +62,8 @@ class Normal(Exchange):
             topk_idx=indices,
             topk_weights=weights,
             counts=self._count(handle) if self._worst_rows else None,
-            # With padded rows, the host is told no counts.
-            expert_totals=torch.tensor(counts).cumsum(0) if counts else None,
+            # With `num_worst_tokens`, DeepEP leaves that list empty.
+            expert_totals=torch.tensor(expert_counts).cumsum(0) if expert_counts else None,
             handle=handle,
         )
         return lambda: self._after(event, received)

@@ -314,7 +314,7 @@ class DeviceWork(Work):
         if totals is None:
             return {"TOTALS": 0, "totals": self._shared["seen"]}
         if totals.is_cpu:
-            # CUDA takes its own copy of pageable memory at once, and does not wait for the stream.
+            # A clone is never pinned, so CUDA reads it now and the back end may reuse the original.
             totals = totals.clone().to(self._device, non_blocking=True)
         return {"TOTALS": len(totals), "totals": totals.contiguous()}
 

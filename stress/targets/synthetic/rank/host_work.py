@@ -213,7 +213,8 @@ class HostWork(Work):
             return
         delivered = np.bincount(arrived.topk_idx[arrived.topk_idx >= 0], minlength=len(totals))
         reported = np.diff(totals, prepend=0)
-        for expert in np.flatnonzero(reported != delivered)[:1].tolist():
+        if (wrong := reported != delivered).any():
+            expert = int(wrong.argmax())
             self._tell(
                 Exhibit(
                     check=Check.EXPERT_COUNT,

@@ -49,7 +49,7 @@ def _records():
 def write_records(ring, count, size, positions, values, RING: tl.constexpr):
     """Writes `size` records from number `count` on.
 
-    Each store crosses to the host before the kernel can end, so one warp makes them as one.
+    A kernel cannot end until its stores reach the host, so all the words go in a single store.
     """
     words, time = tl.arange(0, GROUP_MARKERS * _WORDS), now_ns()
     seals = count + _records() + 1 + (positions + time + values) * _SEAL_FACTOR

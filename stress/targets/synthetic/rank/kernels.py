@@ -117,7 +117,7 @@ def _due_here(pool, tokens, mask, start, shift, rank, block, MAX_T, POOL, K, KP,
 
 @triton.jit
 def _counts_of(expert, totals, topk_idx, choices):
-    """The rows that the library reported for a local expert, and how many of `choices` name it."""
+    """A local expert's count as reported, and as found in the first `choices` of `topk_idx`."""
     reported = tl.load(totals + expert) - tl.load(totals + expert - 1, mask=expert > 0, other=0)
     hits = tl.zeros([CHOICES_AT_ONCE], tl.int32)
     for first in range(0, choices, CHOICES_AT_ONCE):
@@ -141,9 +141,9 @@ def experts(
     """Checks each received row and makes its expert output, reading it once for both.
 
     After program 0, `counters` programs add the rows that are due to a balance. The rest share
-    the rows that came, and subtract them. The last to end looks into a balance that is left over.
-    If the library reports `totals`, TOTALS is L: each of the first L counters then checks one
-    expert's count instead, and adds 1 if it is wrong. `by_*` are the strides of the scales.
+    the rows that came, and subtract them. If the balance ends above 0, the last program finds why.
+    TOTALS is L if the library reports `totals`, and else 0. Each of the first TOTALS counters
+    checks one expert's count instead, and adds 1 if it is wrong. `by_*` are the scales' strides.
     """
     step, count = tl.load(state + own.ROUND_STEP), tl.load(state + own.MARKERS)
     ends = _group_ends(counts, N, G, GP, COUNTED)

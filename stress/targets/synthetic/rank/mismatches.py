@@ -38,7 +38,7 @@ class Check(IntEnum):
     EXPERT_COUNT = 5
 
 
-# A row that is wrong or lost on arrival also changes the experts' counts, and says more than they.
+# The checks of the rows that arrive. Once one has failed, a wrong count is only its consequence.
 ON_ARRIVAL = 1 << Check.RECEIVED | 1 << Check.LOST
 
 
@@ -53,7 +53,7 @@ class Exhibit:
     row: int
     # The local expert, in layout "expert" and of `EXPERT_COUNT`.
     expert: int | None = None
-    # Of `EXPERT_COUNT`, how many rows the library said.
+    # Of `EXPERT_COUNT`, the count that the library reported.
     reported: int | None = None
     elements: Elements | None = None
     scales: NDArray[np.float32] | None = None

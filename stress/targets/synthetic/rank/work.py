@@ -140,7 +140,7 @@ class Work(ABC):
             self._require_shape("counts", received.counts, lead[0] if self._by_expert else 1)
         if (totals := received.expert_totals) is not None:
             if self._by_expert:
-                raise ValueError("the back end gives expert_totals, which layout expert lacks")
+                raise ValueError("the back end's expert_totals is only for layout 'token'")
             if getattr(totals, "dtype", None) not in (torch.int32, torch.int64):
                 raise ValueError("the back end's expert_totals is not a tensor of int32 or int64")
             self._require_shape("expert_totals", totals, recipe.experts_per_rank)
