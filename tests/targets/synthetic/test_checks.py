@@ -120,7 +120,7 @@ def test_more_markers_than_a_launch_takes_are_all_written_across_the_rings_end(b
         assert (np.diff(markers[:, 1]) >= 0).all()
 
 
-@pytest.mark.parametrize("check", [Check.LOST, Check.RECEIVED, Check.EXPERT_COUNT])
+@pytest.mark.parametrize("check", [Check.LOST, Check.RECEIVED, Check.COUNT])
 def test_a_wrong_arrival_is_on_the_board_before_combine_can_hang(bench, check):
     bench = bench()
     arrivals = bench.arrivals()
@@ -189,6 +189,36 @@ def test_a_wrong_count_for_an_expert_is_found(bench, expert, error):
     due = sum(named in token.experts for token, _ in arrivals)
     said = f"dispatch reported a count of {due + error} for expert {named}, and delivered {due}"
     assert found["message"] == said
+
+
+@LAYOUTS
+@pytest.mark.parametrize("reported", [-1, -(2**32)])
+def test_a_negative_count_is_found_where_no_row_is_due(bench, layout, reported):
+    bench = bench(layout, tokens=(0, 0, 0, 0))
+    received = bench.received([])
+    counts = received.counts.long()
+    counts[-1] = reported
+    bench.round(dataclasses.replace(received, counts=counts))
+    whose = f" for expert {bench.local[-1]}" if layout == "expert" else ""
+    said = f"dispatch reported a count of {reported}{whose}, and delivered 0"
+    assert (only(bench)["mismatch"], only(bench)["message"]) == ("miscounted", said)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("excess", [0, 1])
+def test_a_count_beyond_a_full_buffer_is_found(bench, layout, excess):
+    bench = bench(layout)
+    received = bench.received(bench.arrivals())
+    room, fullest = int(received.counts.max()), int(received.counts.argmax())
+    rows = [
+        name for name in ("x", "topk_idx", "topk_weights") if getattr(received, name) is not None
+    ]
+    cut = {name: getattr(received, name)[..., :room, :].contiguous() for name in rows}
+    received.counts[fullest] += excess
+    bench.round(dataclasses.replace(received, **cut))
+    whose = f" for expert {bench.local[fullest]}" if layout == "expert" else ""
+    said = f"dispatch reported a count of {room + 1}{whose}, and delivered {room}"
+    assert [found["message"] for found in bench.found] == [said] * excess
 
 
 def test_counts_on_the_host_are_held_against_every_valid_row_and_no_other(bench):

@@ -11,8 +11,8 @@ from stress.backends.protocol import Batch, Exchange, Received
 from stress.markers import position as at
 from stress.markers.board import DEVICE_RING_RECORDS, Board, Slot
 from stress.markers.position import Point
-from stress.targets.synthetic.rank import kernel_state, kernels
-from stress.targets.synthetic.rank.mismatches import Check, Exhibit
+from stress.targets.synthetic.rank import kernel_arrivals, kernel_state, kernels
+from stress.targets.synthetic.rank.mismatches import Check, Exhibit, WrongCount
 from stress.targets.synthetic.rank.recipe import Recipe
 from stress.targets.synthetic.rank.work import Work, blank_batch
 
@@ -129,7 +129,8 @@ class DeviceWork(Work):
         self._checksums[microbatch] = checksums
         strides = (0, 0, 0, *(() if scales is None else scales.stride()))[-3:]
         programs, rows = self._over_rows(received)
-        blocks = self._shared["R"] * -(-self._shared["MAX_T"] // kernels.TOKENS_AT_ONCE.value)
+        at_once = kernel_arrivals.TOKENS_AT_ONCE.value
+        blocks = self._shared["R"] * -(-self._shared["MAX_T"] // at_once)
         totals = self._totals(received.expert_totals if checked else None)
         counters = totals["TOTALS"] + min(blocks, _ROW_PROGRAMS) if checked else 0
         self._refresh_mask(checked)
@@ -342,13 +343,13 @@ class DeviceWork(Work):
             if untold >> check & 1:
                 self._tell(self._exhibit(check))
 
-    def _exhibit(self, check: Check) -> Exhibit:
+    def _exhibit(self, check: Check) -> Exhibit | WrongCount:
         shapes, recipe = self._shared, self._recipe
         position, microbatch, row, expert = shapes["notes"][check].tolist()
         now = recipe.round_at(position, microbatch)
-        if check is Check.EXPERT_COUNT:
-            reported = int(shapes["exhibits"][check, 0])
-            return Exhibit(check=check, round=now, row=row, expert=expert, reported=reported)
+        if check is Check.COUNT:
+            delivered = int(shapes["exhibits"][check, 0])
+            return WrongCount(now, expert if expert >= 0 else None, row, delivered)
         pairs, rest = np.split(shapes["exhibits"][check].numpy(), [shapes["H2"]])
         as_fp8 = recipe.fp8 and (
             check is Check.RECEIVED or (check is Check.SENT and not self._casts)

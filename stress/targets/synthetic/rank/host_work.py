@@ -16,7 +16,7 @@ from stress.markers.board import Board, Slot
 from stress.markers.pace import Starvation
 from stress.markers.position import Point, Stage
 from stress.markers.ring import RingWriter
-from stress.targets.synthetic.rank.mismatches import ON_ARRIVAL, Check, Exhibit
+from stress.targets.synthetic.rank.mismatches import ON_ARRIVAL, Check, Exhibit, WrongCount
 from stress.targets.synthetic.rank.recipe import (
     TOKEN_BITS,
     Elements,
@@ -120,8 +120,7 @@ class HostWork(Work):
         recipe, made, arrived = self._recipe, self._made[microbatch], self._valid_rows(received)
         if checked:
             self._check_arrived(made.round, arrived)
-            if received.expert_totals is not None:
-                self._check_expert_counts(made.round, arrived, received.expert_totals.numpy())
+            self._check_counts(made.round, arrived, received)
             self._rows_received = len(arrived.rows)
         local = (arrived.topk_idx >= 0) & (arrived.topk_idx < recipe.experts_per_rank)
         gains = recipe.gains[np.where(local, arrived.topk_idx, 0) + self._first_expert]
@@ -208,22 +207,22 @@ class HostWork(Work):
             senders = ids[~wrong] >> TOKEN_BITS
             self._board.peers["rows"] += np.bincount(senders, minlength=len(recipe.tokens))
 
-    def _check_expert_counts(self, now: Round, arrived: _Arrived, totals: NDArray[Any]) -> None:
+    def _check_counts(self, now: Round, arrived: _Arrived, received: Received) -> None:
+        def compare(reported: NDArray[Any], delivered: NDArray[Any], of_experts: bool) -> None:
+            if (wrong := reported != delivered).any():
+                first = int(wrong.argmax())
+                expert = first if of_experts else None
+                self._tell(WrongCount(now, expert, int(reported[first]), int(delivered[first])))
+
         if self._board.slots[Slot.REPORTED_MISMATCHES] & ON_ARRIVAL:
             return
-        delivered = np.bincount(arrived.topk_idx[arrived.topk_idx >= 0], minlength=len(totals))
-        reported = np.diff(totals, prepend=0)
-        if (wrong := reported != delivered).any():
-            expert = int(wrong.argmax())
-            self._tell(
-                Exhibit(
-                    check=Check.EXPERT_COUNT,
-                    round=now,
-                    row=int(delivered[expert]),
-                    expert=expert,
-                    reported=int(reported[expert]),
-                )
-            )
+        if received.counts is not None:
+            counts = received.counts.numpy()
+            compare(counts, counts.clip(0, arrived.per_expert), self._by_expert)
+        if received.expert_totals is not None:
+            reported = np.diff(received.expert_totals.numpy(), prepend=0)
+            chosen = arrived.topk_idx[arrived.topk_idx >= 0]
+            compare(reported, np.bincount(chosen, minlength=len(reported)), True)
 
     def _local(self, experts: NDArray[np.int32]) -> NDArray[np.int32]:
         local = experts - self._first_expert

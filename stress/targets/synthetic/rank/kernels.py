@@ -17,17 +17,15 @@ FP8 is 0 for BF16, and else the scales in a word: 1 float32, or 4 of UE8M0.
 import triton
 import triton.language as tl
 
+from stress.targets.synthetic.rank import kernel_arrivals as arrivals
 from stress.targets.synthetic.rank import kernel_parts as parts
 from stress.targets.synthetic.rank import kernel_rows as rows
 from stress.targets.synthetic.rank import kernel_state as own
 from stress.targets.synthetic.rank import mismatches
 
-RECEIVED, LOST, SENT, EXPERT_OUTPUT, COMBINED, EXPERT_COUNT = (
+RECEIVED, LOST, SENT, EXPERT_OUTPUT, COMBINED, COUNT = (
     tl.constexpr(int(check)) for check in mismatches.Check
 )
-ON_ARRIVAL = tl.constexpr(mismatches.ON_ARRIVAL)
-ROW_OR_COUNT = tl.constexpr(mismatches.ON_ARRIVAL | 1 << mismatches.Check.EXPERT_COUNT)
-TOKENS_AT_ONCE, CHOICES_AT_ONCE = tl.constexpr(128), tl.constexpr(1024)
 # Values that change from call to call, or from rank to rank, must not each cost a compilation.
 _VARYING = ["before", "after", "layer", "microbatch", "rank"]
 
@@ -83,49 +81,6 @@ def prepare(
         )  # fmt: skip
 
 
-@triton.jit
-def _group_ends(counts, N, G, GP, COUNTED):
-    """The valid rows are numbered through all groups. This gives the number after each group."""
-    groups = tl.arange(0, GP)
-    if COUNTED:
-        sizes = tl.load(counts + groups, mask=groups < G, other=0).to(tl.int32)
-        return tl.cumsum(tl.minimum(tl.maximum(sizes, 0), N), 0)
-    else:
-        return tl.minimum(groups + 1, G) * N
-
-
-@triton.jit
-def _group_and_row(ends, number):
-    earlier = ends <= number
-    return tl.sum(earlier.to(tl.int32)), number - tl.max(tl.where(earlier, ends, 0))
-
-
-@triton.jit
-def _due_here(pool, tokens, mask, start, shift, rank, block, MAX_T, POOL, K, KP, E, L, SHRINKS):
-    """For one block of all ranks' tokens: their sender, indices, and which slots come here."""
-    block = tl.cast(block, tl.int32)
-    sender = block // tl.cdiv(MAX_T, TOKENS_AT_ONCE)
-    token = block % tl.cdiv(MAX_T, TOKENS_AT_ONCE) * TOKENS_AT_ONCE + tl.arange(0, TOKENS_AT_ONCE)
-    keys = parts.key_of(start, parts.token_id(sender, token))
-    local = parts.experts_of(pool, keys[:, None], shift, tl.arange(0, KP)[None, :], POOL, K, E)
-    local -= rank * L
-    here = (local >= 0) & (local < L) & (token < tl.load(tokens + sender))[:, None]
-    if SHRINKS:
-        here &= tl.load(mask + sender) == 0
-    return sender, token, local, here
-
-
-@triton.jit
-def _counts_of(expert, totals, topk_idx, choices):
-    """A local expert's count as reported, and as found in the first `choices` of `topk_idx`."""
-    reported = tl.load(totals + expert) - tl.load(totals + expert - 1, mask=expert > 0, other=0)
-    hits = tl.zeros([CHOICES_AT_ONCE], tl.int32)
-    for first in range(0, choices, CHOICES_AT_ONCE):
-        index = first + tl.arange(0, CHOICES_AT_ONCE)
-        hits += (tl.load(topk_idx + index, mask=index < choices, other=-1) == expert).to(tl.int32)
-    return reported, tl.sum(hits)
-
-
 @triton.jit(do_not_specialize=[*_VARYING, "N", "counters", "by_expert", "by_row", "by_block"])
 def experts(
     state, ring, progress, before: tl.int64, after: tl.int64,
@@ -143,17 +98,18 @@ def experts(
     After program 0, `counters` programs add the rows that are due to a balance. The rest share
     the rows that came, and subtract them. If the balance ends above 0, the last program finds why.
     TOTALS is L if the library reports `totals`, and else 0. Each of the first TOTALS counters
-    checks one expert's count instead, and adds 1 if it is wrong. `by_*` are the scales' strides.
+    checks one expert's count instead, and adds 1 if it is wrong. So does program 0 if a group's
+    count cannot be true. `by_*` are the scales' strides.
     """
     step, count = tl.load(state + own.ROUND_STEP), tl.load(state + own.MARKERS)
-    ends = _group_ends(counts, N, G, GP, COUNTED)
+    ends = arrivals.group_ends(counts, N, G, GP, COUNTED)
     round_id, start, shift = parts.this_round(step, plan, layer, microbatch)
-    blocks: tl.constexpr = R * ((MAX_T + TOKENS_AT_ONCE - 1) // TOKENS_AT_ONCE)
+    blocks: tl.constexpr = R * ((MAX_T + arrivals.TOKENS_AT_ONCE - 1) // arrivals.TOKENS_AT_ONCE)
     program = tl.program_id(0) - 1
     good_rows, balance = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
     if program >= counters:
         for number in range(program - counters, tl.max(ends), tl.num_programs(0) - 1 - counters):
-            expert, row = _group_and_row(ends, number)
+            expert, row = arrivals.group_and_row(ends, number)
             index = expert.to(tl.int64) * N + row
             its_scales = scales + expert.to(tl.int64) * by_expert + row * by_row
             good, sender, tag = rows.expert_row(
@@ -182,14 +138,16 @@ def experts(
                     own.announce(state, progress, RECEIVED, step)
     elif program >= TOTALS:
         for block in range(program - TOTALS, blocks, counters - TOTALS):
-            _sender, _token, _local, here = _due_here(
+            _sender, _token, _local, here = arrivals.due_here(
                 pool, tokens, mask, start, shift, rank, block, MAX_T, POOL, K, KP, E, L, SHRINKS
             )
             balance += tl.sum(here.to(tl.int32) if BY_EXPERT else tl.max(here.to(tl.int32), axis=1))
     elif program < 0:
         own.write_markers(ring, count, step, before, -1, RING)
+        if CHECKED and COUNTED:
+            balance += (arrivals.first_impossible_count(counts, N, G, GP) < G).to(tl.int64)
     elif TOTALS:
-        reported, delivered = _counts_of(program, totals, topk_idx, tl.max(ends) * K)
+        reported, delivered = arrivals.counts_of(program, totals, topk_idx, tl.max(ends) * K)
         balance += (reported != delivered).to(tl.int64)
 
     sums = (good_rows << own.ROWS_SHIFT) + (balance << own.BALANCE_SHIFT)
@@ -199,54 +157,17 @@ def experts(
         if CHECKED:
             counted = sums >> own.ROWS_SHIFT & own.ROWS_MASK
             if sums >> own.BALANCE_SHIFT > 0:
-                _find_lost_row(
+                arrivals.find_lost_row(
                     state, progress, notes, pool, tokens, mask, seen, step, round_id, start, shift,
                     layer, microbatch, rank, blocks, MAX_T, POOL, K, KP, E, L, BY_EXPERT, SHRINKS,
                 )  # fmt: skip
-                if TOTALS:
-                    _find_wrong_count(
-                        state, progress, notes, exhibits + EXPERT_COUNT * EXHIBIT, totals, topk_idx,
-                        tl.max(ends) * K, step, layer, microbatch, TOTALS,
-                    )  # fmt: skip
+                arrivals.find_wrong_count(
+                    state, progress, notes, exhibits + COUNT * EXHIBIT, counts, totals, topk_idx,
+                    tl.max(ends) * K, step, layer, microbatch, N, G, GP, BY_EXPERT, COUNTED, TOTALS,
+                )  # fmt: skip
         tl.store(state + own.ROWS, counted)
         count = own.write_markers(ring, count + own.size_of(before), step, after, counted, RING)
         tl.store(state + own.MARKERS, count)
-
-
-@triton.jit
-def _find_lost_row(
-    state, progress, notes, pool, tokens, mask, seen, step, round_id, start, shift,
-    layer, microbatch, rank, blocks, MAX_T, POOL, K, KP, E, L, BY_EXPERT, SHRINKS,
-):  # fmt: skip
-    """Unless a bad row has already been claimed, this claims one that was due and never came."""
-    if tl.atomic_or(state + own.CLAIMED, 0) & ON_ARRIVAL == 0:
-        for block in range(blocks):
-            sender, token, local, here = _due_here(
-                pool, tokens, mask, start, shift, rank, block, MAX_T, POOL, K, KP, E, L, SHRINKS
-            )
-            tag = (sender * MAX_T + token)[:, None] + tl.zeros([1, KP], tl.int32)
-            if BY_EXPERT:
-                tag = tag * K + tl.arange(0, KP)[None, :]
-            lost = here & (tl.load(seen + tag, mask=here, volatile=True) != round_id.to(tl.int32))
-            which = tl.max(tl.where(lost, token[:, None].to(tl.int64) * L + local, -1))
-            if which >= 0:
-                row = parts.token_id(sender, which // L)
-                if own.claim(state, notes, LOST, step, layer, microbatch, row, which % L):
-                    own.announce(state, progress, LOST, step)
-
-
-@triton.jit
-def _find_wrong_count(
-    state, progress, notes, exhibit, totals, topk_idx, choices, step, layer, microbatch, TOTALS
-):
-    """Claims the first expert whose count is wrong, unless a row has been claimed."""
-    if tl.atomic_or(state + own.CLAIMED, 0) & ROW_OR_COUNT == 0:
-        for expert in range(TOTALS):
-            reported, came = _counts_of(tl.cast(expert, tl.int32), totals, topk_idx, choices)
-            if reported != came:
-                if own.claim(state, notes, EXPERT_COUNT, step, layer, microbatch, came, expert):
-                    tl.store(exhibit, reported.to(tl.int32))
-                    own.announce(state, progress, EXPERT_COUNT, step)
 
 
 @triton.jit(do_not_specialize=[*_VARYING, "checked_batches", "T", "N"])
@@ -291,9 +212,9 @@ def verify(
                     own.copy_words(exhibits + SENT * EXHIBIT + H2, its_scales, H2 // 64 // FP8)
                 own.announce(state, progress, SENT, step)
     else:
-        ends = _group_ends(counts, N, G, GP, COUNTED)
+        ends = arrivals.group_ends(counts, N, G, GP, COUNTED)
         for number in range(program - 2 * T, tl.max(ends), tl.num_programs(0) - 1 - 2 * T):
-            expert, row = _group_and_row(ends, number)
+            expert, row = arrivals.group_and_row(ends, number)
             index = expert.to(tl.int64) * N + row
             if rows.output_changed(out + index * H2, checksums + index, H2, BLOCK):
                 if own.claim(state, notes, EXPERT_OUTPUT, step, layer, microbatch, row, expert):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ _PREFIX = 64
 _OWN_STALE_ROUNDS, _OTHER_STALE_ROUNDS = 256, 8
 # With more tokens than this in a round, only this rank's own are searched.
 _MAX_TOKENS_SEARCHED = 2**15
+_NO_ROW = {"buffer": "received", "row": None}
 
 
 class Check(IntEnum):
@@ -35,7 +36,7 @@ class Check(IntEnum):
     SENT = 2
     EXPERT_OUTPUT = 3
     COMBINED = 4
-    EXPERT_COUNT = 5
+    COUNT = 5
 
 
 # The checks of the rows that arrive. Once one has failed, a wrong count is only its consequence.
@@ -48,18 +49,28 @@ class Exhibit:
 
     check: Check
     round: Round
-    # Of `LOST`, the id of the token. Of `EXPERT_COUNT`, how many rows chose the expert.
-    # Otherwise the row's index, which in layout "expert" is within that expert's rows.
+    # The row's index, which in layout "expert" is within that expert's rows. A lost row has none,
+    # and gives its token's id.
     row: int
-    # The local expert, in layout "expert" and of `EXPERT_COUNT`.
+    # The local expert, in layout "expert".
     expert: int | None = None
-    # Of `EXPERT_COUNT`, the count that the library reported.
-    reported: int | None = None
     elements: Elements | None = None
     scales: NDArray[np.float32] | None = None
     topk_idx: NDArray[Any] | None = None
     topk_weights: NDArray[np.float32] | None = None
     masked: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class WrongCount:
+    """A count from dispatch that differs from the rows that it delivered."""
+
+    check: ClassVar[Check] = Check.COUNT
+    round: Round
+    # The local expert. None if the count is of all rows.
+    expert: int | None
+    reported: int
+    delivered: int
 
 
 class MismatchExplainer:
@@ -72,19 +83,11 @@ class MismatchExplainer:
         self._by_expert = by_expert
         self._casts = casts
 
-    def describe(self, exhibit: Exhibit) -> dict[str, Any]:
+    def describe(self, exhibit: Exhibit | WrongCount) -> dict[str, Any]:
         """The fields of a row of the `failures` table."""
-        found = {
-            Check.RECEIVED: self._received,
-            Check.LOST: self._lost,
-            Check.SENT: self._sent,
-            Check.EXPERT_OUTPUT: self._expert_output,
-            Check.COMBINED: self._combined,
-            Check.EXPERT_COUNT: self._expert_count,
-        }[exhibit.check](exhibit)
+        found = self._count(exhibit) if isinstance(exhibit, WrongCount) else self._row(exhibit)
         place = at.place_of(exhibit.round.position | at.Point.DISPATCH_ENTER)
         on_return = exhibit.check in (Check.EXPERT_OUTPUT, Check.COMBINED)
-        has_no_row = exhibit.check in (Check.LOST, Check.EXPERT_COUNT)
         if "sender" in found:
             found.setdefault("senders", [found["sender"]])
         return {
@@ -92,10 +95,19 @@ class MismatchExplainer:
             "step": place.step,
             "layer": place.layer,
             "phase": Phase.COMBINE if on_return and place.step is not None else place.phase,
-            "buffer": "received" if has_no_row else exhibit.check.name.lower(),
-            "row": None if has_no_row else exhibit.row,
             **found,
         }
+
+    def _row(self, exhibit: Exhibit) -> dict[str, Any]:
+        if exhibit.check is Check.LOST:
+            return {**_NO_ROW, **self._lost(exhibit)}
+        explain = {
+            Check.RECEIVED: self._received,
+            Check.SENT: self._sent,
+            Check.EXPERT_OUTPUT: self._expert_output,
+            Check.COMBINED: self._combined,
+        }[exhibit.check]
+        return {"buffer": exhibit.check.name.lower(), "row": exhibit.row, **explain(exhibit)}
 
     def _received(self, exhibit: Exhibit) -> dict[str, Any]:
         recipe, elements = self._recipe, exhibit.elements
@@ -187,9 +199,10 @@ class MismatchExplainer:
         message = f"token {token} of rank {sender} never arrived{self._of_expert(exhibit)}"
         return {"mismatch": "lost", "sender": sender, "token": token, "message": message}
 
-    def _expert_count(self, exhibit: Exhibit) -> dict[str, Any]:
-        said = f"dispatch reported a count of {exhibit.reported}{self._of_expert(exhibit)}"
-        return {"mismatch": MISCOUNTED, "message": f"{said}, and delivered {exhibit.row}"}
+    def _count(self, count: WrongCount) -> dict[str, Any]:
+        said = f"dispatch reported a count of {count.reported}{self._of_expert(count)}"
+        message = f"{said}, and delivered {count.delivered}"
+        return {**_NO_ROW, "mismatch": MISCOUNTED, "message": message}
 
     def _sent(self, exhibit: Exhibit) -> dict[str, Any]:
         recipe, elements = self._recipe, exhibit.elements
@@ -302,7 +315,7 @@ class MismatchExplainer:
                 return "stale" if age else "misrouted"
         return "altered"
 
-    def _of_expert(self, exhibit: Exhibit) -> str:
+    def _of_expert(self, exhibit: Exhibit | WrongCount) -> str:
         first = self._rank * self._recipe.experts_per_rank
         return "" if exhibit.expert is None else f" for expert {first + exhibit.expert}"
 

@@ -9,7 +9,7 @@ import torch
 from stress.backends.protocol import Batch, Exchange, Received
 from stress.markers.board import Board, Slot
 from stress.markers.position import Point
-from stress.targets.synthetic.rank.mismatches import Exhibit, MismatchExplainer
+from stress.targets.synthetic.rank.mismatches import Exhibit, MismatchExplainer, WrongCount
 from stress.targets.synthetic.rank.recipe import Recipe
 
 
@@ -106,7 +106,7 @@ class Work(ABC):
         """Return once all work so far is done, and its markers and mismatches are out."""
         return
 
-    def _tell(self, exhibit: Exhibit) -> None:
+    def _tell(self, exhibit: Exhibit | WrongCount) -> None:
         slots, bit = self._board.slots, 1 << exhibit.check
         if not slots[Slot.REPORTED_MISMATCHES] & bit:
             self._report(self._diagnosis.describe(exhibit))
