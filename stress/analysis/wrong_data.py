@@ -20,10 +20,12 @@ def wrong_data_beside(
         if row.mismatch == MASKED:
             return row
     spoilers = [fault for fault in scenario.faults if fault.spoils_data]
-    # A fault that only alters rows must not excuse a wrong count of them.
+    # A fault that alters one row must not excuse a wrong count, or the rows of a later step.
     every_fault = range(len(scenario.faults))
     for row in seen if spoilers else ():
-        if row.mismatch == MISCOUNTED and not is_injected(scenario, every_fault, row, waited_s=0.0):
+        both_are_data = first.kind == row.kind == FailureKind.WRONG_RESULT
+        needs_a_fault = both_are_data or row.mismatch == MISCOUNTED
+        if needs_a_fault and not is_injected(scenario, every_fault, row, waited_s=0.0):
             return row
     if first.kind == FailureKind.WRONG_RESULT:
         # Data that was wrong before any fault spoiled it must not pass for that fault's effect.

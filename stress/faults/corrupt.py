@@ -96,7 +96,12 @@ class Corrupt(RankFault):
 
     def can_cause(self, symptom: Symptom) -> bool:
         # A wrong token count in a server's vote can end in anything.
-        return symptom.is_wrong_payload or self.phase is Phase.SYNC
+        if self.phase is Phase.SYNC:
+            return True
+        # Rows are made anew in every round. A server's fault lasts, and so do moved weights.
+        is_in_a_row = self.at is None and self.phase not in NEIGHBOUR_PHASES
+        is_over = is_in_a_row and (symptom.step or 0) > self.step
+        return symptom.is_wrong_payload and not is_over
 
     @classmethod
     def draw_on_server(cls, draw: TrialDraw) -> Keys:

@@ -41,6 +41,7 @@ def shown(view, document):
         ({"kind": "delay", "duration": "15s", **RANK}, "stall", 5, 20, False),
         ({"kind": "corrupt", **RANK}, "wrong_result", 2, 0.1, True),
         ({"kind": "corrupt", **RANK}, "wrong_result", 1, 0.1, False),
+        ({"kind": "corrupt", **RANK}, "wrong_result", 3, 0.1, False),
         ({"kind": "corrupt", **RANK}, "stall", 2, 20, False),
         ({"kind": "skip", **RANK}, "dp_batch_mismatch", 2, 0.1, True),
         ({"kind": "partition", **LINK}, "stall", 4, 20, True),
@@ -71,6 +72,21 @@ def test_a_wrong_count_is_excused_only_by_a_fault_that_came_before_it(skip_step,
     found = {"kind": "wrong_result", "mismatch": "miscounted", "message": "", "source": "check"}
     wrong = FailureRow(step=2, phase="dispatch", **found)
     assert wrong_data_beside(case, wrong, [wrong], False) is (None if excused else wrong)
+
+
+@pytest.mark.parametrize("mismatch", ["lost", "misrouted", "altered"])
+@pytest.mark.parametrize(
+    ("phase", "step", "excused"),
+    [("dispatch", 2, True), ("dispatch", 3, False), ("combine", 3, False), ("rebalance", 3, True)],
+)
+def test_a_flipped_row_excuses_only_its_own_step(mismatch, phase, step, excused):
+    flip = {"kind": "corrupt", "phase": phase, **RANK}
+    case = scenario(workload={"rebalance": {"every": 2}}, faults=[flip])
+    found = {"kind": "wrong_result", "phase": "dispatch", "message": "", "source": "check"}
+    first = FailureRow(step=2, mismatch="altered", **found)
+    other = FailureRow(step=step, mismatch=mismatch, **found)
+    assert wrong_data_beside(case, first, [first, other], False) is (None if excused else other)
+    assert wrong_data_beside(case, other, [other], False) is (None if excused else other)
 
 
 def test_a_run_that_never_started_claims_no_basis(run):
