@@ -187,11 +187,11 @@ def _wrong_data(evidence: Evidence, first: FailureRow) -> Blame:
     # Anything more than a bit may as well be the library's doing.
     if len(observers) == 1 and senders <= observers and first.bit is not None:
         return blame_ranks(evidence, observers, said, "that data had passed through no other rank")
-    return blame_nobody(
-        observers | senders,
-        said,
-        "the sender's buffer was intact, so it changed in the library, on the way or on arrival",
-    )
+    where = "in the library, on the way or on arrival"
+    if not senders:
+        return blame_nobody(observers, said, f"no sender is known, and it may have changed {where}")
+    why = f"the sender's buffer was intact, so it changed {where}"
+    return blame_nobody(observers | senders, said, why)
 
 
 def _have_rechecked(evidence: Evidence, senders: Iterable[int], first: FailureRow) -> bool:

@@ -239,6 +239,15 @@ def test_totals_of_another_form_are_refused_by_name(bench, totals):
 
 
 @LAYOUTS
+@pytest.mark.parametrize("error", [-0.5, float("nan")])
+def test_counts_that_are_not_integers_are_refused_by_name(bench, layout, error):
+    bench = bench(layout)
+    received = bench.received(bench.arrivals())
+    with pytest.raises(ValueError, match=r"the back end's counts is .*, not integers"):
+        bench.round(dataclasses.replace(received, counts=received.counts + error))
+
+
+@LAYOUTS
 @pytest.mark.parametrize("how", ["lost", "doubled", "stale", "misrouted", "garbled"])
 def test_each_way_for_a_row_to_go_wrong_has_its_name(bench, layout, how):
     bench = bench(layout)

@@ -136,8 +136,10 @@ class Work(ABC):
             if tensor is None or dtype not in (None, tensor.dtype):
                 raise ValueError(f"the back end's received {name} is missing or not {dtype}")
             self._require_shape(f"received {name}", tensor, *lead, width)
-        if received.counts is not None:
-            self._require_shape("counts", received.counts, lead[0] if self._by_expert else 1)
+        if (counts := received.counts) is not None:
+            if counts.is_floating_point():
+                raise ValueError(f"the back end's counts is {counts.dtype}, not integers")
+            self._require_shape("counts", counts, lead[0] if self._by_expert else 1)
         if (totals := received.expert_totals) is not None:
             if self._by_expert:
                 raise ValueError("the back end's expert_totals is only for layout 'token'")
