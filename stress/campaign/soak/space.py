@@ -112,9 +112,10 @@ class Space:
                 trial = self._build(self._cell(random, Tried(), _LEANING, False, forced), random)
                 if forced.items() <= (trial.cell or {}).items():
                     return trial
-                raise Invalid("workload.requests", "they decide each batch")
             except Invalid as obstacle:
                 obstacles.append(obstacle)
+        if not obstacles:
+            return Invalid("workload.requests", "they decide each batch")
         ((key, _),) = Counter(obstacle.key for obstacle in obstacles).most_common(1)
         return next(obstacle for obstacle in obstacles if obstacle.key == key)
 
@@ -166,6 +167,8 @@ class Space:
                 raise Invalid("workload.requests", "no request arrives within workload.duration")
         elif left_out := load_left_out(scenario, scenario.workload.steps or 2**16):
             raise Invalid("workload.steps", left_out)
+        elif scenario.workload.rebalance and (obstacle := _why_no_expert_would_move(scenario)):
+            raise Invalid("workload.rebalance", obstacle)
         return PlannedTrial(scenario, cell)
 
     def _fault_settings(self, name: str, scenario: Scenario, random: Random) -> dict[str, Any]:
@@ -185,6 +188,13 @@ class Space:
             # It is known which kernel faulted.
             settings["workload.compute.rerun"] = False
         return settings
+
+
+def _why_no_expert_would_move(scenario: Scenario) -> str | None:
+    """A trial whose rebalances move nothing is inconclusive, however sound the library is."""
+    if scenario.topology.ranks == 1:
+        return "one rank has no other to move an expert to"
+    return None if any(scenario.tokens) else "with no tokens there is no load to balance"
 
 
 def _filled(document: Document, settings: dict[str, Any]) -> Scenario:

@@ -36,6 +36,32 @@ def test_a_built_in_tries_every_value_soon_within_the_limits_and_replays(name):
     assert draws(load_text(loaded.text, "stored.yaml").space, 6) == trials[:6]
 
 
+@pytest.mark.parametrize("name", ["smoke", "pre-release"])
+def test_a_built_in_never_rebalances_an_empty_batch(name):
+    scenarios = [trial.scenario for trial in draws(load_campaign(name).space, 100)]
+    pairs = {(bool(one.workload.rebalance), any(one.tokens)) for one in scenarios}
+    assert pairs == {(False, False), (False, True), (True, True)}
+
+
+def test_a_rebalance_on_one_rank_is_refused_since_no_trial_could_pass():
+    with pytest.raises(BadInput, match="one rank has no other to move an expert to"):
+        campaign(
+            base={"topology": {"nodes": 1, "ranks_per_node": 1}},
+            vary={"workload.rebalance": [None, {"every": 2}]},
+        )
+
+
+def test_a_batch_that_cannot_be_drawn_is_not_put_down_to_a_case_without_batches():
+    cases = {f"serving {n}": {"set": {"workload.requests": {"rate": 2}}} for n in range(3)}
+    with pytest.raises(BadInput, match=r"no trial with empty is valid: .*no rank has a row"):
+        campaign(
+            base={"workload": {"tokens_per_rank": None, "max_tokens_per_rank": 16}},
+            cases={"fixed": {}, **cases},
+            batches={"empty": 1, "full": 1},
+            faults={"corrupt": 1},
+        )
+
+
 def test_the_seed_decides_the_trials():
     one, same, other = (campaign(f"seed={n}", batches={"ragged": 1}).space for n in (1, 1, 2))
     assert draws(one, 5) == draws(same, 5) != draws(other, 5)
