@@ -94,7 +94,7 @@ class Ending(Word):
         return self.is_silent_failure or self in (Ending.ERROR, Ending.DISCONNECTED)
 
 
-# A `mismatch`: dispatch delivered the right rows, but reported a wrong count for an expert.
+# A `mismatch`: no row was found wrong, but dispatch reported a wrong count of rows.
 MISCOUNTED = "miscounted"
 
 

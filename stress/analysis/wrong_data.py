@@ -12,7 +12,7 @@ from stress.scenario.schema import Scenario
 def wrong_data_beside(
     scenario: Scenario, first: FailureRow | None, seen: Sequence[FailureRow], shared_gpus: bool
 ) -> FailureRow | None:
-    """A mask of a sound peer, or else the earliest that is not the first cause or the fault's."""
+    """Wrong data that fails the run even if `first` was expected. A masked sound peer counts."""
     if first is None:
         return None
     # No fault makes a library mask a sound peer, so that never passes for a fault's effect.

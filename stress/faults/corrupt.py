@@ -98,9 +98,10 @@ class Corrupt(RankFault):
         # A wrong token count in a server's vote can end in anything.
         if self.phase is Phase.SYNC:
             return True
-        # Rows are made anew in every round. A server's fault lasts, and so do moved weights.
-        is_in_a_row = self.at is None and self.phase not in NEIGHBOUR_PHASES
-        is_over = is_in_a_row and (symptom.step or 0) > self.step
+        # Rows are made anew in every step, so a bit flipped in one cannot show in a later step.
+        # On a server, in side traffic or in a rebalance, the damage may show later.
+        lasts_one_step = self.at is None and self.phase not in NEIGHBOUR_PHASES
+        is_over = lasts_one_step and (symptom.step or 0) > self.step
         return symptom.is_wrong_payload and not is_over
 
     @classmethod

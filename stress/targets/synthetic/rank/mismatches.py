@@ -39,7 +39,7 @@ class Check(IntEnum):
     COUNT = 5
 
 
-# The checks of the rows that arrive. Once one has failed, a wrong count is only its consequence.
+# The checks of the rows that arrive. Once one has failed, the rank stops checking counts.
 ON_ARRIVAL = 1 << Check.RECEIVED | 1 << Check.LOST
 
 
@@ -49,8 +49,8 @@ class Exhibit:
 
     check: Check
     round: Round
-    # The row's index, which in layout "expert" is within that expert's rows. A lost row has none,
-    # and gives its token's id.
+    # The row's index, which in layout "expert" is within that expert's rows.
+    # For `LOST` it is the id of the missing token.
     row: int
     # The local expert, in layout "expert".
     expert: int | None = None
@@ -63,7 +63,7 @@ class Exhibit:
 
 @dataclass(frozen=True)
 class WrongCount:
-    """A count from dispatch that differs from the rows that it delivered."""
+    """Dispatch reported one number of rows, and delivered another."""
 
     check: ClassVar[Check] = Check.COUNT
     round: Round
